@@ -10,9 +10,11 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -172,6 +174,41 @@ class Project:
         for process in self.processes:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_ranks(project, count, *arguments, env=None):
+    """`{rank}` in an argument is each rank's number."""
+    shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [
+        project.start(
+            *(argument.replace("{rank}", str(rank)) for argument in arguments),
+            env=LOOPBACK | shared | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}),
+        )
+        for rank in range(count)
+    ]
+
+
+def run_ranks(project, count, *arguments, env=None, codes=0):
+    results = [process.wait() for process in start_ranks(project, count, *arguments, env=env)]
+    expected = codes if isinstance(codes, list) else [codes] * count
+    assert [result.code for result in results] == expected, "\n---\n".join(result.text for result in results)
+    return results
+
+
+def wait_for_saves():
+    """Until this process has written the checkpoints that it began."""
+    for thread in threading.enumerate():
+        if thread.name == "runner-checkpoint":
+            thread.join()
 
 
 def record(folder):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from project import assert_same_run, record, rows
+from project import assert_same_run, record, rows, wait_for_saves
 
 from runner import Run, RunnerError
 from runner.checkpoint import BestAndLatest
@@ -105,13 +105,14 @@ def test_a_newer_format_is_refused(subject, stopped):
 
 FULL_DISK = """
     import os, resource, signal, torch
+    from project import wait_for_saves
     def main(run):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         weight = torch.zeros(100_000)
         run.track(weight=weight)
         for step in run.steps(6):
             full = str(step) in os.environ.get("FULL", "")
-            run._loop.store.wait()
+            wait_for_saves()
             resource.setrlimit(resource.RLIMIT_FSIZE, (200_000 if full else -1, -1))
             weight += 1
             run.log(score=abs(step - 2))
@@ -137,6 +138,7 @@ def test_a_failed_write_is_tried_again_and_a_best_state_is_not_lost(project):
 
 CRASHING = """
     import os, sys, torch
+    from project import wait_for_saves
     def main(run):
         weight = torch.zeros(3)
         run.track(weight=weight)
@@ -154,7 +156,7 @@ CRASHING = """
         fsync = os.fsync
         os.fsync = lambda descriptor: (sys.audit("fsync"), fsync(descriptor))
         for step in run.steps(3):
-            run._loop.store.wait()
+            wait_for_saves()
             if step == 1:
                 left.append("armed")
             weight += torch.rand(3)
@@ -235,7 +237,7 @@ class Checkpoints(RuleBasedStateMachine):
 
     @invariant()
     def the_folder_matches_the_model(self):
-        self.run._loop.store.wait()
+        wait_for_saves()
         folder = self.folder / "checkpoints"
         assert [float(row["score"]) for row in rows(self.folder)] == self.scores
         assert {path.name for path in folder.glob("step-*.pt")} == {f"step-{step}.pt" for step in self.saved}

@@ -12,7 +12,6 @@ import torch
 from project import assert_same_run, record, rows, tracked, wait_for
 
 from experiments.char_lm import windows
-from runner.checkpoint import layout
 from runner.datasets import digits, fashion_mnist
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
@@ -93,7 +92,7 @@ def test_char_lm_carries_its_hidden_state_across_a_kill(files):
     os.killpg(process.pid, signal.SIGKILL)
     assert process.wait().code == -signal.SIGKILL
     killed, unstopped = files.only_run(), files.only_run("unstopped")
-    saved = layout.tracked_in(torch.load(killed / "checkpoints/latest.pt"))
+    saved = torch.load(killed / "checkpoints/latest.pt")["_runner"]["tracked"]
     hidden, cell = saved["run.state(hidden)"]["value"]["hidden"]
     assert hidden.shape == cell.shape == (1, 4, 16) and hidden.any()
     assert "Resuming at step" in files.run(*command).out

@@ -11,35 +11,20 @@ import sys
 
 import pytest
 import torch
-from project import Project, assert_same, assert_same_run, record, rows, tracked, wait_for
+from project import (
+    LOOPBACK,
+    Project,
+    assert_same,
+    assert_same_run,
+    free_port,
+    record,
+    rows,
+    run_ranks,
+    tracked,
+    wait_for,
+)
 
 SUBJECT = ("+exp=subject", "device=cpu", "device.threads=1", "loader.num_workers=0")
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def start_ranks(project, count, *arguments, env=None):
-    """`{rank}` in an argument is each rank's number."""
-    shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [
-        project.start(
-            *(argument.replace("{rank}", str(rank)) for argument in arguments),
-            env=LOOPBACK | shared | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}),
-        )
-        for rank in range(count)
-    ]
-
-
-def run_ranks(project, count, *arguments, env=None, codes=0):
-    results = [process.wait() for process in start_ranks(project, count, *arguments, env=env)]
-    expected = codes if isinstance(codes, list) else [codes] * count
-    assert [result.code for result in results] == expected, "\n---\n".join(result.text for result in results)
-    return results
 
 
 def torchrun(project, count, *arguments, env=None, restarts=0):

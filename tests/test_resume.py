@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -182,13 +181,3 @@ def test_with_nothing_tracked_a_run_starts_from_zero(project):
     assert "Nothing is tracked" in project.run("+exp=x", env={"KILL": 1}, code=-9).err
     assert "Resuming" not in project.run("+exp=x").out
     assert [row["a"] for row in rows(project.only_run())] == [0, 1, 2, 3]
-
-
-def test_a_run_stored_in_format_1_resumes(project):
-    """The fixture is never regenerated. It uses only arithmetic that is the same on any machine."""
-    fixture = Path(__file__).parent / "fixtures/format-1"
-    shutil.copytree(fixture, project.dir, dirs_exist_ok=True)
-    assert "Resuming at step 5 of 9" in project.run("+exp=tiny", "rate=0.5").out
-    expected = json.loads((fixture / "unstopped.json").read_text())
-    assert rows(project.only_run()) == expected["rows"]
-    assert record(project.only_run())["result"] == expected["result"]

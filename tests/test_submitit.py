@@ -5,8 +5,8 @@ import signal
 
 import pytest
 import yaml
-from project import assert_same_run, record, wait_for
-from test_ranks import LOOPBACK, SUBJECT, run_ranks
+from project import LOOPBACK, assert_same_run, record, run_ranks, wait_for
+from test_ranks import SUBJECT
 
 SWEEP = ("-m", "hydra/launcher=submitit_local", *SUBJECT)
 SEARCH = ("-m", "+exp=foo_search", "epochs=1", "device=cpu")
