@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import runner
-from runner.state.plain import fingerprint
+from runner.state.encoding import fingerprint
 
 SUBJECT = Path(__file__).parent.parent / "tests/subject.py"
 # A wide model saved at every step, so that many stops land inside a save.

@@ -15,15 +15,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from runner import frames
 from runner.checkpoint import Checkpoints, file, layout
 from runner.checkpoint.monitor import is_misspelt
-from runner.checkpoint.names import CHECKPOINTS
 from runner.checkpoint.store import Payload, Store
+from runner.directory.names import CHECKPOINTS
 from runner.errors import MisuseError, RunnerError, SaveError, suggest
 from runner.loader.cursor import Loader
-from runner.metrics import History, Means, combine
+from runner.outputs.history import History
+from runner.outputs.means import Means, combine
 from runner.seeding import derive, generators, seed_everything
 from runner.session import Session
-from runner.state import NAMESPACE, Registry, modules, settings, shares
-from runner.state.plain import pack, unpack
+from runner.state import modules, rank_differences, settings
+from runner.state.encoding import pack, unpack
+from runner.state.registry import NAMESPACE, Registry
 from runner.watch import Watch
 
 log = logging.getLogger("runner")
@@ -196,7 +198,7 @@ class Loop:
         saved, evaluate = payload["_runner"], self.session.evaluate
         share = saved["ranks"][self._ranks.rank if self._ranks.rank < len(saved["ranks"]) else 0]
         tracked = layout.tracked_in(payload)
-        shares.lay_over(tracked, share["differences"])
+        rank_differences.lay_over(tracked, share["differences"])
         self.registry.check_names(tracked)
         self.step = saved["step"]
         if not evaluate and (self.step > total or (self.step == total and not self._is_own(saved))):
@@ -251,7 +253,7 @@ class Loop:
         packed = [pack(own, "the loader's state")]
         differences: list[Any] = [{}]
         if ranks.world_size > 1:
-            differences = shares.differences(ranks, self.registry, tracked, self.parallel)
+            differences = rank_differences.differences(ranks, self.registry, tracked, self.parallel)
             packed = ranks.collect(packed[0])
         if ranks.rank:
             return

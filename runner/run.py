@@ -13,7 +13,6 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from runner import artifacts
 from runner.checkpoint import BestAndLatest, Checkpoints
 from runner.checkpoint.initial import InitialWeights
 from runner.device import available_cpus
@@ -23,10 +22,12 @@ from runner.loader import Loaders, Request, Seeded
 from runner.loader.cursor import Loader
 from runner.logger import Logger
 from runner.loop import Loop
-from runner.metrics import History, to_json
+from runner.outputs import artifacts
+from runner.outputs.history import History
+from runner.outputs.values import to_json
+from runner.process.signals import Stopped
 from runner.seeding import Exact, Seeding
 from runner.session import Session
-from runner.signals import Stopped
 
 Model = TypeVar("Model", bound=nn.Module)
 

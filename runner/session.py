@@ -7,8 +7,8 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from runner.ranks import Ranks
-from runner.signals import Signals
+from runner.process.ranks import Ranks
+from runner.process.signals import Signals
 
 if TYPE_CHECKING:
     from runner.loop import Loop

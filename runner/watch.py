@@ -11,10 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from runner.checkpoint.monitor import doubt_mode
 from runner.diagnostics.model import describe_model
 from runner.diagnostics.sampler import Sampler
-from runner.directory.folder import SYSTEM
+from runner.directory.names import SYSTEM
 from runner.logger import format_values
-from runner.metrics import combine
-from runner.progress import Progress
+from runner.observers.progress import Progress
+from runner.outputs.means import combine
 
 if TYPE_CHECKING:
     from runner.loop import Loop

@@ -122,7 +122,7 @@ def test_four_jobs_started_together_get_a_card_each_and_a_killed_one_frees_it(ma
 
 def test_jobs_share_evenly_when_every_card_is_claimed(machine, start):
     # A pause between counting and claiming, in which unordered starters would all count the same.
-    slow = "import time; from runner.device.claims import Claims; add = Claims.add\n"
+    slow = "import time; from runner.device.claim_files import Claims; add = Claims.add\n"
     slow += "Claims.add = lambda *arguments: (time.sleep(0.02), add(*arguments))"
     jobs = [start(go=False, before=slow) for _ in range(12)]
     release(jobs)
@@ -149,11 +149,11 @@ def test_a_forked_worker_does_not_keep_the_claim_alive(machine, start):
 
 
 def test_a_job_suspended_while_choosing_does_not_block_others(machine, start):
-    suspend = "import signal; from runner.device.claims import Claims\n"
+    suspend = "import signal; from runner.device.claim_files import Claims\n"
     suspend += "Claims.add = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)"
     job = start(before=suspend)
     assert os.WSTOPSIG(os.waitpid(job.pid, os.WUNTRACED)[1]) == signal.SIGSTOP
-    impatient = "import runner.device.claims; runner.device.claims.TURN_SECONDS = 0.2"
+    impatient = "import runner.device.claim_files; runner.device.claim_files.TURN_SECONDS = 0.2"
     assert line(start(before=impatient)) == machine.uuids[0]
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from runner.directory.record import FORMAT
-from runner.state import NAMESPACE
-from runner.state.shares import Tracked
+from runner.state.rank_differences import Tracked
+from runner.state.registry import NAMESPACE
 
 
 def assemble(tracked: Tracked, **rest: Any) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import Checkpoints, file
-from runner.checkpoint.names import BEST, BEST_FILE, DAMAGED, LATEST, listing, saved_steps, step_file
+from runner.checkpoint.catalog import saved_steps, step_file
 from runner.checkpoint.staging import Staging
+from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, listing
 from runner.errors import RunnerError, SaveError, suggest
 from runner.files import PARTIAL, point
 

@@ -14,7 +14,7 @@ from runner.config import pieces
 from runner.config.arguments import key_of, quote
 from runner.config.compose import Refusal
 from runner.config.template import resolve
-from runner.directory.folder import CODE, IMPORTS
+from runner.directory.names import CODE, IMPORTS
 from runner.directory.record import read_record
 from runner.errors import MisuseError, RunnerError
 from runner.launch import entry, environment

@@ -11,7 +11,7 @@ import psutil
 
 from runner.device import nvml
 from runner.device.choice import least_loaded
-from runner.device.claims import Claims
+from runner.device.claim_files import Claims
 from runner.results.tables import print_json, print_table
 
 

@@ -2,9 +2,9 @@
 
 import os
 
-from runner.config import stored
 from runner.config.arguments import key_of, quote, read_arguments
 from runner.config.compose import run_hydra
+from runner.launch import stored_config
 from runner.launch.output import log_to_console
 from runner.launch.task import JobError, Task
 from runner.sweep import register_launchers
@@ -18,14 +18,20 @@ def compose(argv: list[str], task: Task) -> None:
     register_launchers()
     typed = next((override.partition("=")[2] for override in reversed(overrides) if key_of(override) == "resume"), "")
     if typed.lower() not in ("", "true", "false", "null") and not parsed.shell_completion:
-        wanted = typed if typed.isalnum() else stored.given(overrides, "resume")  # A hash may look like a number.
-        root = str(stored.given(overrides, "directory.root") or "runs")
+        wanted = (
+            typed if typed.isalnum() else stored_config.given(overrides, "resume")
+        )  # A hash may look like a number.
+        root = str(stored_config.given(overrides, "directory.root") or "runs")
         latest = wanted == "latest"
-        run = stored.latest_run(root, stored.given(overrides, "exp")) if latest else stored.find_run(wanted, root)
+        run = (
+            stored_config.latest_run(root, stored_config.given(overrides, "exp"))
+            if latest
+            else stored_config.find_run(wanted, root)
+        )
         others = [override for override in overrides if key_of(override) != "resume"]
-        overrides = [f"resume={quote(os.fspath(run.dir))}", *stored.register(run, others)]
+        overrides = [f"resume={quote(os.fspath(run.dir))}", *stored_config.register(run, others)]
         task.stored, task.exp = run.dir, run.record.get("exp")
-    run_hydra(task, [*overrides, *flags], "config" if task.stored is None else stored.STORED)
+    run_hydra(task, [*overrides, *flags], "config" if task.stored is None else stored_config.STORED)
 
 
 def main(argv: list[str]) -> int:

@@ -12,7 +12,7 @@ from runner.config.template import resolve
 from runner.errors import RunnerError
 from runner.launch.job import Job
 from runner.launch.task import Task
-from runner.ranks import Ranks
+from runner.process.ranks import Ranks
 
 
 class _Collect(Task):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from runner.device import nvml
 from runner.device.choice import Gpus, explain, least_loaded, narrow, parse_gpus
-from runner.device.claims import Claims
+from runner.device.claim_files import Claims
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError, require_number
 

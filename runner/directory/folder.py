@@ -11,20 +11,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.names import CHECKPOINTS, is_ours, listing
 from runner.directory.lock import LEASE, LOCK, Lock
+from runner.directory.names import (
+    ARTIFACTS,
+    CHECKPOINTS,
+    CODE,
+    CONFIG,
+    IMPORTS,
+    LOG,
+    METRICS,
+    REPLACED,
+    SYSTEM,
+    is_checkpoint,
+    listing,
+)
 from runner.directory.record import ORIGIN, RECORD, read_record
 from runner.errors import RunnerError
 from runner.files import OWNED, PARTIAL, atomic_write, write_json
 
-ARTIFACTS = ".artifacts"
-CODE = "code"
-CONFIG = "config.yaml"
-IMPORTS = "imports.jsonl"
-LOG = "run.log"
-METRICS = "metrics.jsonl"
-SYSTEM = "system.jsonl"
-REPLACED = ".replaced"
 _OLD_CODE = re.compile(r"code-\d+")
 _OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
 
@@ -80,7 +84,7 @@ class Folder:
             saved = dict.fromkeys((path / ARTIFACTS).read_text("utf-8", "replace").splitlines())
             names += [name for name in saved if path.resolve() in (path / name).parent.joinpath("_").resolve().parents]
             names.append(ARTIFACTS)
-        names += [f"{CHECKPOINTS}/{name}" for name in listing(path / CHECKPOINTS) if is_ours(name)]
+        names += [f"{CHECKPOINTS}/{name}" for name in listing(path / CHECKPOINTS) if is_checkpoint(name)]
         return [path / name for name in names if os.path.lexists(path / name)]
 
     def _on_undo(self, action: Callable[[], object]) -> None:

@@ -10,18 +10,19 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.names import CHECKPOINTS, saved_steps
+from runner.checkpoint.catalog import saved_steps
 from runner.config.template import Config
 from runner.diagnostics.failure import explain
-from runner.directory.folder import LOG, Folder, code_version
+from runner.directory.folder import Folder, code_version
+from runner.directory.names import CHECKPOINTS, LOG
 from runner.directory.record import read_record
 from runner.errors import MisuseError, RunnerError, RunningError, SaveError
-from runner.launch import claim, earlier, entry, environment, output
+from runner.launch import earlier_runs, entry, environment, folder_setup, output
 from runner.launch.job import Job, Outcome
 from runner.launch.plan import Plan, initial_weights, make_plan
-from runner.ranks import Ranks
+from runner.process.ranks import Ranks
+from runner.process.signals import Signals, Stopped
 from runner.session import Session
-from runner.signals import Signals, Stopped
 from runner.snapshot.importer import Importer
 
 log = logging.getLogger("runner")
@@ -88,25 +89,25 @@ class _Attempt:
     def _claim(self) -> Outcome | tuple[Any, ...]:
         self.plan = plan = make_plan(self.job)
         record = plan.inspect()
-        outcome = earlier.stored_outcome(plan, record)
+        outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
             weights = initial_weights(plan.config, needed=starts and plan.parent is None)
-            code, follows = claim.read_code(plan)
-            self.folder = claim.take(plan)
+            code, follows = folder_setup.read_code(plan)
+            self.folder = folder_setup.take(plan)
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             plan.check(record, plan.config["resume"])
-            outcome = earlier.stored_outcome(plan, record)
+            outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is not None:
             log.info("%s has finished already.\n%s", plan.folder, show_result(outcome.result))
             for warning in outcome.warnings:
                 log.warning("%s", warning)
             return outcome
         assert self.folder is not None
-        self._warnings = list(earlier.about_new_run(plan)) if record is None and plan.parent is None else []
-        claim.fill(plan, self.folder, record, code)
+        self._warnings = list(earlier_runs.about_new_run(plan)) if record is None and plan.parent is None else []
+        folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
-        return claim.final_config(plan, record), plan.folder, record, weights, follows
+        return folder_setup.final_config(plan, record), plan.folder, record, weights, follows
 
     def _train(
         self,
@@ -134,7 +135,7 @@ class _Attempt:
         with entry.prepared(config, path, record, session, job.sources) as (function, run, now):
             if folder is not None and self.plan is not None and not (run._loop.resumed and record["hardware"]):
                 folder.update(**now)
-                claim.write_origin(self.plan, folder, folder.record)
+                folder_setup.write_origin(self.plan, folder, folder.record)
             with run:
                 result = function(run)
             result = entry.agreed(self.ranks.gather("the end", entry.storable(result)))

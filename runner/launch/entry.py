@@ -100,7 +100,7 @@ def prepared(
 
 def agreed(results: list[Any]) -> Any:
     """One result from every rank's, by the rule of `run.log`: each has scored only its own share of a loader."""
-    from runner.metrics import combine
+    from runner.outputs.means import combine
 
     if all(isinstance(result, dict) for result in results):
         return combine([({}, result) for result in results])
@@ -108,7 +108,7 @@ def agreed(results: list[Any]) -> Any:
 
 
 def storable(result: Any) -> Any:
-    from runner.metrics import to_json
+    from runner.outputs.values import to_json
 
     try:
         return to_json(result)

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.names import BEST, CHECKPOINTS, LATEST, saved_steps
+from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
 from runner.config.keys import leaves
-from runner.config.stored import stored_template
 from runner.config.template import Config, resolve
 from runner.directory import Directory
-from runner.directory.folder import CODE, IMPORTS, REPLACED, check_is_ours
+from runner.directory.folder import check_is_ours
 from runner.directory.lock import running_error
+from runner.directory.names import BEST, CHECKPOINTS, CODE, IMPORTS, LATEST, REPLACED
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
 from runner.launch.job import Job
+from runner.launch.stored_config import stored_template
 from runner.results import load_run
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources, differing, read_imports

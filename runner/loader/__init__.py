@@ -1,11 +1,11 @@
 """The `loader` group: where a run's batches come from."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import RunnerError
 from runner.loader.shared import SharedList
+from runner.loader.source import Loaders, Request, Source
 
 if TYPE_CHECKING:
     import torch
@@ -13,36 +13,6 @@ if TYPE_CHECKING:
     from runner.loader.cursor import Loader
 
 __all__ = ["Loaders", "Plain", "Request", "Seeded", "SharedList", "Source", "seeded_loader"]
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of one `run.loader` call, and the run's part in it."""
-
-    name: str
-    dataset: Any
-    batch_size: int | None
-    shuffle: bool
-    seed: int
-    device: "torch.device"
-    cpus: int
-    """The CPUs that are this process's to use."""
-    rank: int = 0
-    world_size: int = 1
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-class Source(Protocol):
-    """Batches by position. It may also have `state_dict`, `load_state_dict` and `close`."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
-        """Each batch of pass `number` from batch `start` on, and whether it is the last."""
-
-
-class Loaders(Protocol):
-    def source(self, request: Request) -> Source: ...
 
 
 @dataclass
@@ -71,7 +41,7 @@ class Plain(_Workers):
 
     def source(self, request: Request) -> Source:
         from runner.loader.options import Options
-        from runner.loader.plain import Replayed
+        from runner.loader.torch_loader import Replayed
 
         return Replayed(request, Options.of(request, self.num_workers))
 

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
-from runner.loader import Request, Source
+from runner.loader.source import Request, Source
 from runner.tensors import map_tensors, to_device
 
 log = logging.getLogger("runner")

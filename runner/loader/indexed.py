@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from runner.loader import Request
 from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
 from runner.loader.order import Order
+from runner.loader.source import Request
 from runner.loader.workers import Pool, like_a_worker
 from runner.seeding.generators import seed_cpu
 

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 
 from runner.diagnostics import debugger_active
 from runner.errors import MisuseError, RunnerError, require_integer, suggest
-from runner.loader import Request
+from runner.loader.source import Request
 
 MOST_WORKERS = 8
 

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from runner.errors import RunnerError
-from runner.loader import Request
 from runner.loader.options import Options
+from runner.loader.source import Request
 from runner.seeding import derive
 from runner.seeding.generators import GENERATORS, Borrowed, fresh_like, seed_cpu
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.loader import Request
 from runner.loader.options import Options
+from runner.loader.source import Request
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
-from runner.state import has_state
-from runner.state.plain import fingerprint
+from runner.state.encoding import fingerprint
+from runner.state.registry import has_state
 
 log = logging.getLogger("runner")
 Reader = Iterator[tuple[Any, bool]]

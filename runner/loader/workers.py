@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from runner.loader.options import Options
+from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
 from runner.seeding.generators import Borrowed, seed_cpu
-from runner.signals import STOP_SIGNALS, blocked, die_with_parent
 
 _BY_VALUE_BYTES = 2**15
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import leaves
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import differing
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, differing, spell
 
 

@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.directory.folder import IMPORTS
+from runner.directory.names import IMPORTS
 from runner.errors import RunnerError, suggest
 from runner.results import scores
 from runner.results.listing import headings, settings, telling_keys
 from runner.results.search import load_run
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
 from runner.snapshot.sources import read_imports
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.checkpoint.monitor import usual_mode
 from runner.directory.rows import read_rows, read_rows_backward
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 
 _CLUE_ROWS = 20_000
 

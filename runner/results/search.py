@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.directory.record import ORIGIN, RECORD, read_record
 from runner.errors import RunnerError, suggest
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
 
 _NOTES = 10

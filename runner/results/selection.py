@@ -10,7 +10,7 @@ from typing import Any
 from runner.errors import RunnerError, require_choice, suggest
 from runner.results.listing import disk_size, facts
 from runner.results.search import find_runs
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
 
 STATUSES = ("running", "finished", "stopped", "failed", "died")

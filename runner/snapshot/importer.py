@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
 
-from runner.directory.folder import CODE, IMPORTS
+from runner.directory.names import CODE, IMPORTS
 from runner.errors import RunnerError
 from runner.snapshot.sources import Sources, digest, read_imports, store
 

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.errors import RunnerError
-from runner.state import NAMESPACE, Registry
-from runner.state.plain import SCALARS, Address, encode, spell
+from runner.state.encoding import SCALARS, Address, encode, spell
+from runner.state.registry import NAMESPACE, Registry
 
 log = logging.getLogger("runner")
 Settings = dict[Address, dict[Address, Any]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.launch.environment import import_torch
 from runner.launch.output import silence
-from runner.signals import STOP_SIGNALS, blocked, catchable, die_with_parent
+from runner.process.signals import STOP_SIGNALS, blocked, catchable, die_with_parent
 
 
 def safe_start_method() -> str:

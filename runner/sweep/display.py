@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.checkpoint.monitor import doubt_mode
-from runner.directory.folder import LOG
+from runner.directory.names import LOG
 from runner.directory.record import RECORD
 from runner.files import read_json
 from runner.launch.job import Outcome

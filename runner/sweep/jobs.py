@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.arguments import key_of
 from runner.errors import RunnerError, RunningError
-from runner.launch.earlier import stored_outcome
+from runner.launch.earlier_runs import stored_outcome
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, make_plan
 from runner.launch.task import Task

@@ -18,14 +18,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.template import register_resolvers
 from runner.device import available_cpus, usable_gpu_count
-from runner.directory.folder import LOG
+from runner.directory.names import LOG
 from runner.errors import RunnerError, require_choice, require_integer
 from runner.launch import output
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan
 from runner.launch.task import JobError, Task
-from runner.ranks import Ranks
-from runner.signals import catchable
+from runner.process.ranks import Ranks
+from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
 from runner.sweep.display import Display
 from runner.sweep.jobs import Jobs

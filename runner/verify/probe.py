@@ -12,7 +12,7 @@ from runner.config.keys import leaves
 from runner.frames import LoopCode, local_variables
 from runner.loop import Loop
 from runner.seeding.generators import global_states
-from runner.state.plain import fingerprint, spell
+from runner.state.encoding import fingerprint, spell
 from runner.verify.marks import Mark, attributes, mark
 
 _EPOCHS, _STEPS, _LONGEST_PASS = 3, 12, 60

@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from runner.results.ranking import Group
 from runner.results.report.curves import LIMIT, Curve
 from runner.results.scores import number
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import fingerprint, printable, spell
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#7c3aed", "#65a30d")

@@ -16,7 +16,7 @@ from runner.results.ranking import Group, Ranking, count, over_seeds
 from runner.results.report.charts import Series, draw_curves, draw_sweep
 from runner.results.report.curves import BUCKETS, Curve, read_curves
 from runner.results.scores import logged_names, number
-from runner.results.stored import StoredRun
+from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, differing, printable
 
 _CHARTS = 24

@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.ranks import Ranks
-from runner.state import Registry, modules
-from runner.state.plain import fingerprint
+from runner.process.ranks import Ranks
+from runner.state import modules
+from runner.state.encoding import fingerprint
+from runner.state.registry import Registry
 from runner.tensors import to_cpu
 
 Tracked = dict[str, dict[str, Any]]

@@ -6,8 +6,8 @@ import math
 import shlex
 from collections.abc import Iterator
 
-from runner.checkpoint.names import CHECKPOINTS, saved_steps
-from runner.directory.folder import IMPORTS
+from runner.checkpoint.catalog import saved_steps
+from runner.directory.names import CHECKPOINTS, IMPORTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive

@@ -1,94 +1,21 @@
-"""Running means, and the rows of `metrics.jsonl` with the loggers that follow them."""
+"""The rows of `metrics.jsonl`, with the loggers that follow them."""
 
 import json
 import logging
-import math
-import numbers
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from omegaconf import OmegaConf
-
-from runner.directory.folder import METRICS
+from runner.directory.names import METRICS
 from runner.directory.rows import read_rows
-from runner.errors import MisuseError, SaveError
+from runner.errors import SaveError
 from runner.files import strict
 from runner.logger import Console, Logger, RunInfo
 from runner.seeding.generators import Borrowed
 
 log = logging.getLogger("runner")
-Sums = dict[str, tuple[float, float]]
-
-
-def to_json(value: Any) -> Any:
-    """Tensors, arrays and config nodes as JSON's own types. Raises TypeError for what has no such form."""
-    if value is None or type(value) in (float, int, bool, str):
-        return value
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return to_json(value.item() if math.prod(value.shape) == 1 else value.tolist())
-    if OmegaConf.is_config(value):
-        return to_json(OmegaConf.to_container(value, resolve=True))
-    if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
-    if isinstance(value, str | os.PathLike):
-        return str(value)
-    if isinstance(value, numbers.Real):
-        return float(value)
-    raise TypeError(f"a {type(value).__name__}")
-
-
-def _number(name: str, value: Any) -> Any:
-    try:
-        if not isinstance(value, torch.Tensor):
-            return float(value + 0)
-        if value.is_cpu:
-            return value.item()
-        return value.detach().reshape(()).to(torch.float32 if value.is_mps else torch.float64)
-    except (TypeError, RuntimeError):
-        if isinstance(value, torch.Tensor) and value.numel() == 1:
-            raise
-        what = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
-        raise MisuseError(f"run.average takes single numbers, and {name} {what}. Take its mean first.") from None
-
-
-class Means:
-    """Weighted sums in double precision. Those of tensors on an accelerator stay there until read."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, tuple[Any, Any]] = {}
-
-    def add(self, weight: Any, values: dict[str, Any]) -> None:
-        if type(weight) is not int:
-            if not values or getattr(weight, "requires_grad", False):
-                raise MisuseError("run.average takes the batch's size first. Name the values: run.average(loss=loss).")
-            weight = _number("batch_size", weight)
-        sums = self.sums
-        for name, value in values.items():
-            total, count = sums.get(name, (0.0, 0))
-            sums[name] = (total + _number(name, value) * weight, count + weight)
-
-    def read(self) -> Sums:
-        return {name: (float(total), float(count)) for name, (total, count) in self.sums.copy().items()}
-
-
-def combine(parts: Sequence[tuple[Sums, dict[str, Any]]]) -> dict[str, Any]:
-    """One row from each rank's sums and logged values. Numbers that differ between ranks are averaged."""
-    row: dict[str, Any] = {}
-    for name in dict.fromkeys(name for sums, _ in parts for name in sums):
-        total, count = map(sum, zip(*(sums[name] for sums, _ in parts if name in sums), strict=True))
-        row[name] = total / count if count else math.nan
-    for name in dict.fromkeys(name for _, values in parts for name in values):
-        given = [values[name] for _, values in parts if name in values]
-        numeric = all(type(value) in (int, float) for value in given)
-        row[name] = sum(given) / len(given) if numeric and len(set(given)) > 1 else given[0]
-    return row
 
 
 class History:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from runner.directory.folder import ARTIFACTS, is_reserved
+from runner.directory.folder import is_reserved
+from runner.directory.names import ARTIFACTS
 from runner.errors import MisuseError, suggest
 from runner.files import atomic_write, revive, strict
-from runner.metrics import to_json
+from runner.outputs.values import to_json
 
 _SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz", ".json", ".pt", ".pth")
 

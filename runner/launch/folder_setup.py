@@ -13,11 +13,24 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from runner.checkpoint.names import BEST, CHECKPOINTS, DAMAGED, LATEST, is_ours, listing, saved_steps
+from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
 from runner.config.keys import leaves
 from runner.config.template import Config, literal, place, resolve
-from runner.directory.folder import ARTIFACTS, CODE, CONFIG, IMPORTS, METRICS, Folder, check_is_ours
+from runner.directory.folder import Folder, check_is_ours
+from runner.directory.names import (
+    ARTIFACTS,
+    BEST,
+    CHECKPOINTS,
+    CODE,
+    CONFIG,
+    DAMAGED,
+    IMPORTS,
+    LATEST,
+    METRICS,
+    is_checkpoint,
+    listing,
+)
 from runner.directory.record import FORMAT, ORIGIN, read_record
 from runner.errors import RunnerError
 from runner.files import PARTIAL, atomic_write, duplicate, revive, write_json
@@ -163,7 +176,7 @@ def _inherit(plan: Plan, parent: Path, record: Record) -> None:
     record.update(versions=before["versions"], hardware=before["hardware"], step=step)
     (path / CHECKPOINTS).mkdir(exist_ok=True)
     for name in listing(parent / CHECKPOINTS):
-        if is_ours(name) and name not in (BEST, LATEST) and not name.endswith((DAMAGED, PARTIAL)):
+        if is_checkpoint(name) and name not in (BEST, LATEST) and not name.endswith((DAMAGED, PARTIAL)):
             duplicate(parent / CHECKPOINTS / name, path / CHECKPOINTS / name)
     artifacts = (parent / ARTIFACTS).read_text("utf-8").splitlines() if (parent / ARTIFACTS).exists() else []
     for name in (METRICS, IMPORTS, ARTIFACTS, *artifacts):

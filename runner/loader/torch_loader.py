@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from runner.errors import RunnerError
-from runner.loader import Request
 from runner.loader.options import Options, is_stream
 from runner.loader.order import seeded_sampler
+from runner.loader.source import Request
 from runner.loader.workers import Pool
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed

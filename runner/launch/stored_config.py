@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from runner.config.arguments import key_of, value_of
 from runner.config.identity import COMMAND_KEYS, GROUPS
 from runner.config.template import Config, literal
-from runner.directory.folder import CONFIG
+from runner.directory.names import CONFIG
 from runner.directory.record import ORIGIN
 from runner.errors import RunnerError
 from runner.files import read_json

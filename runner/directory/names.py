@@ -1,0 +1,33 @@
+"""The names of the files in a run's folder."""
+
+import os
+import re
+from pathlib import Path
+
+from runner.files import PARTIAL
+
+ARTIFACTS = ".artifacts"
+CODE = "code"
+CONFIG = "config.yaml"
+IMPORTS = "imports.jsonl"
+LOG = "run.log"
+METRICS = "metrics.jsonl"
+SYSTEM = "system.jsonl"
+REPLACED = ".replaced"
+CHECKPOINTS = "checkpoints"
+LATEST = "latest.pt"
+BEST = "best.pt"
+DAMAGED = ".damaged"
+BEST_FILE = re.compile(r"best-\d+-\d+\.pt")
+STEP_FILE = re.compile(r"step-(\d+)\.pt")
+
+
+def listing(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.is_dir() else []
+
+
+def is_checkpoint(name: str) -> bool:
+    name = name.removesuffix(DAMAGED)
+    return bool(
+        name in (LATEST, BEST) or name.endswith(PARTIAL) or STEP_FILE.fullmatch(name) or BEST_FILE.fullmatch(name)
+    )

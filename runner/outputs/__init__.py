@@ -1,0 +1,1 @@
+"""What an experiment gives out: running means, metric rows and artifacts."""

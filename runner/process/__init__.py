@@ -1,0 +1,1 @@
+"""This process among others: its rank, and the signals that stop it."""
