@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from benchmarks.rounds import compare
 from benchmarks.workload import BATCH, SAMPLES, STEPS, Rows, learner, tensors, update
 from runner import Run
-from runner.session import Session
+from runner.drivers.context import Context
+from runner.drivers.training import Training
 
 EPOCHS = 2
 Tick = Callable[..., None]
@@ -44,8 +45,8 @@ def floor(dataset: Any, workers: int, tick: Tick) -> None:
 
 
 def ours(dataset: Any, workers: int, tick: Tick, form: str = "epochs") -> None:
-    # The session switches on the system sampler, as `python -m runner` does.
-    with tempfile.TemporaryDirectory() as folder, Run(folder, _session=Session(sample_every=5)) as run:
+    drive = functools.partial(Training, context=Context(sample_every=5))  # With the sampler, as the launcher's has.
+    with tempfile.TemporaryDirectory() as folder, Run(folder, _drive=drive) as run:
         (model, optimizer), batches = learner(), run.loader("train", dataset, BATCH, True, num_workers=workers)
         run.track(model=model, optimizer=optimizer)
         if form == "epochs":

@@ -7,6 +7,7 @@ defaults:
   - device: auto
   - loader: seeded
   - checkpoint: best_and_latest
+  - checkpoint/storage: single_file
   - logger: console
 
 name: null                  # null: the experiment's name

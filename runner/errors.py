@@ -20,6 +20,10 @@ class SaveError(RunnerError):
     """State that the run depends on could not be written. It fails the run."""
 
 
+class DamagedError(RunnerError):
+    """A checkpoint is not as it was written."""
+
+
 def closest(name: str, options: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The option that `name` is most likely a misspelling of."""
     matches = difflib.get_close_matches(name, [str(option) for option in options], n=1, cutoff=cutoff)

@@ -48,9 +48,21 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         sync_directory(path.parent)
 
 
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def duplicate(source: Path, destination: Path) -> None:
     """Gives a file that never changes a second name: a hard link, or a copy where there are none."""
     partial = _partial(destination)
+    if source.is_dir():
+        shutil.copytree(source, partial, copy_function=lambda old, new: duplicate(Path(old), Path(new)))
+        remove(destination)
+        os.replace(partial, destination)
+        return
     try:
         os.link(source, partial)
     except OSError:

@@ -120,10 +120,16 @@ def test_four_jobs_started_together_get_a_card_each_and_a_killed_one_frees_it(ma
     assert list(machine.claims.iterdir()) == []
 
 
+BEFORE_CLAIMING = """
+import fcntl, os, signal, time
+call = fcntl.fcntl
+fcntl.fcntl = lambda file, command, *rest: (command == fcntl.F_OFD_SETLK and {}, call(file, command, *rest))[1]
+"""
+
+
 def test_jobs_share_evenly_when_every_card_is_claimed(machine, start):
     # A pause between counting and claiming, in which unordered starters would all count the same.
-    slow = "import time; from runner.device.claim_files import Claims; add = Claims.add\n"
-    slow += "Claims.add = lambda *arguments: (time.sleep(0.02), add(*arguments))"
+    slow = BEFORE_CLAIMING.format("time.sleep(0.02)")
     jobs = [start(go=False, before=slow) for _ in range(12)]
     release(jobs)
     assert Counter(line(job) for job in jobs) == dict.fromkeys(machine.uuids, 3)
@@ -149,12 +155,9 @@ def test_a_forked_worker_does_not_keep_the_claim_alive(machine, start):
 
 
 def test_a_job_suspended_while_choosing_does_not_block_others(machine, start):
-    suspend = "import signal; from runner.device.claim_files import Claims\n"
-    suspend += "Claims.add = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)"
-    job = start(before=suspend)
+    job = start(before=BEFORE_CLAIMING.format("os.kill(os.getpid(), signal.SIGSTOP)"))
     assert os.WSTOPSIG(os.waitpid(job.pid, os.WUNTRACED)[1]) == signal.SIGSTOP
-    impatient = "import runner.device.claim_files; runner.device.claim_files.TURN_SECONDS = 0.2"
-    assert line(start(before=impatient)) == machine.uuids[0]
+    assert line(start()) == machine.uuids[0]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")

@@ -1,65 +1,6 @@
-"""The `checkpoint` group: when to save, and what to keep."""
+"""The `checkpoint` group: when to save, what to keep, and how it is stored."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from runner.checkpoint.policy import BestAndLatest, Checkpoints, Latest, Nothing
+from runner.checkpoint.storage import DamagedError, SingleFile, Storage
 
-from runner.errors import RunnerError, require_choice, require_integer, require_number
-
-__all__ = ["BestAndLatest", "Checkpoints", "Latest", "Nothing"]
-
-
-class Checkpoints(Protocol):
-    monitor: str | None
-    mode: str
-    keep_last: int
-    keep_best: int
-    grace_seconds: float
-
-    def due(self, step: int, seconds: float, cost: float) -> bool:
-        """Whether to save after `step` iterations, `seconds` after a save that took `cost` seconds."""
-
-
-@dataclass
-class BestAndLatest:
-    monitor: str | None = None
-    mode: str = "min"
-    keep_last: int = 2
-    keep_best: int = 1
-    every_steps: int | None = None
-    every_seconds: float | None = None
-    grace_seconds: float = 20
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.monitor, str | None):
-            raise RunnerError(f"checkpoint.monitor must be the name of a metric, not {self.monitor!r}")
-        require_choice("checkpoint.mode", self.mode, ("min", "max"))
-        require_integer("checkpoint.keep_last", self.keep_last, 1)
-        require_integer("checkpoint.keep_best", self.keep_best, 0)
-        require_number("checkpoint.grace_seconds", self.grace_seconds, 0)
-        if self.every_steps is not None:
-            require_integer("checkpoint.every_steps", self.every_steps, 1)
-        if self.every_seconds is not None:
-            require_number("checkpoint.every_seconds", self.every_seconds, 0)
-
-    def due(self, step: int, seconds: float, cost: float) -> bool:
-        if self.every_steps is None and self.every_seconds is None:
-            return seconds >= 5 and seconds >= min(cost / 0.005, 600)
-        if self.every_steps is not None and step % self.every_steps == 0:
-            return True
-        return self.every_seconds is not None and seconds >= self.every_seconds
-
-
-class Latest(BestAndLatest):
-    """Records the best score, but keeps no file for it."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.keep_best = 0
-
-
-class Nothing(BestAndLatest):
-    """Saves nothing, so a stopped run starts again."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.keep_last = self.keep_best = 0
+__all__ = ["BestAndLatest", "Checkpoints", "DamagedError", "Latest", "Nothing", "SingleFile", "Storage"]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.checkpoint import file
-from runner.errors import RunnerError
+from runner.checkpoint import archive
+from runner.errors import DamagedError, RunnerError
 from runner.state.modules import load_weights
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
@@ -28,8 +28,8 @@ class InitialWeights:
         self._modules: list[tuple[str, nn.Module]] = []
         if path is not None and (path.exists() or not optional):  # A resume gets by without the file.
             try:
-                self._content = file.read(path, foreign=True)
-            except file.DamagedError as error:
+                self._content = archive.read(path, foreign=True)
+            except DamagedError as error:
                 raise RunnerError(f"init_from: {error}.\n  Give a run, or a state dict saved by torch.save.") from None
             if not isinstance(self._content, Mapping):
                 raise RunnerError(f"init_from: {path} holds a {type(self._content).__name__}, not a state dict.")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -16,6 +17,7 @@ from runner.config.compose import Refusal
 from runner.config.template import resolve
 from runner.directory.names import CODE, IMPORTS
 from runner.directory.record import read_record
+from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.launch import entry, environment
 from runner.launch.attempt import show_result
@@ -23,7 +25,6 @@ from runner.launch.task import Task
 from runner.logger import format_values
 from runner.results import load_run
 from runner.results.tables import print_json
-from runner.session import Session
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources, differing, read_imports
 
@@ -52,12 +53,14 @@ class _Evaluation(Task):
         if saved and lost:
             raise RunnerError(f"{lost[0]} has changed, and {folder} has no copy of it.\n  To use today's: code=current")
         environment.import_torch()
-        session = Session(record["id"], record["uid"], record["name"], evaluate=self.checkpoint)
-        importer = Importer(job.sources, folder.absolute() if saved else None)
-        with importer, entry.prepared(resolved, folder, record, session, job.sources) as (function, run, _), run:
+        from runner.drivers.evaluation import Evaluation
+
+        context = Context(record["id"], record["uid"], record["name"])
+        drive = functools.partial(Evaluation, wanted=self.checkpoint)
+        prepared = entry.prepared(resolved, folder, record, context, job.sources, drive)
+        with Importer(job.sources, folder.absolute() if saved else None), prepared as (function, run, driver, _), run:
             result = entry.storable(function(run))
-        from_training = run._loop.restored_means.items()
-        metrics = dict(item for item in run._loop.history.latest.items() if item not in from_training)
+        metrics = driver.metrics
         self.answer = {"dir": str(folder), "checkpoint": self.checkpoint, "result": result, "metrics": metrics}
 
 

@@ -33,6 +33,7 @@ _MEMBERS = {
     "device": ["acquire"],
     "loader": ["source"],
     "checkpoint": ["monitor", "mode", "keep_last", "keep_best", "grace_seconds", "due"],
+    "checkpoint.storage": ["write", "read", "check", "delete"],
     "logger": ["open", "log", "close"],
 }
 
@@ -69,7 +70,7 @@ def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
     except InstantiationException as error:
         raise error.__cause__ or RunnerError(f"{key}: {error}") from None
     made = make(*arguments, **offered)
-    for member in _MEMBERS.get(key.partition(".")[0], []):
+    for member in _MEMBERS.get(key) or _MEMBERS.get(key.partition(".")[0], []):
         if not hasattr(made, member):
             raise RunnerError(f"{key}: {node['_target_']} has no {member}, which this group needs.")
     return made
@@ -83,6 +84,17 @@ def build_node(node: DictConfig, /, *arguments: Any, **offers: Any) -> Any:
     if not isinstance(node, DictConfig):
         raise RunnerError(f"Expected an option of a config group, with a _target_, not {node!r}")
     return build(node._get_full_key(None) or "node", OmegaConf.to_container(node, resolve=True), *arguments, **offers)
+
+
+def group_nodes(config: Config) -> dict[str, Any]:
+    """The node of each piece but the loggers. A config from before `checkpoint.storage` has the default."""
+    nodes = {group: config[group] for group in GROUPS if group != "logger"}
+    if isinstance(nodes["checkpoint"], dict):
+        nodes["checkpoint"] = policy = dict(nodes["checkpoint"])
+        # A policy of the user's may have a `storage` key of its own, which the group's default would not replace.
+        is_ours = isinstance(policy.get("storage"), dict)
+        nodes["checkpoint.storage"] = policy.pop("storage") if is_ours else {"_target_": "runner.checkpoint.SingleFile"}
+    return nodes
 
 
 def logger_nodes(config: Config) -> dict[str, Any]:
@@ -120,7 +132,7 @@ def check(config: Config) -> None:
         _require_switch(key, value)
     if RUN_DIR in repr(config["directory"]):
         raise RunnerError("directory cannot use ${run_dir:}, since it decides what that is.")
-    for key, node in ({group: config[group] for group in GROUPS if group != "logger"} | logger_nodes(config)).items():
+    for key, node in (group_nodes(config) | logger_nodes(config)).items():
         if not isinstance(node, dict) or str(node.get("_target_", "runner.")).startswith("runner."):
             build(key, node)
     for key, value in config.items():

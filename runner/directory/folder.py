@@ -27,7 +27,7 @@ from runner.directory.names import (
 )
 from runner.directory.record import ORIGIN, RECORD, read_record
 from runner.errors import RunnerError
-from runner.files import OWNED, PARTIAL, atomic_write, write_json
+from runner.files import OWNED, PARTIAL, atomic_write, remove, write_json
 
 _OLD_CODE = re.compile(r"code-\d+")
 _OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
@@ -54,13 +54,6 @@ def check_is_ours(path: Path) -> None:
 
 def code_version(path: Path) -> int:
     return sum(bool(_OLD_CODE.fullmatch(name)) for name in listing(path))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 class Folder:
@@ -94,7 +87,7 @@ class Folder:
     def _move(self, source: Path, destination: Path) -> None:
         os.rename(source, destination)
         self._on_undo(lambda: os.rename(destination, source))
-        self._on_undo(lambda: _remove(source))
+        self._on_undo(lambda: remove(source))
 
     def clear(self, everything: bool, spare: tuple[str, ...] = ()) -> None:
         """Sets aside what the runner made. Short of `everything`, the log and the artifacts stay."""
@@ -110,7 +103,7 @@ class Folder:
         def remove_new() -> None:
             for path in self._own_files(everything):
                 if path.name not in spare:
-                    _remove(path)
+                    remove(path)
 
         self._on_undo(remove_new)
 

@@ -1,6 +1,7 @@
 """One attempt at a run, from its plan to its final status."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -16,13 +17,13 @@ from runner.diagnostics.failure import explain
 from runner.directory.folder import Folder, code_version
 from runner.directory.names import CHECKPOINTS, LOG
 from runner.directory.record import read_record
+from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError, RunningError, SaveError
 from runner.launch import earlier_runs, entry, environment, folder_setup, output
 from runner.launch.job import Job, Outcome
 from runner.launch.plan import Plan, initial_weights, make_plan
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
-from runner.session import Session
 from runner.snapshot.importer import Importer
 
 log = logging.getLogger("runner")
@@ -123,17 +124,25 @@ class _Attempt:
         if number := self.ranks.most("the start", signals.number)[0]:
             raise Stopped(number)
         signals.deferred = self.ranks.world_size > 1
-        session = Session(
-            record["id"], record["uid"], record["name"], str(code_version(path)), job.cpus, self.ranks, signals
+        from runner.drivers.training import Training
+
+        context = Context(
+            record["id"],
+            record["uid"],
+            record["name"],
+            str(code_version(path)),
+            job.cpus,
+            self.ranks,
+            signals,
+            init_from=weights.absolute() if weights else None,
+            sample_every=config["diagnostics"]["interval"] if config["diagnostics"]["enabled"] else None,
+            probe=job.probe,
         )
-        session.init_from, session.observer = weights.absolute() if weights else None, job.observer
-        if config["diagnostics"]["enabled"]:
-            session.sample_every = config["diagnostics"]["interval"]
         if folder is not None:
-            session.report, session.commit = folder.update, folder.commit
+            context = dataclasses.replace(context, report=folder.update, commit=folder.commit)
         stack.enter_context(Importer(job.sources, path.absolute(), records=folder is not None, copies=follows))
-        with entry.prepared(config, path, record, session, job.sources) as (function, run, now):
-            if folder is not None and self.plan is not None and not (run._loop.resumed and record["hardware"]):
+        with entry.prepared(config, path, record, context, job.sources, Training) as (function, run, driver, now):
+            if folder is not None and self.plan is not None and not (driver.resumed and record["hardware"]):
                 folder.update(**now)
                 folder_setup.write_origin(self.plan, folder, folder.record)
             with run:
@@ -141,7 +150,7 @@ class _Attempt:
             result = entry.agreed(self.ranks.gather("the end", entry.storable(result)))
             if folder is not None:
                 folder.update(status="finished", result=result)
-                run._loop.store.finish()
+                driver.checkpoints.finish()
         log.info("%s", show_result(result))
         return self._outcome("finished", 0, result=result)
 

@@ -1,6 +1,7 @@
 """Building a run's pieces, and calling its function."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import logging
@@ -8,19 +9,21 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.config import pieces
 from runner.config.template import Config, literal, place
 from runner.device import available_cpus
+from runner.drivers.context import Context
 from runner.errors import RunnerError, suggest
 from runner.launch import environment
-from runner.session import Session
 from runner.snapshot.sources import Sources
 
 if TYPE_CHECKING:
+    from runner.drivers.base import Driver, Setup
     from runner.run import Run
 
+Driven = TypeVar("Driven", bound="Driver")
 log = logging.getLogger("runner")
 
 
@@ -55,28 +58,38 @@ def find_entry(entry: str, sources: Sources) -> Callable[["Run"], Any]:
 
 @contextlib.contextmanager
 def prepared(
-    config: Config, folder: Path, record: dict[str, Any], session: Session, sources: Sources
-) -> Iterator[tuple[Callable[["Run"], Any], "Run", dict[str, Any]]]:
-    """The experiment's function, its `Run`, and what `run.json` says of the environment."""
+    config: Config,
+    folder: Path,
+    record: dict[str, Any],
+    context: Context,
+    sources: Sources,
+    drive: Callable[["Setup", Context], Driven],
+) -> Iterator[tuple[Callable[["Run"], Any], "Run", Driven, dict[str, Any]]]:
+    """The experiment's function, its `Run` and that one's driver, and what `run.json` says of the environment."""
     import torch
 
     from runner.run import Run
 
     path = folder.absolute()  # Before the experiment's module can change the working directory.
-    config, ranks = place(config, str(path)), session.ranks
-    built = {group: pieces.build(group, config[group]) for group in ("seeding", "device", "loader", "checkpoint")}
+    config, ranks = place(config, str(path)), context.ranks
+    groups = pieces.group_nodes(config)
+    built = {key: pieces.build(key, node) for key, node in groups.items() if key not in ("directory", "snapshot")}
     nodes = pieces.logger_nodes(config) if ranks.rank == 0 else {}
     loggers = [pieces.build(key, node) for key, node in nodes.items()]
-    session.signals.grace_seconds = built["checkpoint"].grace_seconds
-    session.cpus = max((session.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
-    environment.set_threads(
-        config["device"].get("threads"), (record.get("hardware") or {}).get("threads"), session.cpus
-    )
+    context.signals.grace_seconds = built["checkpoint"].grace_seconds
+    cpus = max((context.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
+    environment.set_threads(config["device"].get("threads"), (record.get("hardware") or {}).get("threads"), cpus)
     # Only rank 0's count is recorded, so a node with other CPUs would have another one after a resume.
     torch.set_num_threads(ranks.gather("the start", torch.get_num_threads())[0])
     built["seeding"].apply(config["seed"])
     with built["device"].acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
         function = find_entry(config["entry"], sources)
+        drivers: list[Driven] = []
+
+        def start(setup: "Setup") -> Driven:
+            drivers.append(drive(setup, dataclasses.replace(context, cpus=cpus)))
+            return drivers[0]
+
         run = Run(
             path,
             literal(config),
@@ -86,16 +99,17 @@ def prepared(
             loader=built["loader"],
             checkpoint=built["checkpoint"],
             loggers=loggers,
-            _session=session,
+            storage=built["checkpoint.storage"],
+            _drive=start,
         )
         now = environment.describe(run.device, ranks.world_size)
         others = f", {ranks.world_size} ranks" if ranks.world_size > 1 else ""
         log.info("run      %s", folder)
         log.info("device   %s (%s), %d threads%s", device, reason, now["hardware"]["threads"], others)
         log.info("seed     %d", config["seed"])
-        if run._loop.resumed:
+        if drivers[0].resumed:
             environment.warn_of_changes(record, now)
-        yield function, run, now
+        yield function, run, drivers[0], now
 
 
 def agreed(results: list[Any]) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.template import Config
-from runner.session import Observer
+from runner.observers.view import Probe
 from runner.snapshot.sources import Sources
 
 
@@ -21,7 +21,7 @@ class Job:
     """This job's share of the CPUs, in a sweep."""
     quiet: bool = False
     """Whether output goes to `run.log` alone."""
-    observer: Observer | None = None
+    probe: Probe | None = None
 
 
 @dataclass

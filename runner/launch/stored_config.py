@@ -76,7 +76,7 @@ def register(run: StoredRun, overrides: list[str]) -> list[str]:
         if is_group and not key.startswith("hydra") and not override.startswith("~"):
             old = template.pop(key, None) or {}
             if key in GROUPS:  # Another option, for the same purpose.
-                template[key] = {name: old[name] for name in ("monitor", "mode", "root") if name in old}
+                template[key] = {name: old[name] for name in ("monitor", "mode", "root", "storage") if name in old}
             chosen.append({key: "???"})
             override = override.lstrip("+")
         elif override.startswith("+") and not key.startswith("hydra"):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -12,33 +13,42 @@ from runner.tensors import map_tensors, to_device
 log = logging.getLogger("runner")
 
 
+@dataclass
+class Usage:
+    """What the loaders of one run share."""
+
+    clock: Callable[[], int] = int
+    """Differs from one iteration of the run's loop to the next."""
+    observe: Callable[[str, Any], None] | None = None
+    samples: int = 0
+    waited: float = 0.0
+    """Seconds that the loop has stood still for batches."""
+
+
 class Loader:
     """`for` makes a new pass. `next()` keeps a position of its own, and runs on into the next pass."""
 
-    def __init__(self, request: Request, source: Source, clock: Callable[[], int] = int) -> None:
+    def __init__(self, request: Request, source: Source, usage: Usage | None = None, passes: int = 0) -> None:
         self.dataset = request.dataset
         self.batch_size = request.batch_size
         self.pass_ended = False
         """Whether the latest batch was the last of its pass."""
-        self._request, self._source, self._clock = request, source, clock
+        self._request, self._source, self._usage = request, source, usage or Usage()
         self._on_cpu = request.device.type == "cpu"
-        self._passes = 0
+        self._passes = passes
         self._position: list[int] | None = None
         self._reader: Iterator[tuple[Any, bool]] | None = None
-        self._delivered = 0
-        self._waited = 0.0
-        self._observe: Callable[[str, Any], None] | None = None
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
         self._passes += 1
-        return self._pass(self._passes - 1, self._clock())
+        return self._pass(self._passes - 1, self._usage.clock())
 
     def _pass(self, number: int, born: int) -> Iterator[Any]:
         reader = self._source.read(number, 0)
-        while self._clock() == born:
+        while self._usage.clock() == born:
             batch = self._take(reader)
             if batch is reader:
                 return
@@ -76,10 +86,11 @@ class Loader:
         if taken is None:
             return reader
         batch, self.pass_ended = taken
-        if self._observe is not None:
-            self._observe(self._request.name, batch)
-        self._delivered += 1
-        self._waited += perf_counter() - began
+        usage = self._usage
+        if usage.observe is not None:
+            usage.observe(self._request.name, batch)
+        usage.samples += self.batch_size or 1
+        usage.waited += perf_counter() - began
         return batch if self._on_cpu else self._move(batch)
 
     def _move(self, batch: Any) -> Any:

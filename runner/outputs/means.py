@@ -41,7 +41,10 @@ class Means:
             total, count = sums.get(name, (0.0, 0))
             sums[name] = (total + _number(name, value) * weight, count + weight)
 
-    def read(self) -> Sums:
+    def load_state_dict(self, state: Sums) -> None:
+        self.sums = dict(state)
+
+    def state_dict(self) -> Sums:
         return {name: (float(total), float(count)) for name, (total, count) in self.sums.copy().items()}
 
 

@@ -84,4 +84,4 @@ class StoredRun:
             return not numbers, numbers, path.stem
 
         paths = sorted((self.dir / "checkpoints").glob("[!.]*.pt"), key=order)
-        return {path.stem: path for path in paths if path.is_file()}
+        return {path.stem: path for path in paths if path.exists()}

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any
 
 from runner.config.keys import leaves
-from runner.frames import LoopCode, local_variables
-from runner.loop import Loop
+from runner.loop.frames import LoopCode, local_variables
+from runner.observers.view import View
 from runner.seeding.generators import global_states
 from runner.state.encoding import fingerprint, spell
 from runner.verify.marks import Mark, attributes, mark
@@ -47,22 +47,22 @@ class Probe:
         self._first = True
         self._code: LoopCode | None = None
 
-    def limit(self, loop: Loop) -> int:
+    def limit(self, loop: View) -> int:
         """By default a few epochs, or enough steps to cross the end of a short pass."""
         if self._limit is None:
-            self._limit = _EPOCHS if loop.unit == "epoch" else _STEPS
-            for loader in list(loop.loaders.values())[:1] if loop.unit == "step" else ():
+            self._limit = _EPOCHS if loop.loops.unit == "epoch" else _STEPS
+            for loader in list(loop.loaders.loaders.values())[:1] if loop.loops.unit == "step" else ():
                 sized = hasattr(loader.dataset, "__len__") and len(loader) <= _LONGEST_PASS
                 self._limit = max(self._limit, len(loader) + 3) if sized else self._limit
-        self._limit = min(self._limit, loop.total or 0)
+        self._limit = min(self._limit, loop.loops.total or 0)
         return self._limit
 
     def batch(self, loader: str, batch: Any) -> None:
         self._batches.append((loader, fingerprint(batch)))
 
-    def boundary(self, loop: Loop, frame: FrameType) -> None:
+    def boundary(self, loop: View, frame: FrameType) -> bool:
         first, self._first = self._first, False
-        captured = {name: entry["value"] for name, entry in loop.registry.capture().items()}
+        captured = {name: entry["value"] for name, entry in loop.state.registry.capture().items()}
         state = {key: fingerprint(value) for key, value in leaves(captured)}
         state |= {
             f"the global {name} generator": fingerprint(each) for name, each in global_states(loop.device).items()
@@ -71,21 +71,28 @@ class Probe:
         place = f"{os.path.relpath(file)}, in {frame.f_code.co_name}"
         restored, batches = first and loop.resumed, [] if first else self._batches
         boundary = Boundary(
-            loop.step, restored, self.limit(loop), loop.total or 0, str(loop.unit), place, state, batches
+            loop.loops.step,
+            restored,
+            self.limit(loop),
+            loop.loops.total or 0,
+            str(loop.loops.unit),
+            place,
+            state,
+            batches,
         )
         boundary.variables = self._variables(loop, frame)
-        boundary.pass_ended = any(loader.pass_ended for loader in list(loop.loaders.values())[:1])
+        boundary.pass_ended = any(loader.pass_ended for loader in list(loop.loaders.loaders.values())[:1])
         self._batches = []
         with open(self._trace, "ab") as file:
             pickle.dump(boundary, file)
-        if loop.step == self._kill_at and not first:
-            if loop.step < boundary.limit:
-                loop.save_now(provisional=False)
-            os.kill(os.getpid(), signal.SIGKILL)
+        return loop.loops.step == self._kill_at and not first
 
-    def _variables(self, loop: Loop, frame: FrameType) -> dict[str, Variable]:
+    def kill(self) -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _variables(self, loop: View, frame: FrameType) -> dict[str, Variable]:
         code = self._code = self._code or LoopCode(frame)
-        tracked = {id(value) for value in loop.registry.originals.values()}
+        tracked = {id(value) for value in loop.state.registry.originals.values()}
         found = {}
         for name, value in local_variables(frame).items():
             if code.may_read(name):
@@ -93,7 +100,7 @@ class Probe:
         for name, value in frame.f_globals.items():
             if not name.startswith("__") and not callable(value):
                 found.setdefault(name, Variable(mark(value, tracked)))
-        for address, value in loop.registry.originals.items():
+        for address, value in loop.state.registry.originals.items():
             found |= {
                 path: Variable(mark(item, tracked), owner) for path, owner, item in attributes(spell(address), value)
             }

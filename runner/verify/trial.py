@@ -40,7 +40,7 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
         template["loader"] = template["loader"] | {"num_workers": workers}
     if template["checkpoint"]["_target_"] == "runner.checkpoint.Nothing":
         raise RunnerError("checkpoint=none saves nothing, so there is no resume to verify. Leave it out.")
-    return dataclasses.replace(job, template=template, stored=None, quiet=True, observer=probe)
+    return dataclasses.replace(job, template=template, stored=None, quiet=True, probe=probe)
 
 
 def _process(job: Job) -> Outcome | int:

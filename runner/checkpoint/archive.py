@@ -4,23 +4,20 @@ torch.load checks none of the CRCs that torch.save writes, and they leave out th
 a flipped bit can load as uninitialised memory. So the archive's comment holds a CRC of the whole file.
 """
 
+import contextlib
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from runner.directory.record import check_format
-from runner.errors import RunnerError
+from runner.errors import DamagedError, RunnerError
 from runner.files import atomic_write
 
 _NO_COMMENT = b"\0\0"  # An archive ends with the length of its comment.
-
-
-class DamagedError(RunnerError):
-    pass
 
 
 def _ending(crc: int) -> bytes:
@@ -63,14 +60,23 @@ def write(path: Path, payload: dict[str, Any]) -> None:
 
 def read(path: Path, foreign: bool = False) -> Any:
     """Loads a checkpoint onto the CPU without running pickled code. A `foreign` file need not be ours."""
+    with _opened(path) as file:
+        if not foreign or zipfile.is_zipfile(file):
+            _check(file)
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def check(path: Path) -> None:
+    with _opened(path) as file:
+        _check(file)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(path, "rb") as file:
-            if not foreign or zipfile.is_zipfile(file):
-                _check(file)
-            file.seek(0)
-            payload = torch.load(file, map_location="cpu", weights_only=True)
-        if not foreign:
-            check_format(payload["_runner"]["format"], path)
+            yield file
     except (RunnerError, MemoryError):
         raise
     except PermissionError as error:
@@ -80,7 +86,6 @@ def read(path: Path, foreign: bool = False) -> Any:
             raise
         cause = "it holds pickled objects" if "weights_only" in str(error) else str(error) or type(error).__name__
         raise DamagedError(f"{path} is damaged ({cause.splitlines()[0][:120]})") from error
-    return payload
 
 
 def _check(file: BinaryIO) -> None:

@@ -1,7 +1,9 @@
 """What a person sees of a loop: its banner, its progress and its system figures."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,39 +16,45 @@ from runner.diagnostics.sampler import Sampler
 from runner.directory.names import SYSTEM
 from runner.logger import format_values
 from runner.observers.progress import Progress
+from runner.observers.view import View
 from runner.outputs.means import combine
-
-if TYPE_CHECKING:
-    from runner.loop import Loop
 
 log = logging.getLogger("runner")
 
 
 class Watch:
-    def __init__(self, loop: "Loop", variables: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        loop: View,
+        folder: Path,
+        sample_every: float | None,
+        ranks: int,
+        variables: dict[str, Any],
+        report: Callable[[], None],
+    ) -> None:
         self._loop = loop
         self._sampler = None
-        if loop.session.sample_every is not None:
+        if sample_every is not None:
             self._banner()
-            self._sampler = Sampler(loop.folder / SYSTEM, self._counters, loop.device, loop.session.sample_every)
+            self._sampler = Sampler(folder / SYSTEM, self._counters, loop.device, sample_every)
             self._sampler.start()
         self._warn_of_untracked(variables)
-        if loop.session.ranks.world_size > 1:
+        if ranks > 1:
             self._warn_of_unsynchronised(variables)
         if doubt := doubt_mode(loop.policy.monitor, loop.policy.mode):
             log.warning("%s", doubt)
-        self._progress = Progress(str(loop.unit), loop.step, loop.total or 0, self._look, loop.report)
+        self._progress = Progress(str(loop.loops.unit), loop.loops.step, loop.loops.total or 0, self._look, report)
 
     def _banner(self) -> None:
-        workers = {name: getattr(loader._source, "workers", "?") for name, loader in self._loop.loaders.items()}
+        workers = self._loop.loaders.workers
         if workers:
             log.info("workers  %s", format_values(workers))
-        for name, value in self._loop.registry.objects.items():
+        for name, value in self._loop.state.registry.objects.items():
             if isinstance(value, nn.Module):
                 log.info("%s", describe_model(name, value))
 
     def _warn_of_untracked(self, variables: dict[str, Any]) -> None:
-        tracked = self._loop.registry.originals.values()
+        tracked = self._loop.state.registry.originals.values()
         if not tracked:
             log.warning("Nothing is tracked, so nothing is saved, and a stopped run starts from 0. See run.track.")
             return
@@ -59,8 +67,10 @@ class Watch:
                 log.warning("%s is not tracked, so a resume would reset it. Add run.track(%s=%s).", name, name, name)
 
     def _warn_of_unsynchronised(self, variables: dict[str, Any]) -> None:
-        tracked = self._loop.registry.originals
-        models = (m for m in (*self._loop.parallel, *tracked.values(), *variables.values()) if isinstance(m, nn.Module))
+        tracked = self._loop.state.registry.originals
+        models = (
+            m for m in (*self._loop.state.parallel, *tracked.values(), *variables.values()) if isinstance(m, nn.Module)
+        )
         wrappers = (
             m for model in models for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
         )
@@ -75,14 +85,13 @@ class Watch:
                 )
 
     def _counters(self) -> tuple[int, int, float]:
-        loaders = list(self._loop.loaders.values())
-        samples = sum(loader._delivered * (loader.batch_size or 1) for loader in loaders)
-        return self._loop.step, samples, sum(loader._waited for loader in loaders)
+        usage = self._loop.loaders.usage
+        return self._loop.loops.step, usage.samples, usage.waited
 
     def _look(self) -> tuple[int, str]:
         loop = self._loop
-        shown = loop.history.latest | combine([(loop.means.read(), {})])
-        return loop.step, format_values({key: value for key, value in shown.items() if isinstance(value, float)})
+        shown = loop.state.history.latest | combine([(loop.state.means.state_dict(), {})])
+        return loop.loops.step, format_values({key: value for key, value in shown.items() if isinstance(value, float)})
 
     def close(self) -> None:
         self._progress.close()

@@ -7,37 +7,35 @@ was saved, and they are kept for as long as it is, so any kept step can be resum
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint import Checkpoints, file
 from runner.checkpoint.catalog import saved_steps, step_file
-from runner.checkpoint.staging import Staging
+from runner.checkpoint.policy import Checkpoints
+from runner.checkpoint.storage import Payload, Storage
+from runner.checkpoint.writer import Writer
 from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, listing
-from runner.errors import RunnerError, SaveError, suggest
-from runner.files import PARTIAL, point
+from runner.directory.record import check_format
+from runner.errors import DamagedError, RunnerError, suggest
+from runner.files import PARTIAL, point, remove
 
 log = logging.getLogger("runner")
-Payload = dict[str, Any]
 
 
-class Store:
-    def __init__(self, folder: Path, policy: Checkpoints, writes: bool) -> None:
+class Manager:
+    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool) -> None:
         self.folder = folder
         self.best: list[dict[str, Any]] = []
         """The top scores, best first: `score`, `step` and `file`."""
         self.cost = 0.0
         """Seconds that the last save took, in the loop and behind it."""
-        self.error: BaseException | None = None
-        self._policy, self._writes = policy, writes
+        self.writer = Writer(folder)
+        self._policy, self._storage, self._writes = policy, storage, writes
         self._needs: dict[int, list[str]] = {}
         self._damaged: list[Path] = []
-        self._staging = Staging()
-        self._thread: threading.Thread | None = None
-        self._unwritten_best: tuple[str, Callable[[], None]] | None = None
+        self._newest_best = ""
 
     def find(self, usable: Callable[[dict[str, Any]], bool]) -> Payload | None:
         """The newest sound checkpoint that is `usable`, or None when the run must start from 0."""
@@ -69,19 +67,26 @@ class Store:
             raise RunnerError(
                 f"{self.folder} has no step {wanted}. {suggest(wanted, ['best', 'latest', *map(str, steps)])}"
             )
-        payload = file.read(step_file(self.folder, int(wanted))) if wanted.isdigit() else self.find(lambda _: True)
+        payload = self.read(step_file(self.folder, int(wanted))) if wanted.isdigit() else self.find(lambda _: True)
         if payload is None or not payload["_runner"]["loop"]:
             raise RunnerError(f"{self.folder} holds no checkpoint of a loop, so there is nothing to evaluate.")
         if wanted == "best" and (self.folder / BEST).exists():
             payload["_runner"]["best"] = [{"file": BEST}]
         return payload
 
+    def read(self, path: Path) -> Payload:
+        payload = self._storage.read(path)
+        if not isinstance(payload, dict) or not isinstance(payload.get("_runner"), dict):
+            raise DamagedError(f"{path} is damaged (it is not a checkpoint of the runner)")
+        check_format(payload["_runner"].get("format"), path)
+        return payload
+
     def _read(self, path: Path) -> Payload | None:
         if path in self._damaged:
             return None
         try:
-            payload: Payload = file.read(path)
-        except file.DamagedError as error:
+            payload: Payload = self.read(path)
+        except DamagedError as error:
             log.warning("%s. Looking for an earlier checkpoint.", error)
             self._damaged.append(path)
             return None
@@ -101,9 +106,10 @@ class Store:
                 log.warning("%s is set aside as %s", path, path.name + DAMAGED)
         self._link(LATEST, step_file(self.folder, step).name if saved else None)
         self._link(BEST, self.best[0]["file"] if self.best else None)
-        later = [step_file(self.folder, other).name for other in saved_steps(self.folder) if other > step]
-        for name in later + [name for name in listing(self.folder) if name.endswith(PARTIAL)]:
-            (self.folder / name).unlink()
+        for later in (other for other in saved_steps(self.folder) if other > step):
+            self._storage.delete(step_file(self.folder, later))
+        for name in (name for name in listing(self.folder) if name.endswith(PARTIAL)):
+            remove(self.folder / name)
         self._prune(self._policy.keep_last + 1)
 
     def rank(self, score: float, step: int, serial: int, keep: bool) -> str | None:
@@ -116,30 +122,21 @@ class Store:
         ranked = ranked[: max(self._policy.keep_best, 1)]
         if not any(other is entry for other in ranked):
             return None
-        self.wait()  # The writer reads the list.
+        self.writer.wait()  # The writer reads the list.
         self.best = ranked
         return name if self._writes else None
 
     def save_best(self, name: str, payload: Payload) -> None:
         def write(payload: Payload) -> None:
-            file.write(self.folder / name, payload)
+            self._storage.write(self.folder / name, payload)
             self._link(BEST, self.best[0]["file"])
             self._prune(None)
 
         if not self._retry_best():
-            raise self.failure("a best checkpoint")
-        staged = self._staging.copy(payload, complete=False)
-        if staged is None:
-            if not self._attempt(lambda: write(payload)):  # With no copy there is no second try.
-                raise self.failure("the best checkpoint")
-            return
-
-        def write_staged() -> None:
-            write(staged)
-            self._unwritten_best = None
-
-        self._unwritten_best = (name, write_staged)
-        self._start(write_staged)
+            raise self.writer.failure("a best checkpoint")
+        self._newest_best = name
+        if not self.writer.insist(write, payload):
+            raise self.writer.failure("the best checkpoint")
 
     def save(self, payload: Payload, before: Callable[[], None], last: bool) -> None:
         """Writes a step in the background. `before` runs there too, ahead of the commit."""
@@ -149,37 +146,21 @@ class Store:
         kept = saved_steps(self.folder)[: self._policy.keep_last]
         needs = {step: self._needs.get(step, []) for step in kept} | {saved["step"]: self._best_files()}
         saved.update(best=self.best, needs=needs)
-        staged = self._staging.copy(payload, complete=True)
 
-        def write() -> None:
+        def write(payload: Payload) -> None:
             before()
-            file.write(step_file(self.folder, saved["step"]), staged or payload)
+            self._storage.write(step_file(self.folder, saved["step"]), payload)
             self._needs = needs
             self._link(LATEST, step_file(self.folder, saved["step"]).name)
             self._prune(self._policy.keep_last + last)  # A resume may have to run the last iteration again.
             self.cost = time.monotonic() - began
 
-        if staged is None:
-            self._attempt(write)
-        else:
-            self._start(write)
-
-    def rehearse(self, payload: Payload) -> None:
-        """Gets the buffers ready in the background, so that the first save is as quick as the others."""
-        if self._writes and self._unwritten_best is None and not (self._thread and self._thread.is_alive()):
-            arguments = (payload, True, True)
-            self._thread = threading.Thread(target=self._staging.copy, args=arguments, name="runner-checkpoint")
-            self._thread.start()
-
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        self.writer.write(write, payload)
 
     def flush(self) -> None:
         """Returns once the best state is on disk."""
         if not self._retry_best():
-            raise self.failure("the best checkpoint")
+            raise self.writer.failure("the best checkpoint")
 
     def finish(self) -> None:
         """Drops what only a resume would have needed."""
@@ -188,35 +169,8 @@ class Store:
             self._needs = {}
             self._prune(self._policy.keep_last)
 
-    def failure(self, what: str) -> SaveError:
-        return SaveError(
-            f"Could not save {what} in {self.folder}: {self.error}\n"
-            "  Earlier checkpoints are whole. Free some space or mend the cause, and repeat the command."
-        )
-
     def _retry_best(self) -> bool:
-        """Waits for the writer. A best state that it failed to write is still in the buffers: try again."""
-        self.wait()
-        if self._unwritten_best is not None and self._unwritten_best[0] not in self._best_files():
-            self._unwritten_best = None
-        return self._unwritten_best is None or self._attempt(self._unwritten_best[1])
-
-    def _start(self, job: Callable[[], None]) -> None:
-        self._thread = threading.Thread(target=self._attempt, args=(job,), name="runner-checkpoint")
-        self._thread.start()
-
-    def _attempt(self, job: Callable[[], None]) -> bool:
-        try:
-            self.folder.mkdir(exist_ok=True)
-            job()
-        except Exception as error:
-            self.error = error.with_traceback(None)
-            log.warning(
-                "Could not save a checkpoint in %s: %s. It is tried again at the next save.", self.folder, error
-            )
-            return False
-        self.error = None
-        return True
+        return self.writer.settle(still_wanted=self._newest_best in self._best_files())
 
     def _best_files(self) -> list[str]:
         return [entry["file"] for entry in self.best if entry["file"]]
@@ -231,8 +185,8 @@ class Store:
         steps = saved_steps(self.folder)
         kept = steps[:keep]
         for step in steps[len(kept) :]:
-            step_file(self.folder, step).unlink()
+            self._storage.delete(step_file(self.folder, step))
         needed = {*self._best_files(), *(name for step in kept for name in self._needs.get(step, []))}
         for name in listing(self.folder):
             if BEST_FILE.fullmatch(name) and name not in needed:
-                (self.folder / name).unlink()
+                self._storage.delete(self.folder / name)

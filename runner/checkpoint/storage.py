@@ -1,0 +1,48 @@
+"""The `checkpoint/storage` group: how one checkpoint is written to its path."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from runner.errors import DamagedError
+
+__all__ = ["DamagedError", "SingleFile", "Storage"]
+
+Payload = dict[str, Any]
+
+
+class Storage(Protocol):
+    """The runner chooses the paths, and takes a checkpoint to be there once its path exists, as a file or a folder."""
+
+    def write(self, path: Path, payload: Payload) -> None:
+        """Makes or replaces `path`, whole or not at all. Called on rank 0, from a background thread."""
+
+    def read(self, path: Path) -> Payload:
+        """What was written, with its tensors on the CPU. Raises `DamagedError` for anything else."""
+
+    def check(self, path: Path) -> None:
+        """Raises `DamagedError` where `read` would."""
+
+    def delete(self, path: Path) -> None: ...
+
+
+class SingleFile:
+    """One `torch.save` archive with a checksum. torch is imported late: a config is checked without it."""
+
+    def write(self, path: Path, payload: Payload) -> None:
+        from runner.checkpoint import archive
+
+        archive.write(path, payload)
+
+    def read(self, path: Path) -> Payload:
+        from runner.checkpoint import archive
+
+        payload: Payload = archive.read(path)
+        return payload
+
+    def check(self, path: Path) -> None:
+        from runner.checkpoint import archive
+
+        archive.check(path)
+
+    def delete(self, path: Path) -> None:
+        path.unlink()

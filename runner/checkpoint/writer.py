@@ -1,0 +1,85 @@
+"""The thread that writes checkpoints while training goes on, from one reused copy of the state."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from runner.checkpoint.staging import Staging
+from runner.checkpoint.storage import Payload
+from runner.errors import SaveError
+
+log = logging.getLogger("runner")
+Write = Callable[[Payload], None]
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self.error: BaseException | None = None
+        """Why the latest write failed."""
+        self._folder = folder
+        self._staging = Staging()
+        self._thread: threading.Thread | None = None
+        self._owed: Callable[[], None] | None = None
+
+    def write(self, write: Write, payload: Payload) -> None:
+        """Writes the whole state. If that fails, a later state takes its place."""
+        staged = self._staging.copy(payload, complete=True)
+        if staged is None:
+            self._attempt(lambda: write(payload))
+        else:
+            self._start(lambda: self._attempt(lambda: write(staged)))
+
+    def insist(self, write: Write, payload: Payload) -> bool:
+        """Writes a state that will not come again, and holds it for `settle` until that works."""
+        staged = self._staging.copy(payload, complete=False)
+        if staged is None:
+            return self._attempt(lambda: write(payload))  # With no copy there is no second try.
+
+        def owed() -> None:
+            write(staged)
+            self._owed = None
+
+        self._owed = owed
+        self._start(lambda: self._attempt(owed))
+        return True
+
+    def rehearse(self, payload: Payload) -> None:
+        """Gets the buffers ready in the background, so that the first save is as quick as the others."""
+        if self._owed is None and not (self._thread and self._thread.is_alive()):
+            self._start(lambda: self._staging.copy(payload, complete=True, rehearsal=True))
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+
+    def settle(self, still_wanted: bool) -> bool:
+        """Waits, and tries again what `insist` could not write. Says whether the buffers are free."""
+        self.wait()
+        if not still_wanted:
+            self._owed = None
+        return self._owed is None or self._attempt(self._owed)
+
+    def failure(self, what: str) -> SaveError:
+        return SaveError(
+            f"Could not save {what} in {self._folder}: {self.error}\n"
+            "  Earlier checkpoints are whole. Free some space or mend the cause, and repeat the command."
+        )
+
+    def _start(self, job: Callable[[], object]) -> None:
+        self._thread = threading.Thread(target=job, name="runner-checkpoint")
+        self._thread.start()
+
+    def _attempt(self, job: Callable[[], None]) -> bool:
+        try:
+            self._folder.mkdir(exist_ok=True)
+            job()
+        except Exception as error:
+            self.error = error.with_traceback(None)
+            log.warning(
+                "Could not save a checkpoint in %s: %s. It is tried again at the next save.", self._folder, error
+            )
+            return False
+        self.error = None
+        return True

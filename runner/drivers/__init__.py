@@ -1,0 +1,1 @@
+"""What joins the rooms into a run: one driver trains, and another evaluates."""

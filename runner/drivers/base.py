@@ -1,0 +1,107 @@
+"""What training and evaluation share: the rooms of a run, and its rows."""
+
+import abc
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from runner.checkpoint import Checkpoints, Storage, layout
+from runner.checkpoint.initial import InitialWeights
+from runner.checkpoint.manager import Manager
+from runner.directory.names import CHECKPOINTS
+from runner.drivers.context import Context
+from runner.errors import MisuseError
+from runner.loader import Loaders
+from runner.loader.cursor import Usage
+from runner.loader.named import NamedLoaders
+from runner.logger import Logger
+from runner.loop.frames import LoopCode
+from runner.loop.stack import Stack
+from runner.outputs.history import History
+from runner.outputs.means import combine
+from runner.state.registry import NAMESPACE
+from runner.state.run_state import RunState
+
+log = logging.getLogger("runner")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The arguments of a `Run`, with the defaults filled in."""
+
+    folder: Path
+    config: dict[str, Any]
+    seed: int
+    device: torch.device
+    loader: Loaders
+    policy: Checkpoints
+    storage: Storage
+    loggers: Sequence[Logger]
+
+
+class Driver(abc.ABC):
+    resumed: bool
+    initial: InitialWeights
+    artifact_folders: list[Path]
+
+    def __init__(self, setup: Setup, context: Context, writes: bool) -> None:
+        self.setup, self.context = setup, context
+        self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
+        self.loops = Stack(self)
+        usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None)
+        self.loaders = NamedLoaders(setup.loader, usage)
+        self.history = History(setup.folder, setup.loggers if writes else (), writes)
+        self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
+        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes)
+        self._lacks_best = False
+
+    @abc.abstractmethod
+    def enter(self, code: LoopCode) -> int: ...
+
+    @abc.abstractmethod
+    def boundary(self) -> None: ...
+
+    @abc.abstractmethod
+    def leave(self, early: bool) -> None: ...
+
+    @abc.abstractmethod
+    def log(self, values: dict[str, Any]) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def load_best(self) -> None: ...
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """After the experiment's function has returned."""
+
+    def close(self, status: str) -> None:
+        self.checkpoints.writer.wait()
+        self.loaders.close()
+        self.history.close(status)
+
+    def _row(self, values: dict[str, Any]) -> dict[str, Any]:
+        """`values` and the running means, over all ranks. The means start afresh."""
+        row = combine(self.ranks.gather("run.log", (self.state.means.state_dict(), values)))
+        self.state.means.load_state_dict({})
+        for name in row.keys() & {"step", "time"}:
+            raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
+        return row
+
+    def _restore_best(self, name: str | None) -> None:
+        if name is None:
+            why = "no best checkpoint was kept" if self.policy.monitor else "checkpoint.monitor is not set"
+            if not self._lacks_best:
+                log.warning("load_best leaves the latest state in place, as %s.", why)
+            self._lacks_best = True
+            return
+        payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
+        self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
+        tracked = {key: entry for key, entry in layout.tracked_in(payload).items() if not key.startswith(NAMESPACE)}
+        if payload["_runner"].get("id") != self.context.id:  # The parent's, whose schedule may be of another kind.
+            tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
+        registry.restore(tracked)

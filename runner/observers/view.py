@@ -1,0 +1,48 @@
+"""What observers may see of a run."""
+
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.checkpoint import Checkpoints
+    from runner.loader.named import NamedLoaders
+    from runner.loop.stack import Stack
+    from runner.state.run_state import RunState
+
+
+class View(Protocol):
+    """For reading only: an observer that drew a random number or changed an object would change the run's bits."""
+
+    @property
+    def loops(self) -> "Stack": ...
+
+    @property
+    def state(self) -> "RunState": ...
+
+    @property
+    def loaders(self) -> "NamedLoaders": ...
+
+    @property
+    def policy(self) -> "Checkpoints": ...
+
+    @property
+    def device(self) -> "torch.device": ...
+
+    @property
+    def resumed(self) -> bool: ...
+
+
+class Probe(Protocol):
+    """How `verify` watches a run."""
+
+    def limit(self, view: View) -> int:
+        """How many of the loop's iterations to run."""
+
+    def batch(self, loader: str, batch: Any) -> None: ...
+
+    def boundary(self, view: View, frame: FrameType) -> bool:
+        """Called after restoring, and after each iteration. Says whether to save and `kill`."""
+
+    def kill(self) -> None: ...

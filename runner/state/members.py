@@ -1,0 +1,36 @@
+"""Parts of every run's state that are nobody's object."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from runner.seeding import generators
+
+
+class Member(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class GlobalGenerators:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def state_dict(self) -> dict[str, Any]:
+        return generators.global_states(self._device)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        generators.set_global_states(state, self._device)
+
+
+class Wrappers(list[nn.parallel.DistributedDataParallel]):
+    """What `run.parallel` has made. Each knows whether its next forward pass broadcasts the buffers."""
+
+    def state_dict(self) -> list[bool]:
+        return [model.require_forward_param_sync for model in self]
+
+    def load_state_dict(self, state: list[bool]) -> None:
+        for model, sync in zip(self, state, strict=False):
+            model.require_forward_param_sync = sync
