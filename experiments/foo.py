@@ -24,9 +24,9 @@ def main(run: Run) -> float:
     run.track(model=model, optimizer=optimizer)
     forward = run.parallel(model)
 
-    for _ in run.epochs(run.cfg.epochs):  # Restores on entry, and saves between iterations.
+    for _ in run.epochs(run.cfg.epochs):
         forward.train()
-        for x, y in train:
+        for _, (x, y) in run.enumerate(train):  # A stopped run goes on from the next batch.
             loss = nn.functional.cross_entropy(forward(x), y)
             optimizer.zero_grad()
             loss.backward()

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,14 +22,23 @@ from runner.drivers.context import Context
 from runner.drivers.training import Training
 from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders, Request, Seeded
-from runner.loader.cursor import Loader
+from runner.loader.cursor import Loader, Pass
 from runner.logger import Logger
+from runner.loop.feeds import Feed, Items, Numbered, as_sequence
+from runner.loop.iterations import Iterations
 from runner.outputs import artifacts
 from runner.outputs.values import to_json
 from runner.process.signals import Stopped
 from runner.seeding import Exact, Seeding
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def _count(n: Any, what: str) -> int:
+    whole = isinstance(n, float) and n.is_integer()  # YAML reads 1e5 as a float.
+    if isinstance(n, bool) or not (whole or hasattr(n, "__index__")) or n < 0:
+        raise RunnerError(f"{what} must be a whole number of at least 0, not {n!r}")
+    return int(n) if whole else operator.index(n)
 
 
 class Run:
@@ -71,62 +81,85 @@ class Run:
             self._exit.callback(Lock(self.dir).release)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool | None:
         driver, signals = self._driver, self._driver.context.signals
-        stopped = isinstance(error, Stopped | KeyboardInterrupt) or signals.number
-        status = "stopped" if error is not None and stopped else "failed"
+        status = "failed"
         with self._exit:
             try:
+                signals.deferred = True
                 if error is None:
-                    signals.deferred = True
                     driver.initial.check_used()
                     driver.finish()
                     status = "finished"
                     if self._owns_folder:
-                        driver.checkpoints.finish()
+                        driver.tidy()
+            except Stopped as stop:
+                if not self._owns_folder:
+                    raise
+                error = stop
             finally:
                 signals.deferred = True
-                driver.close(status)
+                stopped = isinstance(error, Stopped | KeyboardInterrupt) or (status == "failed" and signals.raised)
+                driver.close("stopped" if stopped or (error is not None and signals.number) else status)
+        return self._owns_folder and isinstance(error, Stopped)  # `run.stop` ends the block, and not the program.
 
     def loader(self, name: str, dataset: Any, batch_size: int | None = 1, shuffle: bool = False, **kw: Any) -> Loader:
         """A seeded, seekable loader that puts batches on `device`. `kw` are `DataLoader`'s."""
         driver = self._driver
         if not isinstance(name, str):
             raise MisuseError('A loader needs a name first, as in run.loader("train", dataset, batch_size=64).')
-        if name in driver.loaders.loaders and driver.loops.clock < 0:
-            raise MisuseError(f"There is already a loader named {name!r}. Each needs its own name, which seeds it.")
         if driver.context.probe:
             kw.pop("num_workers", None)  # `verify` varies it.
         cpus = driver.context.cpus or available_cpus()
         request = Request(
             name, dataset, batch_size, shuffle, driver.setup.seed, self.device, cpus, self.rank, self.world_size, kw
         )
-        return driver.loaders.make(request)
+        driver.loops.settle()
+        return driver.loaders.make(request, driver.loops.here, driver.loops.clock)
 
-    def track(self, **objects: Any) -> None:
-        """Registers objects to be saved, and restored in place when the loop begins."""
+    def track(self, /, **objects: Any) -> None:
+        """Registers objects to be saved, and restored in place. A name that is tracked again is replaced."""
+        driver = self._driver
+        driver.loops.settle()
         for name, value in objects.items():
-            self._driver.state.registry.track(name, value)
-        self._driver.initial.apply(objects)
+            driver.state.registry.track(name, value, driver.loops.here)
+        driver.initial.apply(objects)
 
-    def state(self, **initial: Any) -> SimpleNamespace:
+    def state(self, /, **initial: Any) -> SimpleNamespace:
         """A saved namespace for scalars: `s = run.state(patience=0)`, then `s.patience += 1`."""
-        return self._driver.state.registry.namespace(initial)
+        driver = self._driver
+        driver.loops.settle()
+        return driver.state.registry.namespace(initial, driver.loops.here, sys._getframe(1).f_code.co_qualname)
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The run's one loop. It restores on entry, and saves between iterations."""
-        return self._iterate(n, "epoch")
+        """Counts from 0 to `n`. Like every loop of the run, it goes on from where a stopped run was."""
+        return self._loop("epoch", Items(range(_count(n, "The number of epochs"))))
 
     def steps(self, n: int) -> Iterator[int]:
-        """The run's one loop, for saving inside an epoch. Take batches with `loader.next()`."""
-        return self._iterate(n, "step")
+        """The same, for a loop that takes its batches with `loader.next()`."""
+        return self._loop("step", Items(range(_count(n, "The number of steps"))))
 
-    def _iterate(self, n: Any, unit: str) -> Iterator[int]:
-        whole = isinstance(n, float) and n.is_integer()  # YAML reads 1e5 as a float.
-        if isinstance(n, bool) or not (whole or hasattr(n, "__index__")) or n < 0:
-            raise RunnerError(f"The number of {unit}s must be a whole number of at least 0, not {n!r}")
+    def enumerate(self, items: Any, start: int = 0) -> Iterator[tuple[int, Any]]:
+        """Gives `(i, item)` for one pass of a loader of this run, or for each item of a sequence."""
+        if isinstance(start, bool) or not hasattr(start, "__index__"):
+            raise MisuseError(f"run.enumerate's start must be a whole number, not {start!r}")
+        if isinstance(items, Loader) and items in self._driver.loaders.loaders.values():
+            return self._loop("batch", Numbered(Pass(items), operator.index(start)))
+        return self._loop("batch", Numbered(Items(as_sequence(items)), operator.index(start)))
+
+    def _loop(self, unit: str, feed: Feed) -> Iterator[Any]:
         self._driver.initial.check_used()
-        return self._driver.loops.iterate(int(n) if whole else operator.index(n), unit)
+        return Iterations(self._driver.loops, unit, feed)
+
+    @property
+    def step(self) -> int:
+        """The innermost iterations completed in the whole run, which is each row's `step`."""
+        self._driver.loops.settle()
+        return self._driver.loops.step
+
+    def stop(self) -> None:
+        """Saves at the end of this iteration and leaves the run `stopped`. Repeating the command goes on."""
+        self._driver.stop()
 
     def average(self, batch_size: Any = 1, **values: Any) -> None:
         """Adds to running means, weighted by `batch_size`, which the next `log` writes."""
@@ -151,13 +184,13 @@ class Run:
             return model
         # Without this DDP regroups its buckets after one step, and a resumed run would sum in another order.
         kw.setdefault("find_unused_parameters", True)
-        self._driver.state.parallel.append(nn.parallel.DistributedDataParallel(model, **kw))
-        return cast(Model, self._driver.state.parallel[-1])
+        return cast(Model, self._driver.state.parallel.wrap(model, kw, replaces=self._driver.loops.phases > 0))
 
     def save(self, name: str | Path, obj: Any) -> Path:
         """Writes an artifact into the run's folder, in the format of its suffix. Only rank 0 writes."""
-        if self.rank:
-            return self._driver.artifact_folders[0] / name
+        path = self._driver.artifact_folders[0] / name
+        if self.rank or (self._driver.repeating and path.exists()):
+            return path
         return artifacts.save(self._driver.artifact_folders[0], name, obj)
 
     def load(self, name: str | Path) -> Any:

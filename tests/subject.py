@@ -81,6 +81,14 @@ def main(run):
             if train.pass_ended:
                 validate()
             interfere(run, step)
+    elif cfg.form == "nested":
+        for length in (cfg.length // 2, cfg.length - cfg.length // 2):
+            for _ in run.epochs(length):
+                for _, (x, y) in run.enumerate(train):
+                    update(x, y)
+                    interfere(run, run.step)
+                validate()
+            run.load_best()
     else:
         for epoch in run.epochs(cfg.length):
             for x, y in train:

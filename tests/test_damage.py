@@ -96,11 +96,11 @@ def test_metrics_that_lost_rows_are_reported_and_stay_whole_lines(subject, stopp
 def test_a_newer_format_is_refused(subject, stopped):
     path = stopped / "checkpoints/step-6.pt"
     saved = torch.load(path)
-    saved["_runner"]["format"] = 2
+    saved["_runner"]["format"] = 3
     torch.save(saved, path)
-    assert "has format 2" in subject.refused("+exp=subject")
-    (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 3}))
     assert "has format 3" in subject.refused("+exp=subject")
+    (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 4}))
+    assert "has format 4" in subject.refused("+exp=subject")
 
 
 FULL_DISK = """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from project import record, rows, run_ranks
+from project import assert_same, record, rows, run_ranks, tracked
 
 import runner
 
@@ -46,3 +46,35 @@ def test_a_finished_run_of_format_1_is_found_read_and_evaluated(project):
     assert "finished already" in project.run("+exp=x", "steps=5").out
     assert "5/5" in project.run("ls").out and len(parent.metrics) == 5
     assert "step-5.pt" in project.run("show", parent.dir).out
+
+
+@pytest.mark.parametrize("flags", [(), ("-m",)], ids=str)
+@pytest.mark.parametrize("own_copy", [False, True])
+def test_runs_of_a_bundled_experiment_that_an_upgrade_changed_go_on_with_their_saved_code(project, flags, own_copy):
+    unpack(project, "format-1-bundled")
+    if own_copy:  # As in a clone, where the bundled files are the project's.
+        project.run("init")
+    stopped, finished = project.runs()
+    saved, result = (stopped / "code/experiments/foo.py").read_text(), record(finished)["result"]
+    assert "finished" in project.run(*flags, "+exp=foo", "width=4", "epochs=2").out
+    project.run(*flags, "+exp=foo", "width=4", "epochs=12")
+    assert [row["step"] for row in rows(stopped)] == list(range(12)) and record(finished)["result"] == result
+    assert (stopped / "code/experiments/foo.py").read_text() == saved and "run.enumerate" not in saved
+
+
+def test_an_edit_to_a_copy_of_a_bundled_experiment_is_not_taken_for_an_upgrade(project):
+    unpack(project, "format-1-bundled")
+    project.run("init")
+    project.edit("experiments/foo.py", "Dropout(0.1)", "Dropout(0.2)")
+    assert "code=saved" in project.refused("+exp=foo", "width=4", "epochs=12")
+
+
+def test_the_starter_gives_the_weights_and_scores_of_its_released_version(project):
+    project.run("+exp=foo", "epochs=3")
+    released = next(FIXTURES.glob("format-1-bundled/runs/foo/*/code/experiments/foo.py"))
+    project.write("experiments/foo.py", released.read_text())
+    project.run("+exp=foo", "epochs=3", "directory.root=released")
+    now, then = project.only_run(), project.only_run("released")
+    assert_same(tracked(now / "checkpoints/latest.pt"), tracked(then / "checkpoints/latest.pt"))
+    assert [row | {"step": 0} for row in rows(now)] == [row | {"step": 0} for row in rows(then)]
+    assert record(now)["result"] == record(then)["result"]

@@ -322,9 +322,16 @@ def test_the_runner_draws_from_no_global_generator(tmp_path):
     assert drawn == [draw() for _ in range(7)]
 
 
-def second_loop(run):
-    list(run.epochs(1))
-    run.steps(1)
+def loops_side_by_side(run):
+    for _ in zip(run.steps(3), run.enumerate("abc"), strict=True):
+        pass
+
+
+def spent_pass(run):
+    batches = run.enumerate("abc")
+    for _ in run.epochs(2):
+        for _ in batches:
+            pass
 
 
 def late_track(run):
@@ -360,7 +367,7 @@ def unsavable(run):
     [
         (lambda run: run.track(patience=0), r"run\.state\(patience=0\)"),
         (lambda run: run.track(thing=object()), "state_dict"),
-        (lambda run: (run.track(a=[]), run.track(a=[])), "another name"),
+        (lambda run: run.track(_runner=[]), "another name"),
         (lambda run: (run.loader("a", [1]), run.loader("a", [1])), "own name"),
         (lambda run: run.loader("a", [1], colate_fn=list), "Did you mean collate_fn"),
         (lambda run: run.loader("a", []), "empty"),
@@ -372,7 +379,11 @@ def unsavable(run):
         (lambda run: run.save("../out.pt", 1), "inside the run"),
         (lambda run: run.save("run.json", 1), "belongs to the runner"),
         (lambda run: run.save("table.csv", 1), r"\.json"),
-        (second_loop, "one loop"),
+        (loops_side_by_side, r"loader\.next\(\)"),
+        (spent_pass, "for each pass"),
+        (lambda run: run.enumerate(torch.utils.data.DataLoader([1])), r"run\.loader"),
+        (lambda run: run.enumerate(iter([1])), "or a list"),
+        (lambda run: run.enumerate([1], 0.5), "whole number"),
         (rebound, "seen was bound to a new object"),
         (late_track, "above the loop"),
         (untracked_parameters, "2 untracked parameters"),

@@ -1,9 +1,12 @@
 """When to save, and what to keep."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from runner.checkpoint.catalog import Entry, lying_in
 from runner.errors import RunnerError, require_choice, require_integer, require_number
+from runner.position import Way
 
 
 class Checkpoints(Protocol):
@@ -61,3 +64,24 @@ class Nothing(BestAndLatest):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.keep_last = self.keep_best = 0
+
+
+def worth_an_anchor(seconds: float, cost: float) -> bool:
+    """Whether to save where a resume would otherwise replay `seconds`, when a save takes `cost` seconds."""
+    return seconds >= 2 and seconds >= min(20 * cost, 600)
+
+
+def anchors(catalog: Mapping[int, Entry], way: Way) -> list[int]:
+    """The newest checkpoint at or before each stop of a way."""
+    found = (lying_in(catalog, loop, 0, count)[:1] for loop, counts in way.items() for count in counts)
+    return sorted({step for steps in found for step in steps})
+
+
+def kept(catalog: Mapping[int, Entry], keep_last: int, resumable: bool = True) -> dict[int, Entry]:
+    """The newest checkpoints and their anchors. A finished run needs only those that lead to its last loop."""
+    newest = sorted(catalog)[-keep_last:] if keep_last else []
+    steps = {anchor for step in newest for anchor in catalog[step].anchors if anchor in catalog}
+    if newest and not resumable:
+        last = catalog[newest[-1]]
+        steps = {step for step in steps & set(last.anchors) if catalog[step].position[:1] < last.position[:1]}
+    return {step: catalog[step] for step in sorted(steps.union(newest))}

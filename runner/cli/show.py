@@ -132,7 +132,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     overview = {
         "hash": run.id[:8],
         "status": run.status + (f" on {host}, pid {run.record.get('pid')}" if run.status == "running" else ""),
-        "progress": f"{format_progress(run)} {unit}s",
+        "progress": format_progress(run) + (f" {unit}s" if format_progress(run)[:1].isdigit() else ""),
         "best": f"{best.get('monitor')}={cell(best['score'])} at {unit} {best.get('step')}" if best else "",
         "result": cell(run.result),
         "age": format_duration(about["age"]),

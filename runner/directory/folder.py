@@ -17,6 +17,7 @@ from runner.directory.names import (
     CHECKPOINTS,
     CODE,
     CONFIG,
+    FINISHED,
     IMPORTS,
     LOG,
     METRICS,
@@ -34,7 +35,7 @@ _OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (ARTIFACTS, LOCK, LEASE, REPLACED)
+    hidden = (ARTIFACTS, FINISHED, LOCK, LEASE, REPLACED)
     return name in (*_OURS, CHECKPOINTS) or name.startswith(hidden) or bool(_OLD_CODE.fullmatch(name))
 
 

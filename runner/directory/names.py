@@ -7,6 +7,7 @@ from pathlib import Path
 from runner.files import PARTIAL
 
 ARTIFACTS = ".artifacts"
+FINISHED = ".finished"
 CODE = "code"
 CONFIG = "config.yaml"
 IMPORTS = "imports.jsonl"
@@ -17,6 +18,7 @@ REPLACED = ".replaced"
 CHECKPOINTS = "checkpoints"
 LATEST = "latest.pt"
 BEST = "best.pt"
+UNFINISHED = "unfinished.pt"
 DAMAGED = ".damaged"
 BEST_FILE = re.compile(r"best-\d+-\d+\.pt")
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
@@ -29,5 +31,8 @@ def listing(folder: Path) -> list[str]:
 def is_checkpoint(name: str) -> bool:
     name = name.removesuffix(DAMAGED)
     return bool(
-        name in (LATEST, BEST) or name.endswith(PARTIAL) or STEP_FILE.fullmatch(name) or BEST_FILE.fullmatch(name)
+        name in (LATEST, BEST, UNFINISHED)
+        or name.endswith(PARTIAL)
+        or STEP_FILE.fullmatch(name)
+        or BEST_FILE.fullmatch(name)
     )

@@ -7,7 +7,7 @@ from runner.directory.lock import is_locked
 from runner.errors import RunnerError
 from runner.files import read_json
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 ORIGIN = "origin.json"
 

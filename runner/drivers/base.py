@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from runner.checkpoint import Checkpoints, Storage, layout
@@ -20,8 +21,7 @@ from runner.loader import Loaders
 from runner.loader.cursor import Usage
 from runner.loader.named import NamedLoaders
 from runner.logger import Logger
-from runner.loop.frames import LoopCode
-from runner.loop.stack import Stack
+from runner.loop.stack import Exit, Loop, Stack
 from runner.outputs.history import History
 from runner.outputs.means import combine
 from runner.state.registry import NAMESPACE
@@ -52,7 +52,7 @@ class Driver(abc.ABC):
     def __init__(self, setup: Setup, context: Context, writes: bool) -> None:
         self.setup, self.context = setup, context
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
-        self.loops = Stack(self)
+        self.loops, self.verifying = Stack(self), context.probe is not None
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None)
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes)
@@ -61,13 +61,13 @@ class Driver(abc.ABC):
         self._lacks_best = False
 
     @abc.abstractmethod
-    def enter(self, code: LoopCode) -> int: ...
+    def enter(self, loop: Loop) -> None: ...
 
     @abc.abstractmethod
-    def boundary(self) -> None: ...
+    def boundary(self, loop: Loop) -> None: ...
 
     @abc.abstractmethod
-    def leave(self, early: bool) -> None: ...
+    def leave(self, loop: Loop, how: Exit) -> None: ...
 
     @abc.abstractmethod
     def log(self, values: dict[str, Any]) -> dict[str, Any]: ...
@@ -76,11 +76,23 @@ class Driver(abc.ABC):
     def load_best(self) -> None: ...
 
     @abc.abstractmethod
+    def stop(self) -> None: ...
+
+    @abc.abstractmethod
     def finish(self) -> None:
         """After the experiment's function has returned."""
 
+    @property
+    def repeating(self) -> bool:
+        """Whether the code that runs has run before, and what it wrote may have been written over since."""
+        return False
+
+    def tidy(self) -> None:  # noqa: B027
+        """Once the run is known to have finished."""
+
     def close(self, status: str) -> None:
-        self.checkpoints.writer.wait()
+        self.loops.abandon()
+        self.checkpoints.close()
         self.loaders.close()
         self.history.close(status)
 
@@ -101,7 +113,11 @@ class Driver(abc.ABC):
             return
         payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
         self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
-        tracked = {key: entry for key, entry in layout.tracked_in(payload).items() if not key.startswith(NAMESPACE)}
+        saved = registry.fitting(layout.tracked_in(payload))
+        tracked = {key: entry for key, entry in saved.items() if not key.startswith(NAMESPACE)}
+        for key, value in registry.objects.items():
+            if key not in tracked and isinstance(value, nn.Module):
+                log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
         if payload["_runner"].get("id") != self.context.id:  # The parent's, whose schedule may be of another kind.
             tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
         registry.restore(tracked)

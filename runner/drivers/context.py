@@ -26,6 +26,8 @@ class Context:
     ranks: Ranks = field(default_factory=Ranks)
     signals: Signals = field(default_factory=Signals)
     init_from: Path | None = None
+    parent_phases: int | None = None
+    """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
     sample_every: float | None = None
     report: Callable[..., None] = _nothing
     """Takes fields of `run.json`, from any thread."""

@@ -1,59 +1,97 @@
 """Drives the experiment's function past its training, on one checkpoint. Changes nothing that the run stored."""
 
+import logging
 from typing import Any
 
 from runner.checkpoint import layout
 from runner.checkpoint.initial import InitialWeights
+from runner.checkpoint.replay import Replay
+from runner.checkpoint.storage import Payload
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.errors import RunnerError
-from runner.loop.frames import LoopCode
+from runner.loop.stack import Exit, Loop
 from runner.outputs.means import combine
+from runner.state.weights import weights_mark
+
+log = logging.getLogger("runner")
 
 
 class Evaluation(Driver):
+    """A top-level loop that trains runs no iteration. Above the checkpoint's own, it leaves the state that it ended
+    with, and from there on the checkpoint's. A `run.enumerate` that only scores runs as usual."""
+
     def __init__(self, setup: Setup, context: Context, wanted: str) -> None:
         """`wanted` is `best`, `latest` or a step."""
         super().__init__(setup, context, writes=False)
         self.resumed, self.initial = True, InitialWeights(None, optional=True)
         self.artifact_folders = [setup.folder / "eval", setup.folder]
         self.metrics: dict[str, Any] = {}
-        self._wanted, self._payload, self._restored = wanted, self.checkpoints.choose(wanted), False
+        self._wanted, self._replay = wanted, Replay(self.checkpoints, self.checkpoints.choose(wanted))
+        self._arrived = False
+        self._best: list[dict[str, Any]] | None = None
         self._from_training: dict[str, Any] = {}
+        self._weights: object = None
 
-    def enter(self, code: LoopCode) -> int:
-        saved, tracked = self._payload["_runner"], layout.tracked_in(self._payload)
-        self.state.registry.seal()
+    def enter(self, loop: Loop) -> None:
+        self.state.registry.enter()
+        replay, key = self._replay, loop.key
+        if len(key) > 1:
+            return
+        trained = replay.is_open(key) or (key in replay.ended and replay.ended[key].trained)
+        if loop.unit == "batch" and not trained:
+            self._weights = weights_mark(self.state.registry)
+            return
+        loop.more, self._weights = False, None
+        if key < replay.position[:1]:
+            if end := replay.skip_to_end(loop.position):
+                self._restore(end)
+            return
+        self._restore(replay.target, complete=replay.is_open(key))
+        self._arrived, self.metrics = True, {}
+        self.load_best()
+
+    def _restore(self, payload: Payload, complete: bool = False) -> None:
+        saved, tracked, registry = payload["_runner"], layout.tracked_in(payload), self.state.registry
         members = self.state.own_share(tracked, saved["ranks"])
-        self.state.registry.check_names(tracked)
-        self.state.registry.restore(tracked)
+        if complete:
+            inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
+            registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
+            for name in (name for name in inner if "modes" in tracked[name]["notes"].get((name,), {})):
+                log.warning("%s is made inside the loop, which eval does not run, so it is not restored.", name)
+        registry.restore(registry.fitting(tracked))
         self.state.restore_members(members)
         self._from_training = combine([(members["means"], {})])
-        self.loops.step, self._restored = saved["step"], True
-        self.load_best()
-        return self.loops.step
+        self._best = saved["best"] if saved["monitor"] == [self.policy.monitor, self.policy.mode] else []
+        self.loops.step = saved["step"]
 
-    def boundary(self) -> None:
+    def boundary(self, loop: Loop) -> None:
         pass
 
-    def leave(self, early: bool) -> None:
-        pass
+    def leave(self, loop: Loop, how: Exit) -> None:
+        trained = len(loop.key) == 1 and self._weights not in (None, weights_mark(self.state.registry))
+        self.state.registry.leave()
+        if trained and how is not Exit.ERROR:
+            raise RunnerError(
+                "A run.enumerate after this checkpoint changes the weights, so the score would not be the\n"
+                "  checkpoint's. Let the run finish, and evaluate its best or latest checkpoint."
+            )
 
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
+        self.loops.settle()
         row = self._row(values)
-        if self._restored:
-            self.metrics |= dict(item for item in row.items() if item not in self._from_training.items())
+        self.metrics |= dict(item for item in row.items() if item not in self._from_training.items())
         return row
 
     def load_best(self) -> None:
-        saved = self._payload["_runner"]
-        if self._restored and self._wanted == "best":
-            same = saved["monitor"] == [self.policy.monitor, self.policy.mode]
-            self._restore_best(saved["best"][0]["file"] if saved["best"] and same else None)
+        if self._best is not None and (self._wanted == "best" or not self._arrived):
+            self._restore_best(self._best[0]["file"] if self._best else None)
+
+    def stop(self) -> None:
+        pass
 
     def finish(self) -> None:
-        if not self._restored:
-            raise RunnerError(
-                f"{self.setup.folder} has a checkpoint, but the experiment ran no loop to restore it into."
-            )
+        self.loops.settle(returned=True)
+        if not self._arrived:
+            raise self._replay.lost()
         self.log({})

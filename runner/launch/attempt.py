@@ -5,11 +5,10 @@ import dataclasses
 import json
 import logging
 import os
-import shlex
 import signal
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config.template import Config
@@ -19,12 +18,15 @@ from runner.directory.names import CHECKPOINTS, LOG
 from runner.directory.record import read_record
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError, RunningError, SaveError
-from runner.launch import earlier_runs, entry, environment, folder_setup, output
+from runner.launch import earlier_runs, entry, environment, folder_setup, output, stopping
 from runner.launch.job import Job, Outcome
 from runner.launch.plan import Plan, initial_weights, make_plan
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
 from runner.snapshot.importer import Importer
+
+if TYPE_CHECKING:
+    from runner.drivers.training import Training
 
 log = logging.getLogger("runner")
 
@@ -39,7 +41,7 @@ def launch(job: Job) -> Outcome:
             finally:
                 if attempt.folder is not None:
                     attempt.folder.release()
-        if outcome.status == "stopped":
+        if outcome.status == "stopped" and outcome.code > 128:
             attempt.signals.pass_on(outcome.code - 128)
         if outcome.status in ("stopped", "refused"):
             attempt.ranks.outlast_first()
@@ -55,11 +57,13 @@ class _Attempt:
         self.job = job
         self.ranks = Ranks.from_environment()
         relayed = job.quiet or self.ranks.world_size > 1 or "SLURM_JOB_ID" in os.environ
-        self.signals = Signals(abandon=self._stopped, relayed=relayed)
+        self.signals = Signals(abandon=lambda number: self._stopped(number, at_once=True).code, relayed=relayed)
         self.signals.deferred = True  # The folder is not to be left half made.
         self.plan: Plan | None = None
         self.folder: Folder | None = None
         self._path: Path | None = None
+        self._driver: Training | None = None
+        self._stalls = 0
         self._warnings: list[str] = []
         if self.ranks.rank:
             log.setLevel(logging.ERROR)
@@ -106,6 +110,7 @@ class _Attempt:
             return outcome
         assert self.folder is not None
         self._warnings = list(earlier_runs.about_new_run(plan)) if record is None and plan.parent is None else []
+        self._stalls = stopping.stalls_so_far(record)
         folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
         return folder_setup.final_config(plan, record), plan.folder, record, weights, follows
@@ -137,11 +142,13 @@ class _Attempt:
             init_from=weights.absolute() if weights else None,
             sample_every=config["diagnostics"]["interval"] if config["diagnostics"]["enabled"] else None,
             probe=job.probe,
+            parent_phases=(record["parent"] or {}).get("phases", 1),
         )
         if folder is not None:
             context = dataclasses.replace(context, report=folder.update, commit=folder.commit)
         stack.enter_context(Importer(job.sources, path.absolute(), records=folder is not None, copies=follows))
         with entry.prepared(config, path, record, context, job.sources, Training) as (function, run, driver, now):
+            self._driver = driver
             if folder is not None and self.plan is not None and not (driver.resumed and record["hardware"]):
                 folder.update(**now)
                 folder_setup.write_origin(self.plan, folder, folder.record)
@@ -150,7 +157,7 @@ class _Attempt:
             result = entry.agreed(self.ranks.gather("the end", entry.storable(result)))
             if folder is not None:
                 folder.update(status="finished", result=result)
-                driver.checkpoints.finish()
+                driver.tidy()
         log.info("%s", show_result(result))
         return self._outcome("finished", 0, result=result)
 
@@ -177,22 +184,16 @@ class _Attempt:
         self._mark(status="failed", error=failure)
         return self._outcome("failed", 1, message=f"{failure['type']}: {failure['message']}")
 
-    def _stopped(self, number: int) -> Outcome:
+    def _stopped(self, number: int, at_once: bool = False) -> Outcome:
         if failure := self.ranks.confessed():
             return self._lost_rank(failure)
         self._spare_earlier_run()
-        if self.folder is not None and self.folder.record:
-            step = next(iter(saved_steps(self.folder.path / CHECKPOINTS)), 0)
-            self._mark(status="stopped", step=step)
-            path, project = self.folder.path, self.job.sources.project
-            shown = path.relative_to(project) if path.is_relative_to(project) else path
-            count, one_node = self.ranks.world_size, self.ranks.local_size == self.ranks.world_size
-            program = ["torchrun", f"--nproc-per-node={count}"] if count > 1 and one_node else ["python"]
-            command = shlex.join([*program, "-m", "runner", f"resume={shown}"])
-            ranks = f", on {count} ranks again" if count > 1 else ""
-            name, unit = signal.Signals(number).name, self.folder.record["unit"] or "step"
-            log.error("Stopped by %s, saved at %s %d. To go on%s:\n  %s", name, unit, step, ranks, command)
-        return self._outcome("stopped", 128 + number)
+        if self.folder is None or not self.folder.record:
+            return self._outcome("stopped", stopping.exit_status(number))
+        stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once)
+        self._mark(status="stopped", **stop.fields())
+        log.error("%s", stop.message(self.job.sources.project, self.ranks))
+        return self._outcome("stopped", stop.status)
 
     def _ended_by(self, error: BaseException, stack: contextlib.ExitStack) -> Outcome:
         number = error.number if isinstance(error, Stopped) else self.signals.number

@@ -28,6 +28,7 @@ from runner.directory.names import (
     IMPORTS,
     LATEST,
     METRICS,
+    UNFINISHED,
     is_checkpoint,
     listing,
 )
@@ -88,6 +89,8 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
     """Makes the folder ready to train in. `record` is what it held."""
     path, overwrite = plan.folder, plan.overwrites(record)
     saved_code = plan.wants_saved_code(record)
+    if saved_code and not overwrite and plan.upgraded():
+        log.info("The bundled experiment has changed with the runner. This run goes on with its saved code.")
     if record is None or overwrite or not saved_steps(path / CHECKPOINTS):
         keep_code = saved_code and record is not None and record["id"] == plan.id and not overwrite
         if record is not None and not overwrite:
@@ -112,7 +115,7 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
         if differing(read_imports(path / IMPORTS), plan.job.sources):
             folder.retire_code()
         store(code, path / CODE)
-    folder.begin(record, job=scheduler_job())
+    folder.begin(record, job=scheduler_job(), format=FORMAT)
 
 
 def final_config(plan: Plan, record: Record) -> Config:
@@ -173,10 +176,14 @@ def _inherit(plan: Plan, parent: Path, record: Record) -> None:
     lines = identity.difference(revive(before["params"]), record["params"])
     log.info("Going on from %s at %s %d, as a new run:\n%s", parent, before["unit"] or "step", step, "\n".join(lines))
     record["parent"] = {"id": before["id"], "dir": os.path.relpath(parent.resolve(), path.resolve()), "step": step}
+    # A release of format 1 had one loop. An unfinished parent may have had more than it reached.
+    record["parent"]["phases"] = (
+        before.get("phases", 1) if before["status"] == "finished" or before["format"] == 1 else None
+    )
     record.update(versions=before["versions"], hardware=before["hardware"], step=step)
     (path / CHECKPOINTS).mkdir(exist_ok=True)
     for name in listing(parent / CHECKPOINTS):
-        if is_checkpoint(name) and name not in (BEST, LATEST) and not name.endswith((DAMAGED, PARTIAL)):
+        if is_checkpoint(name) and name not in (BEST, LATEST, UNFINISHED) and not name.endswith((DAMAGED, PARTIAL)):
             duplicate(parent / CHECKPOINTS / name, path / CHECKPOINTS / name)
     artifacts = (parent / ARTIFACTS).read_text("utf-8").splitlines() if (parent / ARTIFACTS).exists() else []
     for name in (METRICS, IMPORTS, ARTIFACTS, *artifacts):

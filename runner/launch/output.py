@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-_CLEAR_BAR = "\r\x1b[K"
+_CLEAR_BAR = "\r\x1b[J"
 
 
 def _write(descriptor: int, text: str) -> None:

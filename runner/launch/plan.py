@@ -13,12 +13,13 @@ from runner.directory import Directory
 from runner.directory.folder import check_is_ours
 from runner.directory.lock import running_error
 from runner.directory.names import BEST, CHECKPOINTS, CODE, IMPORTS, LATEST, REPLACED
-from runner.directory.record import read_record
+from runner.directory.record import RECORD, read_record
 from runner.errors import RunnerError
-from runner.files import revive
+from runner.files import read_json, revive
 from runner.launch.job import Job
 from runner.launch.stored_config import stored_template
 from runner.results import load_run
+from runner.snapshot.bundled import is_upgraded
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources, differing, read_imports
 
@@ -30,7 +31,7 @@ def scheduler_job() -> str | None:
     return env.get("SUBMITIT_LOCAL_JOB_ID") or env.get("SLURM_JOB_ID") or env.get("TORCHELASTIC_RUN_ID")
 
 
-def _is_requeue(record: Record | None) -> bool:
+def is_requeue(record: Record | None) -> bool:
     """Whether a scheduler has started this very job again, rather than a person repeating its command."""
     counters = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SUBMITIT_LOCAL_JOB_ID")
     again = any(os.environ.get(name, "0") != "0" for name in counters)
@@ -59,11 +60,18 @@ class Plan:
         return self.folder
 
     def overwrites(self, record: Record | None) -> bool:
-        return bool(self.config["overwrite"]) and not (record and _is_requeue(record))
+        return bool(self.config["overwrite"]) and not (record and is_requeue(record))
 
     def wants_saved_code(self, record: Record | None) -> bool:
-        implied = self.job.stored is not None or (record is not None and _is_requeue(record))
-        return bool(self.config["code"] == "saved" or (self.config["code"] is None and implied))
+        implied = self.job.stored is not None or (record is not None and is_requeue(record))
+        return bool(self.config["code"] == "saved" or (self.config["code"] is None and (implied or self.upgraded())))
+
+    def upgraded(self) -> bool:
+        """Whether the run has work to go on with, and its code has changed by an upgrade of the runner alone."""
+        imports, sources = read_imports(self.folder / IMPORTS), self.job.sources
+        finished = (read_json(self.folder / RECORD) or {}).get("status") == "finished"
+        changed = differing(imports, sources) if finished or saved_steps(self.folder / CHECKPOINTS) else []
+        return bool(changed) and all(is_upgraded(file, dict(imports.values())[file], sources) for file in changed)
 
     def inspect(self) -> Record | None:
         """The run's record, if it exists. Raises when the command must be refused."""
@@ -94,7 +102,7 @@ class Plan:
             raise RunnerError(
                 f"resume=true, but {folder} has nothing to resume.\n  Check the overrides, or leave it out to start."
             )
-        if resume is False and has_work and not _is_requeue(record):
+        if resume is False and has_work and not is_requeue(record):
             raise RunnerError(
                 f"resume=false, but {folder} exists.\n  Leave it out to go on, or start again with overwrite=true."
             )
@@ -151,7 +159,7 @@ def make_plan(job: Job) -> Plan:
         digest = identity.digest(str(config["name"]), identity.identity(config), parent)
         plan = Plan(job, template, config, digest, Path(name), job.stored, directory)
         plan.locate()
-    return _as_submitted(plan) if _is_requeue(None) else plan
+    return _as_submitted(plan) if is_requeue(None) else plan
 
 
 def parent_step(folder: Path) -> int:
@@ -168,7 +176,7 @@ def _as_submitted(plan: Plan) -> Plan:
     home = plan.folder.parent
     for folder in [plan.folder, *(home.iterdir() if home.is_dir() else [])]:
         record = read_record(folder)
-        if record and _is_requeue(record) and record["command"] == plan.job.overrides:
+        if record and is_requeue(record) and record["command"] == plan.job.overrides:
             template = stored_template(folder)
             return Plan(plan.job, template, resolve(template), record["id"], folder, plan.parent)
     return plan

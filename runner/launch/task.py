@@ -51,8 +51,8 @@ class Task:
     def __call__(self, config: DictConfig) -> Any:
         outcome = launch(self.job(config))
         self.outcomes.append(outcome)
-        if outcome.status == "stopped" or (outcome.code and not self.swept):
+        if outcome.code > 128 or (outcome.code and not self.swept):
             raise SystemExit(outcome.code)  # An Exception would let a sweep go on to its next job.
         if outcome.code:
-            raise JobError(1, outcome.message)
+            raise JobError(1, outcome.message or outcome.status)
         return outcome.result

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +11,7 @@ from runner.loader.source import Request, Source
 from runner.tensors import map_tensors, to_device
 
 log = logging.getLogger("runner")
+Reader = Iterator[tuple[Any, bool]]
 
 
 @dataclass
@@ -18,11 +19,23 @@ class Usage:
     """What the loaders of one run share."""
 
     clock: Callable[[], int] = int
-    """Differs from one iteration of the run's loop to the next."""
+    """Differs from one iteration of the run's loops to the next."""
     observe: Callable[[str, Any], None] | None = None
+    used: dict[str, int] = field(default_factory=dict)
+    """For each loader, the clock at its latest batch."""
     samples: int = 0
     waited: float = 0.0
     """Seconds that the loop has stood still for batches."""
+
+
+@dataclass
+class _Place:
+    """A pass that a checkpoint holds open."""
+
+    number: int
+    index: int = 0
+    ended: bool = False
+    reader: Reader | None = None
 
 
 class Loader:
@@ -36,15 +49,21 @@ class Loader:
         self._request, self._source, self._usage = request, source, usage or Usage()
         self._on_cpu = request.device.type == "cpu"
         self._passes = passes
-        self._position: list[int] | None = None
-        self._reader: Iterator[tuple[Any, bool]] | None = None
+        self._running: _Place | None = None
+        """Where `next` is."""
+        self._looped: list[_Place] = []
+        """Where each open `run.enumerate` is, outermost first."""
+        self._first_length, self._restarted = self._shape()[0], False
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
+        return self._pass(self._new_place().number, self._usage.clock())
+
+    def _new_place(self) -> _Place:
         self._passes += 1
-        return self._pass(self._passes - 1, self._usage.clock())
+        return _Place(self._passes - 1)
 
     def _pass(self, number: int, born: int) -> Iterator[Any]:
         reader = self._source.read(number, 0)
@@ -59,27 +78,26 @@ class Loader:
         )
 
     def next(self) -> Any:
-        if self._position is None:
-            self._position, self._reader = [self._passes, 0], None
-            self._passes += 1
-        position = self._position
-        if self._reader is None:
-            self._reader = self._source.read(*position)
-        reader, self._reader = self._reader, None  # One that raises is spent.
-        batch = self._take(reader)
+        while True:
+            if self._running is None or self._running.ended:
+                self._running = self._new_place()
+            if (batch := self._advance(self._running)) is not self._running:
+                return batch
+
+    def _advance(self, place: _Place) -> Any:
+        """The pass's next batch, or `place` itself when it has no more."""
+        reader, place.reader = place.reader or self._source.read(place.number, place.index), None
+        batch = self._take(reader)  # One that raises is spent.
         if batch is reader:
-            if position[1] == 0:
+            if place.index == 0:
                 raise RunnerError(f"Loader {self._request.name!r}: the dataset is empty. Check its source.")
-            self._position = None
-            return self.next()
-        position[1] += 1
-        if self.pass_ended:
-            self._position = None
-        else:
-            self._reader = reader
+            place.ended = True
+            return place
+        place.index += 1
+        place.ended, place.reader = self.pass_ended, None if self.pass_ended else reader
         return batch
 
-    def _take(self, reader: Iterator[tuple[Any, bool]]) -> Any:
+    def _take(self, reader: Reader) -> Any:
         """The next batch, or the reader itself when it has no more."""
         began = perf_counter()
         taken = next(reader, None)
@@ -89,6 +107,7 @@ class Loader:
         usage = self._usage
         if usage.observe is not None:
             usage.observe(self._request.name, batch)
+        usage.used[self._request.name] = usage.clock()
         usage.samples += self.batch_size or 1
         usage.waited += perf_counter() - began
         return batch if self._on_cpu else self._move(batch)
@@ -103,28 +122,77 @@ class Loader:
         return [len(self.dataset) if hasattr(self.dataset, "__len__") else None, self.batch_size]
 
     def state_dict(self) -> dict[str, Any]:
+        running = self._running
         return {
             "passes": self._passes,
-            "position": self._position and list(self._position),
+            "position": [running.number, running.index] if running and not running.ended else None,
+            "looped": [[place.number, place.index, place.ended] for place in self._looped],
             "pass_ended": self.pass_ended,
             "shape": self._shape(),
+            "first_length": self._first_length,
             "source": getattr(self._source, "state_dict", dict)(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes, self.pass_ended = state["passes"], state["pass_ended"]
-        self._position, self._reader = state["position"] and list(state["position"]), None
-        if state["shape"] != self._shape():
-            log.warning(
-                "Loader %r had %s samples in batches of %s, and now has %s in batches of %s. It begins a new pass.",
-                *(self._request.name, *state["shape"], *self._shape()),
-            )
-            self._position = None
+        self._running = _Place(*state["position"]) if state["position"] else None
+        for depth, place in enumerate(state.get("looped", [])[: len(self._looped)]):
+            self._looped[depth] = _Place(*place)
+        # A dataset that began at the same length, and that the loop makes longer, is the same dataset.
+        if self._shape() != state["shape"] and (self._first_length, self.batch_size) != (
+            state.get("first_length", -1),
+            state["shape"][1],
+        ):
+            if not self._restarted:
+                log.warning(
+                    "Loader %r had %s samples in batches of %s, and now has %s in batches of %s. It begins a new pass.",
+                    *(self._request.name, *state["shape"], *self._shape()),
+                )
+            self._restarted = True
+            self._running = None
+            self._looped = [place if place.ended else self._new_place() for place in self._looped]
         elif hasattr(self._source, "load_state_dict"):
             self._source.load_state_dict(state["source"])
 
     def close(self) -> None:
         """Ends the workers. They start again if the loader is used again."""
-        self._reader = None
+        for place in filter(None, [self._running, *self._looped]):
+            place.reader = None
         if hasattr(self._source, "close"):
             self._source.close()
+
+
+class Pass:
+    """One pass of a loader, as the feed of `run.enumerate`. Its place is part of the loader's state."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._depth = loader, 0
+
+    def length(self) -> int | None:
+        try:
+            return len(self._loader)
+        except TypeError:
+            return None
+
+    def open(self) -> None:
+        self._depth = len(self._loader._looped)
+        self._loader._looped.append(self._loader._new_place())
+
+    def seek(self, count: int) -> int:
+        place = self._loader._looped[self._depth]
+        return count if place.ended else place.index
+
+    def has(self, count: int) -> bool:
+        return not self._loader._looped[self._depth].ended
+
+    def take(self, count: int) -> Any:
+        place = self._loader._looped[self._depth]
+        if (batch := self._loader._advance(place)) is place:
+            raise RunnerError(
+                f"Pass {place.number} of loader {self._loader._request.name!r} ended before its last batch.\n"
+                "  Its data has changed since the run was saved, or its source never marks a batch as the last."
+            )
+        return batch
+
+    def close(self) -> None:
+        del self._loader._looped[self._depth :]

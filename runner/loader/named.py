@@ -1,9 +1,15 @@
 """A run's loaders, by name, as one member of its state."""
 
+import logging
+import sys
 from typing import Any
 
+from runner.errors import MisuseError
 from runner.loader.cursor import Loader, Usage
 from runner.loader.source import Loaders, Request
+from runner.position import Position
+
+log = logging.getLogger("runner")
 
 
 class NamedLoaders:
@@ -11,28 +17,66 @@ class NamedLoaders:
         self.loaders: dict[str, Loader] = {}
         self.workers: dict[str, Any] = {}
         self.usage = usage
+        self.born_inside = False
+        """Whether a loader was ever made inside a loop."""
         self._option = option
+        self._born: dict[str, Position] = {}
+        self._passing: set[str] = set()
+        """Those that each iteration makes for itself."""
         self._unclaimed: dict[str, Any] = {}
         """The saved states of loaders that this process has not made yet."""
 
-    def make(self, request: Request) -> Loader:
-        name, source = request.name, self._option.source(request)
+    def make(self, request: Request, here: Position, clock: int) -> Loader:
+        """`clock` is that of the iteration under way."""
+        name, before = request.name, self._born.get(request.name)
+        if before == here == (0,):
+            raise MisuseError(f"There is already a loader named {name!r}. Each needs its own name, which seeds it.")
+        source, passes = self._option.source(request), 0
         # One that is made anew in each iteration counts its passes on, or it would shuffle alike each time.
-        before = self._unclaimed.pop(name, {"passes": 0})
         if name in self.loaders:
-            before = self.loaders[name].state_dict()
+            passes = self.loaders[name].state_dict()["passes"]
             self.loaders[name].close()
-        self.loaders[name] = Loader(request, source, self.usage, before["passes"])
+        passes = self._unclaimed.pop(name, {"passes": passes})["passes"]
+        follows = before is not None and len(here) > 1 and before[:-1] == (*here[:-2], here[-2] - 1)
+        if follows and self.usage.used.get(name, 0) < clock:
+            self._passing.add(name)
+        elif before != here:
+            self._passing.discard(name)
+        self.loaders[name], self._born[name] = Loader(request, source, self.usage, passes), here
+        self.born_inside |= len(here) > 1
         self.workers[name] = getattr(source, "workers", "?")
         return self.loaders[name]
 
+    def births(self) -> list[Position]:
+        """Where a resume has to pass to make the loaders that later iterations may use."""
+        held = (name for name in self.loaders if sys.getrefcount(self.loaders[name]) > 2)
+        return [self._born[name] for name in held if name not in self._passing]
+
+    def end_iteration(self, position: Position, clock: int) -> None:
+        for name in [name for name in self._passing if self._born[name] < (*position[:-1], position[-1] - 1)]:
+            if self._born[name][: len(position) - 1] == position[:-1]:
+                self._passing.remove(name)  # It has outlived its iteration after all.
+        for name in [name for name in self._unclaimed if self.usage.used.get(name, -1) >= clock]:
+            del self._unclaimed[name]
+            log.warning(
+                "Loader %r was made anew in the iteration before the resume, and this one has used an older one,\n"
+                "  so the run differs from an unstopped one. Make it at the top of every iteration that uses it.",
+                name,
+            )
+
     def state_dict(self) -> dict[str, Any]:
-        return self._unclaimed | {name: loader.state_dict() for name, loader in self.loaders.items()}
+        live = {name: loader.state_dict() | {"born": self._born[name]} for name, loader in self.loaders.items()}
+        return live | self._unclaimed
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._unclaimed = {name: saved for name, saved in state.items() if name not in self.loaders}
-        for name in self.loaders.keys() & state.keys():
-            self.loaders[name].load_state_dict(state[name])
+        self._unclaimed = {}
+        for name, saved in state.items():
+            # Where it was born among the top-level loops may change with the code.
+            born = self._born.get(name)
+            if born is not None and (born == saved.get("born", born) or len(born) == len(saved["born"]) == 1):
+                self.loaders[name].load_state_dict(saved)
+            else:
+                self._unclaimed[name], self.born_inside = saved, True
 
     def close(self) -> None:
         for loader in self.loaders.values():

@@ -1,34 +1,41 @@
-"""What the bytecode of the experiment's function says about its loop."""
+"""What the bytecode of the experiment's function says about its loops."""
 
 import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_AT_A_YIELD = ("YIELD_VALUE", "RESUME", "SEND", "CLEANUP_THROW")
+_PASSING = ("runner.loop.stack", "runner.loop.iterations", "collections.abc")
 
 
 def loop_frame() -> FrameType:
     """Called from a generator: the frame that iterates over it, through wrappers such as tqdm."""
     frame = sys._getframe(1)
-    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back is not None:
+    while frame.f_back is not None and (
+        frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") in _PASSING
+    ):
         frame = frame.f_back
     return frame
 
 
-def _current(frame: FrameType) -> dis.Instruction:
-    return [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
+def left_on_purpose(frame: FrameType, code: "LoopCode") -> bool:
+    """Called from a generator that is being closed: whether its iteration was complete.
 
-
-def left_on_purpose(frame: FrameType) -> bool:
-    """Whether the frame is dropping its iterator for a `break` or `return`.
-
-    A generator is closed in the same way by an exception, when its iteration is only half done. The
-    frame then still points at the instruction that raised, and a pop never does.
+    A `break` or `return` pops the iterator, and a wrapper such as `islice` drops it at the head of the loop.
+    An exception closes it in the same way when the iteration is only half done, but its frame then still
+    points at the instruction that raised.
     """
-    return _current(frame).opname == "POP_TOP"
+    closing = sys._getframe(1).f_back
+    while closing is not None:
+        name = dis.opname[closing.f_code.co_code[closing.f_lasti]]
+        if name in ("POP_TOP", "END_FOR") or (closing is frame and code.is_at_head(frame)):
+            return True
+        closing = closing.f_back if name in _AT_A_YIELD else None  # A generator in between, closed in its turn.
+    return False
 
 
 def _accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
@@ -50,26 +57,32 @@ class LoopCode:
     """The `for` statement at which a frame stands."""
 
     def __init__(self, frame: FrameType) -> None:
-        self.frame = frame
+        self._cells = frame.f_code.co_cellvars
         self._code = list(dis.get_instructions(frame.f_code))
         self._index = {instruction.offset: index for index, instruction in enumerate(self._code)}
-        head = _current(frame)
+        head = [each for each in self._code if each.offset <= frame.f_lasti][-1]
         self._head = self._index[head.offset]
         self._exit = self._index[head.argval] if head.opname == "FOR_ITER" else self._head
         body = self._code[self._head : self._exit]
         self.assigned = {name for each in body for action, name in _accesses(each) if action == "STORE"}
         self._last_line = max((each.positions.end_lineno or 0 for each in body if each.positions), default=sys.maxsize)
 
-    def was_left(self) -> bool:
+    def is_at_head(self, frame: FrameType) -> bool:
+        return (
+            self._head != self._exit
+            and self._code[self._head].offset <= frame.f_lasti < self._code[self._head + 1].offset
+        )
+
+    def was_left(self, frame: FrameType) -> bool:
         """Whether the frame has gone on below the loop. The loop's iterator cannot tell, if a variable holds it."""
-        offset = self.frame.f_lasti
+        offset = frame.f_lasti
         if self._head == self._exit or self._code[self._head].offset <= offset < self._code[self._exit].offset:
             return False
         here = self._index[max(start for start in self._index if start <= offset)]
         if self._code[here].opname.startswith("RETURN"):
             return True
         # A handler inside the loop is compiled to the function's end, but leads back to the loop.
-        return self.frame.f_lineno > self._last_line and self._head not in self._reach(here, lambda _: False)
+        return frame.f_lineno > self._last_line and self._head not in self._reach(here, lambda _: False)
 
     def _reach(self, start: int, ends: Callable[[dis.Instruction], bool]) -> set[int]:
         """The instructions that may follow one, not looking past those that `ends` picks."""
@@ -97,7 +110,7 @@ class LoopCode:
         found = {
             action for index in self._reach(start, lambda each: bool(use(each))) if (action := use(self._code[index]))
         }
-        return found | {"LOAD"} if name in self.frame.f_code.co_cellvars else found  # An inner function may read it.
+        return found | {"LOAD"} if name in self._cells else found  # An inner function may read it.
 
     def may_read(self, name: str) -> bool:
         """Whether a later iteration, or the code below the loop, may read the value that `name` has now."""
@@ -110,3 +123,16 @@ class LoopCode:
     def leaks_locals(self) -> bool:
         """Whether the code below the loop reads a variable that the loop sets."""
         return any("LOAD" in self._first_uses(name, self._exit) for name in self.assigned)
+
+
+class LoopCodes:
+    """Reads each `for` statement once, however often it is entered."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[CodeType, int], LoopCode] = {}
+
+    def at(self, frame: FrameType) -> LoopCode:
+        place = frame.f_code, frame.f_lasti
+        if place not in self._known:
+            self._known[place] = LoopCode(frame)
+        return self._known[place]

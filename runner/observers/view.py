@@ -1,14 +1,15 @@
 """What observers may see of a run."""
 
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import torch
 
     from runner.checkpoint import Checkpoints
+    from runner.checkpoint.manager import Manager
     from runner.loader.named import NamedLoaders
-    from runner.loop.stack import Stack
+    from runner.loop.stack import Loop, Stack
+    from runner.process.ranks import Ranks
     from runner.state.run_state import RunState
 
 
@@ -28,7 +29,16 @@ class View(Protocol):
     def policy(self) -> "Checkpoints": ...
 
     @property
+    def checkpoints(self) -> "Manager": ...
+
+    @property
+    def ranks(self) -> "Ranks": ...
+
+    @property
     def device(self) -> "torch.device": ...
+
+    @property
+    def verifying(self) -> bool: ...
 
     @property
     def resumed(self) -> bool: ...
@@ -37,12 +47,15 @@ class View(Protocol):
 class Probe(Protocol):
     """How `verify` watches a run."""
 
-    def limit(self, view: View) -> int:
+    def limit(self, view: View, loop: "Loop") -> int:
         """How many of the loop's iterations to run."""
 
     def batch(self, loader: str, batch: Any) -> None: ...
 
-    def boundary(self, view: View, frame: FrameType) -> bool:
-        """Called after restoring, and after each iteration. Says whether to save and `kill`."""
+    def boundary(self, view: View, loop: "Loop") -> bool:
+        """Called when a loop begins, when a resume has arrived, and after each iteration.
+
+        Says whether to save and `kill`.
+        """
 
     def kill(self) -> None: ...

@@ -35,11 +35,12 @@ class History:
     def state_dict(self) -> dict[str, Any]:
         return {"length": self.length, "rows": self.rows, "names": list(self.names)}
 
-    def open(self, saved: dict[str, Any] | None, **info: Any) -> None:
-        """Cuts the file back to where a checkpoint left it, or to nothing."""
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.length, self.rows, self.names = saved["length"], saved["rows"], dict.fromkeys(saved["names"])
+
+    def open(self, **info: Any) -> None:
+        """Cuts the file back to where a checkpoint left it, or to nothing. Until then, rows are only counted."""
         self.opened = True
-        if saved:
-            self.length, self.rows, self.names = saved["length"], saved["rows"], dict.fromkeys(saved["names"])
         if self._writes:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             if self.length and os.pread(self._descriptor, 1, self.length - 1) != b"\n":
@@ -63,7 +64,7 @@ class History:
             except SaveError as error:
                 if not behind:
                     log.warning("%s. The rows are kept, and written when there is room.", error)
-        for logger in self._loggers:
+        for logger in self._loggers if self.opened else ():
             self._tell(logger, "log", step, values)
 
     def flush(self) -> None:

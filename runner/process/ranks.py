@@ -149,20 +149,21 @@ class Ranks:
                 )
 
     def most(self, place: str, *numbers: int) -> list[int]:
-        """The largest of each number (at most two) over the ranks, which must all be at `place`."""
+        """The largest of each number (at most six) over the ranks, which must all be at `place`."""
         if self.world_size == 1:
             return list(numbers)
         import torch
         import torch.distributed as dist
 
         mark = zlib.crc32(place.encode())
-        message = torch.tensor([mark, -mark, *numbers, 0, 0][:4], device="cpu")
+        message = torch.tensor([mark, -mark, *numbers, *[0] * (6 - len(numbers))], device="cpu")
         dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
         highest, lowest, *result = message.tolist()
         if highest != -lowest:
             raise MisuseError(
                 f"Rank {self.rank} is at {place}, and another rank is somewhere else.\n"
-                "  Call run.log and run.load_best, and leave the loop, on all ranks, not under `if run.rank == 0`."
+                "  Call run.log and run.load_best, and enter and leave the run's loops, on all ranks,\n"
+                "  not under `if run.rank == 0`."
             )
         return result[: len(numbers)]
 

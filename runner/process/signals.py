@@ -15,6 +15,8 @@ from typing import Any, NoReturn, Self
 log = logging.getLogger("runner")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+ASKED = 127
+"""Stands for a signal's number when the experiment has called `run.stop`."""
 _ECHO_SECONDS = 0.2  # `timeout` and process managers deliver one signal twice: to the process and to its group.
 _FROM_HANDLER = 0x80
 _PR_SET_PDEATHSIG = 1
@@ -56,14 +58,20 @@ class Signals:
     """
 
     def __init__(
-        self, grace_seconds: float = 20, abandon: Callable[[int], object] = lambda _: None, relayed: bool = False
+        self,
+        grace_seconds: float = 20,
+        abandon: Callable[[int], int] = lambda number: 128 + number,
+        relayed: bool = False,
     ) -> None:
+        """`abandon` is told when the process leaves at once, and gives its exit status."""
         self.number = 0
         """The first signal that came."""
         self.deferred = False
         """Whether a boundary will look at `number`. If not, a signal raises `Stopped` where it lands."""
         self.raised = False
         """Whether `Stopped` is on its way. If the experiment swallows it, the run has still not finished."""
+        self.saves = False
+        """Whether that boundary will save."""
         self.saving = False
         """The grace period is for reaching a boundary, and does not cut the save short."""
         self.grace_seconds = grace_seconds
@@ -131,8 +139,9 @@ class Signals:
                 if not first:
                     first, since = number, time.monotonic()
                     log.warning(
-                        "%s: stopping, with a save at the next boundary of the loop. A second signal leaves at once.",
+                        "%s: stopping%s. A second signal leaves at once.",
                         signal.Signals(number).name,
+                        ", with a save at the end of this iteration" if self.saves else "",
                     )
                 elif byte == number and self._is_second(number, first, time.monotonic() - since):
                     self._leave(first, "A second signal came")
@@ -144,15 +153,17 @@ class Signals:
         return seconds > _ECHO_SECONDS or (number != first and not self._relayed)
 
     def _leave(self, number: int, why: str) -> None:
+        status = 128 + number
         try:
             log.warning("%s. Leaving without a new checkpoint.", why)
-            self._abandon(number)
-            self.pass_on(number)
+            status = self._abandon(number)
+            if status == 128 + number:
+                self.pass_on(number)
         except SystemExit as leaving:  # Its status is how submitit's local executor learns to requeue.
             if isinstance(leaving.code, int):
                 os._exit(leaving.code)
         finally:
-            os._exit(128 + number)
+            os._exit(status)
 
     def pass_on(self, number: int) -> None:
         """Calls the handler that was there before, which is how submitit requeues a job."""

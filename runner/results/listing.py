@@ -1,11 +1,13 @@
 """One row of facts for each run, as `ls`, `show` and the report give them."""
 
+import contextlib
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from runner.position import describe
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, differing, spell
 
@@ -51,6 +53,9 @@ def format_duration(seconds: float | None) -> str:
 
 def format_progress(run: StoredRun) -> str:
     step, total = run.record.get("step") or 0, run.record.get("total")
+    if total is None and (position := run.record.get("position")):
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return describe(position, totals=True)
     return str(step) if total is None else f"{step}/{total}"
 
 

@@ -28,6 +28,12 @@ class GlobalGenerators:
 class Wrappers(list[nn.parallel.DistributedDataParallel]):
     """What `run.parallel` has made. Each knows whether its next forward pass broadcasts the buffers."""
 
+    def wrap(self, model: nn.Module, options: dict[str, Any], replaces: bool) -> nn.Module:
+        """With `replaces`, a wrapper of the same model from an earlier phase is let go."""
+        self[:] = [wrapper for wrapper in self if not (replaces and wrapper.module is model)]
+        self.append(nn.parallel.DistributedDataParallel(model, **options))
+        return self[-1]
+
     def state_dict(self) -> list[bool]:
         return [model.require_forward_param_sync for model in self]
 

@@ -69,6 +69,10 @@ def has_rnn_dropout(objects: Iterable[Any]) -> bool:
     return any(isinstance(child, nn.RNNBase) and child.dropout and child.num_layers > 1 for child in found)
 
 
+def reseed_cudnn(device: torch.device) -> None:
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
+
+
 def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any]) -> int:
     """Loads the weights that fit, reports the others, and returns how many fitted."""
     live = clean_state(module)

@@ -1,7 +1,8 @@
 """The registry of tracked objects: what their state is, and how it goes back in place."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from runner.errors import MisuseError, RunnerError
+from runner.position import Position
 from runner.seeding import generators
 from runner.state import modules
 from runner.state.encoding import SCALARS, Address, Tags, decode, encode, spell
+from runner.state.holders import is_only_held_by
 
 NAMESPACE = "run.state"
 """Starts the names of `run.state` namespaces, which no keyword argument can collide with."""
@@ -62,43 +66,106 @@ class Registry:
 
     def __init__(self, device: torch.device) -> None:
         self.objects: dict[str, Any] = {}
-        self.originals: dict[Address, Any] = {}
-        self.sealed = False
+        self.born: dict[str, Position] = {}
+        self.born_inside = False
+        """Whether anything was ever tracked inside a loop."""
+        self.first_born: dict[tuple[str, str], Position] = {}
+        """Where each name first held a module, optimizer or schedule of a class. A resume passes there too, so that
+        the iteration which makes the latest one finds one before it."""
         self._device = device
+        self._ever: set[str] = set()
+        self._surveys: list[dict[Address, Any]] = []
+        """For each open loop, what stood at each address when it began."""
+        self._unseen: dict[str, None] = {}
         self._trainable: dict[int, bool] = {}
         self._groups: dict[Address, int] = {}
 
-    def track(self, name: str, value: Any) -> None:
-        if self.sealed:
-            raise MisuseError(
-                f"{name} was tracked after the loop began, so a resume could not restore it.\n"
-                "  Call run.track and run.state above the loop."
-            )
-        if name == "_runner" or self.objects.get(name, value) is not value:
+    def track(self, name: str, value: Any, here: Position) -> None:
+        if name == "_runner":
             raise MisuseError(f"The name {name} is taken. Track this object under another name.")
+        if name in self.objects and self.objects[name] is value:
+            return
         if not (has_state(value) or isinstance(value, (torch.Tensor, np.ndarray, *_CONTAINERS))):
             if type(value) in SCALARS or isinstance(value, np.generic):
                 remedy = f"Use s = run.state({name}={value!r}), and then s.{name}."
             else:
                 remedy = "Give it state_dict() and load_state_dict() methods, or keep its data in a list or dict."
             raise MisuseError(f"{name} is a {type(value).__name__}, which cannot be restored in place.\n  {remedy}")
-        self.objects[name] = value
+        self._forget([name])
+        self.born_inside |= len(here) > 1
+        self._ever.add(name)
+        if isinstance(value, nn.Module | Optimizer | LRScheduler) and len(here) > 1:
+            self.first_born.setdefault((name, type(value).__name__), here)
+        self.objects[name], self.born[name], self._unseen[name] = value, here, None
 
-    def namespace(self, initial: dict[str, Any]) -> SimpleNamespace:
+    def namespace(self, initial: dict[str, Any], here: Position, caller: str) -> SimpleNamespace:
+        """It replaces the one that `caller` made with the same keys, unless both were made on one stretch."""
+        first = f"{NAMESPACE}({', '.join(sorted(initial))})" + ("" if here == (0,) else f" in {caller}")
+        names = itertools.chain([first], (f"{first} {number}" for number in itertools.count(2)))
         namespace = SimpleNamespace(**initial)
-        self.track(f"{NAMESPACE}({', '.join(sorted(initial))})", vars(namespace))
+        self.track(next(name for name in names if self.born.get(name) != here), vars(namespace), here)
         return namespace
 
-    def _survey(self) -> None:
-        self.originals = {a: found for name, value in self.objects.items() for a, found in _walk(value, (name,))}
-        found = [p for value in self.originals.values() for p in _parameters(value).values()]
-        self._trainable = {id(parameter): parameter.requires_grad for parameter in found}
-        self._groups = {a: len(v.param_groups) for a, v in self.originals.items() if isinstance(v, Optimizer)}
+    def _forget(self, names: Collection[str]) -> None:
+        for name in [name for name in names if name in self.objects]:
+            del self.objects[name], self.born[name]
+            self._unseen.pop(name, None)
+            for survey in (*self._surveys, self._groups):
+                for address in [address for address in survey if address[0] == name]:
+                    del survey[address]
 
-    def seal(self) -> None:
-        """Ends registration, and raises now for what could not be saved later."""
-        self._survey()
-        self.sealed = True
+    def let_go(self, names: Collection[str]) -> None:
+        self._forget(names)
+        self.first_born = {key: born for key, born in self.first_born.items() if key[0] not in names}
+
+    def born_in(self, loop: Position) -> list[str]:
+        return [name for name, born in self.born.items() if len(born) > len(loop) and born[: len(loop)] == loop]
+
+    def abandoned(self, names: list[str]) -> list[str]:
+        """Those of `names` that only this registry still holds, such as the meter of a helper that has returned."""
+        held: list[dict[Any, Any]] = [self.objects, *self._surveys]
+        return [name for name in names if is_only_held_by(self.objects, name, held)]
+
+    @property
+    def originals(self) -> dict[Address, Any]:
+        if not self._surveys:
+            return self._survey(self.objects)
+        if self._unseen:
+            self._take_in()
+        return self._surveys[-1]
+
+    def _survey(self, names: Iterable[str]) -> dict[Address, Any]:
+        return {address: found for name in names for address, found in _walk(self.objects[name], (name,))}
+
+    def enter(self) -> list[str]:
+        """When a loop begins. Raises now for what could not be saved later, and gives the names that are new to it."""
+        if not self._surveys:
+            self._unseen, self._trainable = dict.fromkeys(self.objects), {}
+        names = list(self._unseen)
+        self._surveys.append(self._survey(name for name in self.objects if name not in self._unseen))
+        if names:
+            self._take_in()
+            for name in names:
+                self._capture(name, gradients=False)
+        return names
+
+    def leave(self) -> None:
+        self._surveys.pop().clear()
+
+    def _take_in(self) -> None:
+        new, self._unseen = self._survey(self._unseen), {}
+        for survey in self._surveys:
+            survey.update(new)
+        for parameter in (p for value in new.values() for p in _parameters(value).values()):
+            self._trainable.setdefault(id(parameter), parameter.requires_grad)
+        optimizers = {a: len(v.param_groups) for a, v in new.items() if isinstance(v, Optimizer)}
+        self._groups |= optimizers
+        latest = max(self.born.values(), default=())  # An optimizer of an earlier phase may have lost its model.
+        self._check_owners([address for address in optimizers if self.born[address[0]] == latest])
+
+    def _check_owners(self, optimizers: list[Address]) -> None:
+        if not optimizers:
+            return
         opaque = [
             tensor
             for value in self.originals.values()
@@ -107,7 +174,7 @@ class Registry:
             if isinstance(tensor, torch.Tensor)
         ]
         held = {tensor.data_ptr() for tensor in opaque if tensor.layout == torch.strided}
-        for address in self._groups:
+        for address in optimizers:
             parameters = [p for group in self.originals[address].param_groups for p in group["params"]]
             lost = [p for p in parameters if id(p) not in self._trainable and p.data_ptr() not in held]
             if lost:
@@ -119,15 +186,14 @@ class Registry:
 
     def capture(self, gradients: bool = True) -> dict[str, dict[str, Any]]:
         """The state of every name. It shares tensors with the live objects."""
-        if not self.sealed:
-            self._survey()
         return {name: self._capture(name, gradients) for name in self.objects}
 
     def _capture(self, name: str, gradients: bool) -> dict[str, Any]:
         notes: dict[Address, dict[str, Any]] = {}
+        originals = self.originals
 
         def visit(value: Any, address: Address, tags: Tags) -> Any:
-            original = self.originals.get(address)
+            original = originals.get(address)
             stateful = has_state(value)
             if stateful and not has_state(original):
                 raise MisuseError(
@@ -149,13 +215,18 @@ class Registry:
             return plain
 
         tags: Tags = {}
-        return {"value": visit(self.objects[name], (name,), tags), "tags": tags, "notes": notes}
+        return {
+            "value": visit(self.objects[name], (name,), tags),
+            "tags": tags,
+            "notes": notes,
+            "born": self.born[name],
+        }
 
     def _describe(self, value: Any, address: Address, gradients: bool) -> dict[str, Any]:
         note: dict[str, Any] = {}
         if isinstance(value, Optimizer):
             note.update(optimizer=type(value).__name__, kinds=_kinds(value))
-            if len(value.param_groups) != self._groups.get(address):
+            if len(value.param_groups) != self._groups.get(address, len(value.param_groups)) and self._surveys:
                 raise MisuseError(
                     f"{spell(address)} gained a parameter group inside the loop, which a resume could not\n"
                     "  restore. Add every group above the loop, and switch it on with requires_grad_(True)."
@@ -173,12 +244,19 @@ class Registry:
             }
         return note
 
+    def fitting(self, saved: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """The entries that are of today's objects. A module also takes that of the one that it replaced."""
+        return {
+            name: entry
+            for name, entry in saved.items()
+            if name in self.objects and (entry["born"] == self.born[name] or isinstance(self.objects[name], nn.Module))
+        }
+
     def check_names(self, saved: Mapping[str, Any]) -> None:
-        if saved.keys() != self.objects.keys():
-            sides = [
-                ("saved but not tracked", saved.keys() - self.objects.keys()),
-                ("tracked but not saved", self.objects.keys() - saved.keys()),
-            ]
+        # What was born inside a loop is left out of a checkpoint once nothing holds it.
+        unsaved = {name for name in self.objects.keys() - saved.keys() if len(self.born[name]) == 1}
+        if (untracked := saved.keys() - self._ever) or unsaved:
+            sides = [("saved but not tracked", untracked), ("tracked but not saved", unsaved)]
             raise RunnerError(
                 "The checkpoint and the experiment track different names:\n"
                 + "".join(f"  {side}: {', '.join(sorted(names))}\n" for side, names in sides if names)
@@ -186,10 +264,11 @@ class Registry:
             )
 
     def restore(self, saved: Mapping[str, dict[str, Any]]) -> None:
+        originals = self.originals
         for name, entry in saved.items():
             value = decode(entry["value"], (name,), entry["tags"], self._device)
             try:
-                self._restore(value, (name,), entry["notes"])
+                self._restore(value, (name,), entry["notes"], originals)
             except (RuntimeError, ValueError, KeyError, TypeError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
@@ -198,20 +277,22 @@ class Registry:
                     "  Build it as it was, or start a new run from the weights that fit with init_from=PATH."
                 ) from error
 
-    def _restore(self, value: Any, address: Address, notes: dict[Address, dict[str, Any]]) -> Any:
+    def _restore(self, value: Any, address: Address, notes: dict[Address, Any], originals: dict[Address, Any]) -> Any:
         note = notes.get(address)
-        live = self.originals[address] if note is not None else None
+        live = originals.get(address) if note is not None else None
         if note is not None and (has_state(live) or isinstance(live, torch.Tensor | np.ndarray)):
-            _load(live, value, note)
+            _load(live, value, note, self._trainable)
             return live
         if isinstance(value, dict):
             for key, item in value.items():
-                value[key] = self._restore(item, (*address, key), notes)
+                value[key] = self._restore(item, (*address, key), notes, originals)
         elif isinstance(value, list | deque) or type(value) is tuple:
-            items = [self._restore(item, (*address, index), notes) for index, item in enumerate(value)]
+            items = [self._restore(item, (*address, index), notes, originals) for index, item in enumerate(value)]
             value = deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
         elif hasattr(value, "_fields"):
-            value = value._make(self._restore(item, (*address, index), notes) for index, item in enumerate(value))
+            value = value._make(
+                self._restore(item, (*address, index), notes, originals) for index, item in enumerate(value)
+            )
         if live is None:
             return value
         live.clear()
@@ -223,7 +304,7 @@ class Registry:
         return live
 
 
-def _load(live: Any, value: Any, note: dict[str, Any]) -> None:
+def _load(live: Any, value: Any, note: dict[str, Any], trainable: dict[int, bool]) -> None:
     if note.get("optimizer", type(live).__name__) != type(live).__name__:
         raise TypeError(f"it was saved by {note['optimizer']}, not {type(live).__name__}")
     if isinstance(live, nn.Module):
@@ -252,6 +333,6 @@ def _load(live: Any, value: Any, note: dict[str, Any]) -> None:
                     live.state[parameter][key] = saved
     if "gradients" in note:
         for key, parameter in _parameters(live).items():
-            parameter.requires_grad = note["trainable"].get(key, parameter.requires_grad)
+            parameter.requires_grad = note["trainable"].get(key, trainable.get(id(parameter), parameter.requires_grad))
             gradient = note["gradients"].get(key)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)

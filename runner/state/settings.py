@@ -7,7 +7,7 @@ today's differ, the config or the code has changed them, and the new ones are ap
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -39,9 +39,9 @@ def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key not in skipped} for group in optimizer.param_groups]
 
 
-def read_settings(registry: Registry) -> Settings:
+def _read(objects: dict[Address, Any]) -> Settings:
     settings: Settings = {}
-    for address, value in registry.originals.items():
+    for address, value in objects.items():
         if isinstance(value, Optimizer):
             groups = encode(_groups(value), address, {})
             settings[address] = dict(leaf for i, group in enumerate(groups) for leaf in _leaves(group, (i,)))
@@ -58,31 +58,54 @@ def _changes(old: dict[Address, Any], new: dict[Address, Any]) -> list[Address]:
     return [key for key in {**old, **new} if repr(old.get(key)) != repr(new.get(key))]
 
 
-class NewSettings:
-    """Made before restoring, while the objects are still as today's code built them."""
+class Built:
+    """The tracked objects as today's code built them, noted when a loop begins."""
 
-    def __init__(self, registry: Registry, old: Settings, new: Settings) -> None:
-        self._registry, self._old, self._new = registry, old, new
-        self._changed = {address: _changes(old.get(address, {}), new[address]) for address in new}
-        objects = {address: registry.originals[address] for address in new}
-        self._groups = {a: copy.deepcopy(_groups(v)) for a, v in objects.items() if isinstance(v, Optimizer)}
+    def __init__(self, registry: Registry) -> None:
+        self.settings: Settings = {}
+        self.groups: dict[Address, list[dict[str, Any]]] = {}
+        self.schedules: dict[Address, dict[str, Any]] = {}
+        self._registry = registry
+
+    def note(self, names: Collection[str], copies: bool) -> None:
+        """`copies` are needed only to restore under new settings."""
+        tracked = self._registry.objects
+        objects = {address: value for address, value in self._registry.originals.items() if address[0] in names}
+        for table in (self.settings, self.groups, self.schedules):
+            for address in [address for address in table if address[0] in names or address[0] not in tracked]:
+                del table[address]
+        self.settings |= _read(objects)
+        for address, value in objects.items() if copies else ():
+            if isinstance(value, Optimizer):
+                self.groups[address] = copy.deepcopy(_groups(value))
+            elif isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau):
+                self.schedules[address] = copy.deepcopy(value.state_dict())
+
+
+class NewSettings:
+    """Restores one checkpoint. A `quiet` one lies on the way, and says nothing."""
+
+    def __init__(self, registry: Registry, built: Built, old: Settings, names: Collection[str], quiet: bool) -> None:
+        self._registry, self._old, self._objects = registry, old, registry.originals
+        self._new = {address: leaves for address, leaves in built.settings.items() if address[0] in names}
+        self._changed = {address: _changes(old.get(address, {}), new) for address, new in self._new.items()}
+        self._groups = {a: copy.deepcopy(groups) for a, groups in built.groups.items() if a[0] in names}
         self._schedules = {
-            address: (value, copy.deepcopy(value.state_dict()))
-            for address, value in objects.items()
-            if isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+            a: (self._objects[a], copy.deepcopy(state)) for a, state in built.schedules.items() if a[0] in names
         }
+        self._warn, self._tell = (log.debug, log.debug) if quiet else (log.warning, log.info)
 
     def restore(self, saved: dict[str, dict[str, Any]]) -> None:
         """Restores the registry, and then applies the new settings."""
         replayed = {a: self._to_replay(a) for a in self._groups}
-        counts = {}
+        counts, saved = {}, {name: entry | {"tags": dict(entry["tags"])} for name, entry in saved.items()}
         for address in (address for addresses in replayed.values() for address in addresses):
             # Another kind of scheduler could not load the old state, so it is given its own.
             holder, key = saved[address[0]], "value"
             for part in address[1:]:
                 holder, key = holder[key], part
             fresh = self._schedules[address][1]
-            counts[address] = self._count(address, holder[key])
+            counts[address] = self._count(address, holder[key]) - self._count(address, fresh)
             if not isinstance(holder, tuple):
                 holder[key] = encode(fresh, address, {})
                 tags = saved[address[0]]["tags"]
@@ -90,7 +113,7 @@ class NewSettings:
                     del tags[stale]
         self._registry.restore(saved)
         for address, schedules in replayed.items():
-            optimizer = self._registry.originals[address]
+            optimizer = self._objects[address]
             before = [float(group["lr"]) for group in optimizer.param_groups]
             if schedules:
                 self._replay(address, {schedule: counts[schedule] for schedule in schedules})
@@ -98,7 +121,7 @@ class NewSettings:
                 self._update_groups(address)
             for old, group in zip(before, optimizer.param_groups, strict=True):
                 if old != float(group["lr"]):
-                    log.warning("%s: the learning rate jumps from %.6g to %.6g", spell(address), old, group["lr"])
+                    self._warn("%s: the learning rate jumps from %.6g to %.6g", spell(address), old, group["lr"])
         for address, changed in self._changed.items():
             if changed and address not in self._groups and address not in self._schedules:
                 self._update_other(address)
@@ -115,7 +138,7 @@ class NewSettings:
         return int(state["last_epoch"])
 
     def _to_replay(self, optimizer: Address) -> list[Address]:
-        live = self._registry.originals[optimizer]
+        live = self._objects[optimizer]
         own = [address for address, (scheduler, _) in self._schedules.items() if scheduler.optimizer is live]
         # A function is not state, so there is no telling whether it has changed.
         opaque = any("lr_lambdas" in key for address in own for key in self._new[address])
@@ -123,7 +146,7 @@ class NewSettings:
 
     def _replay(self, optimizer: Address, counts: dict[Address, int]) -> None:
         """Steps the new schedules from their start to where the old ones stood."""
-        groups = self._registry.originals[optimizer].param_groups
+        groups = self._objects[optimizer].param_groups
         for group, fresh in zip(groups, self._groups[optimizer], strict=True):
             group.update(fresh)
         for address in counts:
@@ -140,7 +163,7 @@ class NewSettings:
                         raise RunnerError(f"The new {spell(address)} is too short for this run: {error}") from error
 
     def _update_groups(self, address: Address) -> None:
-        groups = self._registry.originals[address].param_groups
+        groups = self._objects[address].param_groups
         for index, key in {change[:2] for change in self._changed[address]}:
             if key not in self._groups[address][index]:
                 continue
@@ -151,7 +174,7 @@ class NewSettings:
 
     def _update_other(self, address: Address) -> None:
         """A value that training never moved is a setting. One that it moved is state, and stays."""
-        live = self._registry.originals[address]
+        live = self._objects[address]
         state = live if isinstance(live, dict) else live.state_dict()
         current = dict(_leaves(state))
         for key in self._changed[address]:
@@ -163,10 +186,10 @@ class NewSettings:
                 if not isinstance(holder, tuple):
                     was = holder[key[-1]]
                     holder[key[-1]] = was.new_tensor(new) if isinstance(was, torch.Tensor) else new
-                    log.info("%s: %r is now %r", spell(address + key), old, new)
+                    self._tell("%s: %r is now %r", spell(address + key), old, new)
                     continue
             if key[:1] != ("_last_lr",):
-                log.warning(
+                self._warn(
                     "%s now starts at %r, not %r, but keeps the value that training gave it, %r",
                     *(spell(address + key), new, old, current.get(key)),
                 )

@@ -13,6 +13,7 @@ from runner.directory.names import LOG
 from runner.directory.record import RECORD
 from runner.files import read_json
 from runner.launch.job import Outcome
+from runner.position import describe
 from runner.results.tables import cell, differing, print_table, printable
 
 log = logging.getLogger("runner")
@@ -83,6 +84,8 @@ class Display:
             step, total, best = record.get("step") or 0, record.get("total"), record.get("best")
             score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
             progress = f"{record['unit']} {step}/{total}" if total else "starting"
+            if not total and (position := record.get("position")):
+                step, total, progress = position[0]["count"], position[0]["total"], describe(position, totals=True)
             table.add_row(
                 Text(self._name(number)), ProgressBar(total or 1, step, width=20), progress, Text(printable(score))
             )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from runner.position import Position
 from runner.verify.probe import Boundary, Variable
 from runner.verify.trial import Trial
 
@@ -18,8 +19,8 @@ _CLOCK = re.compile(
 @dataclass
 class Difference:
     what: str
-    """`batches`, `state`, `metrics`, `result` or `error`."""
-    step: int
+    """`loops`, `batches`, `state`, `metrics`, `result` or `error`."""
+    position: Position
     text: str
 
 
@@ -29,18 +30,19 @@ def _is_clock(key: str) -> bool:
 
 def first_difference(first: Trial, second: Trial) -> Difference | None:
     """Metrics and `run.state` values that are named as times or memory are expected to differ."""
-    unit, last = first.boundaries[0].unit, first.boundaries[-1].step
-    for step in range(last + 1):
-        mine, theirs = first.at(step), second.at(step)
-        if mine is None or theirs is None:
+    last = first.boundaries[-1].position
+    for mine in first.boundaries:
+        at, when, theirs = mine.position, mine.after, second.at(mine.position)
+        if theirs is None and second.error:
             break
-        when = f"{unit} {step - 1}" if step else "the code above the loop"
+        if theirs is None:
+            return Difference("loops", at, f"only one of them ran {when}")
         for index, (one, other) in enumerate(itertools.zip_longest(mine.batches, theirs.batches)):
             if one != other:
-                return Difference("batches", step, f"batch {index} of {when}, from loader {(one or other)[0]!r}")
+                return Difference("batches", at, f"batch {index} of {when}, from loader {(one or other)[0]!r}")
         for key in {**mine.state, **theirs.state}:
             if mine.state.get(key) != theirs.state.get(key) and not (key.startswith("run.state") and _is_clock(key)):
-                return Difference("state", step, f"{key}, after {when}")
+                return Difference("state", at, f"{key}, after {when}")
     if second.error:
         return Difference("error", last, f"the run failed:\n{second.error}")
     absent: dict[str, int] = {}
@@ -48,8 +50,10 @@ def first_difference(first: Trial, second: Trial) -> Difference | None:
         for key in {**row, **other}:
             if repr(row.get(key)) != repr(other.get(key)) and not _is_clock(key):
                 step = (row or other)["step"]
+                ahead = next((each for each in first.boundaries if each.step > step), first.boundaries[-1])
+                when = ahead.after if len(ahead.loops) == 1 and ahead.step == step + 1 else f"step {step}"
                 return Difference(
-                    "metrics", step + 1, f"the metric {key} at {unit} {step}: {row.get(key)} and {other.get(key)}"
+                    "metrics", ahead.position, f"the metric {key} at {when}: {row.get(key)} and {other.get(key)}"
                 )
     if repr(first.result) != repr(second.result):
         return Difference("result", last, f"the result: {first.result} and {second.result}")
@@ -71,8 +75,9 @@ def lost_variables(reference: Trial, again: Trial, killed: Trial, difference: Di
     """
     unsure: list[str] = []
     for restored in (each for each in killed.boundaries if each.restored):
-        step, before = restored.step, reference.at(restored.step)
-        if before is None or (difference is not None and step > difference.step):
+        step, before = restored.position, reference.at(restored.position)
+        then = next((each.position for each in reference.boundaries if each.position > step), step)
+        if before is None or (difference is not None and step > difference.position):
             break
         sure: list[str] = []
         others: list[str] = []
@@ -80,7 +85,7 @@ def lost_variables(reference: Trial, again: Trial, killed: Trial, difference: Di
             if not _differs(name, before, restored) or _differs(name, before, again.at(step)):
                 continue
             now = restored.variables.get(name)
-            lasts = _differs(name, reference.at(step + 1), killed.at(step + 1))
+            lasts = _differs(name, reference.at(then), killed.at(then))
             certain = now is not None and variable.mark.kind != "dataset" and (variable.carried or lasts)
             (sure if certain else others).append(_describe(name, variable, now, restored))
         if sure:
@@ -94,7 +99,7 @@ def lost_variables(reference: Trial, again: Trial, killed: Trial, difference: Di
 def _describe(name: str, was: Variable, now: Variable | None, restored: Boundary) -> str:
     values = (
         f"    unstopped:       {was.mark.shown}\n"
-        f"    after restoring: {now.mark.shown if now else 'not set'}   (at {restored.unit} {restored.step})"
+        f"    after restoring: {now.mark.shown if now else 'not set'}   (at {restored.where})"
     )
     if was.owner:
         attribute = name.rpartition(".")[2]

@@ -10,12 +10,14 @@ from typing import Any
 
 from runner.config.keys import leaves
 from runner.loop.frames import LoopCode, local_variables
+from runner.loop.stack import Loop
 from runner.observers.view import View
+from runner.position import Position, describe
 from runner.seeding.generators import global_states
 from runner.state.encoding import fingerprint, spell
 from runner.verify.marks import Mark, attributes, mark
 
-_EPOCHS, _STEPS, _LONGEST_PASS = 3, 12, 60
+_EPOCHS, _STEPS, _INNER, _LONGEST_PASS = 3, 12, 6, 60
 
 
 @dataclass
@@ -26,72 +28,79 @@ class Variable:
     carried: bool = False
 
 
+@dataclass(frozen=True)
+class Limits:
+    """How many iterations of each loop to run, or None for the default."""
+
+    outer: int | None = None
+    inner: int | None = None
+
+
 @dataclass
 class Boundary:
+    position: Position
     step: int
     restored: bool
-    limit: int
-    total: int
-    unit: str
+    loops: list[dict[str, Any]]
+    """Each open loop's `unit`, its `count`, and the `total` that it has when it is not cut short."""
     place: str
     state: dict[str, int]
     batches: list[tuple[str, int]]
     variables: dict[str, Variable] = field(default_factory=dict)
-    pass_ended: bool = False
+
+    @property
+    def where(self) -> str:
+        return describe(self.loops) + (f" of loop {self.position[0] + 1}" if self.position[0] else "")
+
+    @property
+    def after(self) -> str:
+        """What ran last."""
+        *outer, last = self.loops
+        if last["count"]:
+            return describe([*outer, last | {"count": last["count"] - 1}])
+        return "the code above the loop" + (f" in {describe(outer)}" if outer else "")
 
 
 class Probe:
-    def __init__(self, trace: Path, limit: int | None, kill_at: int | None) -> None:
-        self._trace, self._limit, self._kill_at = trace, limit, kill_at
+    def __init__(self, trace: Path, limits: Limits, kills: bool) -> None:
+        """One that `kills` does so at the first boundary that its process reaches by itself."""
+        self._trace, self._limits, self._kills = trace, limits, kills
         self._batches: list[tuple[str, int]] = []
         self._first = True
-        self._code: LoopCode | None = None
 
-    def limit(self, loop: View) -> int:
-        """By default a few epochs, or enough steps to cross the end of a short pass."""
-        if self._limit is None:
-            self._limit = _EPOCHS if loop.loops.unit == "epoch" else _STEPS
-            for loader in list(loop.loaders.loaders.values())[:1] if loop.loops.unit == "step" else ():
-                sized = hasattr(loader.dataset, "__len__") and len(loader) <= _LONGEST_PASS
-                self._limit = max(self._limit, len(loader) + 3) if sized else self._limit
-        self._limit = min(self._limit, loop.loops.total or 0)
-        return self._limit
+    def limit(self, view: View, loop: Loop) -> int:
+        """By default a few epochs of a few batches, or enough steps to cross the end of a short pass."""
+        if len(loop.key) > 1:
+            return self._limits.inner or _INNER
+        if self._limits.outer or loop.unit == "epoch":
+            return self._limits.outer or _EPOCHS
+        loaders = list(view.loaders.loaders.values())[:1] if loop.unit == "step" else []
+        lengths = [len(loader) for loader in loaders if hasattr(loader.dataset, "__len__")]
+        return max([_STEPS, *(length + 3 for length in lengths if length <= _LONGEST_PASS)])
 
     def batch(self, loader: str, batch: Any) -> None:
         self._batches.append((loader, fingerprint(batch)))
 
-    def boundary(self, loop: View, frame: FrameType) -> bool:
-        first, self._first = self._first, False
-        captured = {name: entry["value"] for name, entry in loop.state.registry.capture().items()}
+    def boundary(self, view: View, loop: Loop) -> bool:
+        restored, self._first = self._first and view.resumed, False
+        captured = {name: entry["value"] for name, entry in view.state.registry.capture().items()}
         state = {key: fingerprint(value) for key, value in leaves(captured)}
-        state |= {
-            f"the global {name} generator": fingerprint(each) for name, each in global_states(loop.device).items()
-        }
+        state |= {f"the global {name} generator": fingerprint(s) for name, s in global_states(view.device).items()}
+        frame = loop.frame
         file = frame.f_globals.get("__file__", frame.f_code.co_filename)
         place = f"{os.path.relpath(file)}, in {frame.f_code.co_name}"
-        restored, batches = first and loop.resumed, [] if first else self._batches
-        boundary = Boundary(
-            loop.loops.step,
-            restored,
-            self.limit(loop),
-            loop.loops.total or 0,
-            str(loop.loops.unit),
-            place,
-            state,
-            batches,
-        )
-        boundary.variables = self._variables(loop, frame)
-        boundary.pass_ended = any(loader.pass_ended for loader in list(loop.loaders.loaders.values())[:1])
-        self._batches = []
+        loops = [{"unit": each.unit, "count": each.count, "total": each.feed.length()} for each in view.loops.open]
+        batches, self._batches = [] if restored else self._batches, []
+        boundary = Boundary(loop.position, view.loops.step, restored, loops, place, state, batches)
+        boundary.variables = self._variables(view, frame, loop.code)
         with open(self._trace, "ab") as file:
             pickle.dump(boundary, file)
-        return loop.loops.step == self._kill_at and not first
+        return self._kills and loop.count > 0 and not restored
 
     def kill(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def _variables(self, loop: View, frame: FrameType) -> dict[str, Variable]:
-        code = self._code = self._code or LoopCode(frame)
+    def _variables(self, loop: View, frame: FrameType, code: LoopCode) -> dict[str, Variable]:
         tracked = {id(value) for value in loop.state.registry.originals.values()}
         found = {}
         for name, value in local_variables(frame).items():

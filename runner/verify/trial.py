@@ -1,6 +1,7 @@
-"""One short run in a scratch folder, in as many processes as it has kills."""
+"""One short run in a scratch folder, in as many processes as it has kills, and one."""
 
 import dataclasses
+import itertools
 import signal
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -11,9 +12,10 @@ from runner.config.template import literal
 from runner.errors import RunnerError
 from runner.launch.attempt import launch
 from runner.launch.job import Job, Outcome
+from runner.position import Position
 from runner.results import load_run
 from runner.sweep.child import Child, safe_start_method
-from runner.verify.probe import Boundary, Probe, read_trace
+from runner.verify.probe import Boundary, Limits, Probe, read_trace
 
 
 @dataclasses.dataclass
@@ -23,9 +25,9 @@ class Trial:
     result: Any
     error: str | None
 
-    def at(self, step: int) -> Boundary | None:
+    def at(self, position: Position) -> Boundary | None:
         """What an iteration left, the last time that it ran."""
-        return next((each for each in reversed(self.boundaries) if each.step == step and not each.restored), None)
+        return next((b for b in reversed(self.boundaries) if b.position == position and not b.restored), None)
 
 
 def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
@@ -54,13 +56,14 @@ def _process(job: Job) -> Outcome | int:
     return child.value or child.process.exitcode  # type: ignore[no-any-return]
 
 
-def run_trial(job: Job, folder: Path, limit: int | None, workers: list[int], kills: list[int]) -> Trial:
+def run_trial(job: Job, folder: Path, limits: Limits, workers: list[int], kills: bool = False) -> Trial:
     """Each process takes the next of `workers`, in turn."""
     folder.mkdir()
-    trace = folder / "trace"
-    for number, kill in enumerate([*kills, None]):
-        ended = _process(_scratch_job(job, folder, workers[number % len(workers)], Probe(trace, limit, kill)))
-        if ended != -signal.SIGKILL or kill is None:
+    trace, reached = folder / "trace", 0
+    for count in itertools.cycle(workers):
+        ended = _process(_scratch_job(job, folder, count, Probe(trace, limits, kills)))
+        before, reached = reached, sum(not each.restored and each.position[-1] > 0 for each in read_trace(trace))
+        if ended != -signal.SIGKILL or not kills or reached == before:  # The last is a kill that was not ours.
             break
     if isinstance(ended, int):
         return Trial(read_trace(trace), [], None, f"its process ended with status {ended}")

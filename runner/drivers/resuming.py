@@ -1,0 +1,170 @@
+"""Takes a run from the top of its function back to its newest checkpoint."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from runner.checkpoint import layout
+from runner.checkpoint.replay import Replay
+from runner.checkpoint.storage import Payload
+from runner.directory.names import FINISHED
+from runner.drivers.base import Driver
+from runner.errors import RunnerError
+from runner.loop.stack import Exit, Loop
+from runner.position import describe
+from runner.seeding import derive, seed_everything
+from runner.state.settings import Built, NewSettings
+
+log = logging.getLogger("runner")
+
+
+def find_target(driver: Driver) -> Payload | None:
+    ranks, folder = driver.ranks, driver.setup.folder
+    found = driver.checkpoints.find(lambda saved: bool(saved["position"]))
+    _agree(driver, found)
+    if found and (count := len(found["_runner"]["ranks"])) != ranks.world_size:
+        raise RunnerError(
+            f"{folder} was saved by {count} rank(s), and cannot go on exactly with {ranks.world_size}.\n"
+            f"  Run it with {count}, start a new run from its weights with init_from=PATH, or use overwrite=true."
+        )
+    return found
+
+
+def _agree(driver: Driver, found: Payload | None) -> None:
+    if len(set(driver.ranks.gather("a resume", found and found["_runner"]["step"]))) > 1:
+        raise RunnerError(
+            f"The ranks see different checkpoints in {driver.setup.folder}. Put it on a shared filesystem."
+        )
+
+
+class Resuming:
+    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        built: Built,
+        target: Payload,
+        jumped: Callable[[dict[str, Any]], None],
+        arrived: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
+        self._replay = Replay(driver.checkpoints, target)
+        self._announced = False
+        self._inherited = not self._is_own(target["_runner"])
+        """Whether this is a child run that has saved nothing itself."""
+
+    def _is_own(self, saved: dict[str, Any]) -> bool:
+        return bool(saved["id"] == self._driver.context.id)
+
+    def lost(self) -> RunnerError:
+        if self._driver.loops.phases:
+            return self._replay.lost()
+        return RunnerError(
+            f"{self._driver.setup.folder} has a checkpoint, but the experiment ran no loop to restore it into.\n"
+            "  Loop over run.epochs or run.steps, or start again with overwrite=true."
+        )
+
+    def enter(self, loop: Loop) -> None:
+        self._replay.enter(loop.key, loop.unit, loop.total)
+        if len(loop.key) == 1 and loop.unit != "batch":
+            self._compare_length(loop)
+        if not self._announced and self._replay.is_open(loop.key):
+            self._announce(loop)
+        self.boundary(loop)
+
+    def _compare_length(self, loop: Loop) -> None:
+        """A child run, or edited code, may have made a top-level loop longer or shorter."""
+        replay, context, key, total = self._replay, self._driver.context, loop.key, loop.total or 0
+        length, ended = replay.length(key), replay.ended.get(key)
+        if length is None:
+            return
+        inside = replay.is_open(key) and len(replay.position) > 2
+        is_last = context.parent_phases is not None and key[0] + 1 >= context.parent_phases
+        if total < length + inside or (total == length and self._inherited and is_last):
+            raise RunnerError(
+                f"The checkpoint is at {loop.unit} {length} and the loop ends at {total}, so the new settings\n"
+                "  would train nothing. Make the loop longer too, or leave out resume= to train from the start."
+            )
+        # A loop that ended by `break` does so again, except for a child that has nothing else left to train.
+        if (ended and total > length and (not ended.early or (self._inherited and not replay.trains_after(key)))) or (
+            replay.position == (*key, total) and self._had_finished() and not loop.code.leaks_locals()
+        ):
+            replay.go_on_from_end(key)
+
+    def _had_finished(self) -> bool:
+        """With no launcher, nothing keeps a finished run from being entered again, as by running a cell twice."""
+        saved, marker = self._replay.saved, self._driver.setup.folder / FINISHED
+        return not self._driver.context.id and (saved["format"] == 1 or marker.exists())
+
+    def _announce(self, loop: Loop) -> None:
+        saved, self._announced = self._replay.saved, True
+        at_end = self._replay.position == (*loop.key, loop.total)
+        if at_end and self._had_finished():
+            folder = self._driver.setup.folder
+            log.warning("%s is at the loop's end, so nothing is trained. To start anew, use a new folder.", folder)
+            return
+        first, *inner = saved["loops"]
+        phase = f", in loop {loop.key[0] + 1}" if loop.key[0] else ""
+        of_total = "" if loop.total is None else f" of {loop.total}"
+        log.info("Resuming at %s%s%s%s", describe([first]), of_total, ", " * bool(inner) + describe(inner), phase)
+
+    def boundary(self, loop: Loop) -> None:
+        replay, here = self._replay, loop.position
+        if here > replay.position:
+            raise replay.lost()
+        if self._restore(loop, replay.jump(here)):
+            return
+        length = replay.length(loop.key)
+        if length is not None and loop.count >= length and not replay.is_open(loop.key):
+            loop.more = False  # What ended it the first time, such as a clock, may not do so now.
+
+    def leave(self, loop: Loop, how: Exit) -> None:
+        if how in (Exit.END, Exit.ERROR):
+            return
+        if how is Exit.BREAK:
+            self._restore(loop, self._replay.skip_to_end(loop.position))
+        elif loop.position == self._replay.position:  # Code below the loop has run, and a restore would undo it.
+            self._take_records(self._replay.saved)
+            self._arrived(self._replay.saved)
+
+    def _restore(self, loop: Loop, payload: Payload | None) -> bool:
+        """Says whether the run has arrived."""
+        if payload is None and not self._replay.passes(loop.key):
+            return False
+        _agree(self._driver, payload)
+        if payload is None:
+            return False
+        driver, saved, tracked = self._driver, payload["_runner"], layout.tracked_in(payload)
+        registry, final = driver.state.registry, payload is self._replay.target
+        members = driver.state.own_share(tracked, saved["ranks"])
+        if final:
+            registry.check_names(tracked)
+        tracked = {name: entry for name, entry in tracked.items() if name in registry.objects}
+        for name in [name for name in tracked if not final and registry.born[name] != tracked[name]["born"]]:
+            # The replay has skipped the iteration that made this one, and holds one that it replaced.
+            entry = tracked.pop(name)
+            with contextlib.suppress(RunnerError):
+                registry.restore({name: entry} if len(registry.born[name]) > 1 else {})
+        if self._is_own(saved) and saved["code"] == driver.context.code:
+            registry.restore(tracked)
+        else:
+            NewSettings(registry, self._built, saved["settings"], tracked, quiet=not final).restore(tracked)
+        driver.state.restore_members(members)
+        driver.loops.load_state_dict(saved)
+        self._take_records(saved)
+        if saved["seed"] != driver.setup.seed:
+            seed_everything(derive(driver.setup.seed, driver.ranks.rank, saved["step"]) % 2**63)
+        self._jumped(saved)
+        if final:
+            self._arrived(saved)
+        return final
+
+    def _take_records(self, saved: dict[str, Any]) -> None:
+        driver = self._driver
+        driver.checkpoints.flush()
+        driver.history.load_state_dict(saved["history"])
+        driver.checkpoints.best = (
+            saved["best"] if saved["monitor"] == [driver.policy.monitor, driver.policy.mode] else []
+        )

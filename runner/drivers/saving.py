@@ -1,0 +1,146 @@
+"""Saving a run that trains: whether a boundary calls for it, and what goes into the checkpoint."""
+
+import logging
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from runner.checkpoint import layout
+from runner.checkpoint.policy import worth_an_anchor
+from runner.directory.names import FINISHED, UNFINISHED
+from runner.drivers.base import Driver
+from runner.errors import SaveError
+from runner.loop.stack import Loop
+from runner.position import Position, Way, way_to
+from runner.state.settings import Built
+from runner.state.weights import weights_mark
+
+log = logging.getLogger("runner")
+
+
+class Saved(NamedTuple):
+    """The newest checkpoint on disk."""
+
+    step: int
+    loops: list[dict[str, Any]]
+    time: float
+    """When the run stood there, by `monotonic`."""
+    new: bool
+    """Whether this process wrote it."""
+
+
+class Saving:
+    def __init__(self, driver: Driver, built: Built, check: Callable[[], None]) -> None:
+        """`check` runs before each save."""
+        self.saved: Saved | None = None
+        self.position: Position | None = None
+        """Where the newest checkpoint lies, written yet or not."""
+        self._driver, self._built, self._check = driver, built, check
+        self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
+        self._saved_at = monotonic()
+        self._anchored_at: dict[Loop, float] = {}
+        self._weights: object = None
+        """How the weights stood when the top-level loop began, if it may be one that only scores them."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self._registry.objects and self._driver.policy.keep_last)
+
+    def trains(self) -> bool:
+        return self._weights is None or self._weights != weights_mark(self._registry)
+
+    def enter(self, loop: Loop) -> None:
+        self._anchored_at = {each: self._anchored_at.get(each, monotonic()) for each in self._loops.open}
+        if len(loop.key) == 1:
+            self._weights = weights_mark(self._registry) if loop.unit == "batch" else None
+
+    def jumped(self, saved: dict[str, Any]) -> None:
+        # The loops around this one have skipped a stretch of unknown length, which no resume must have to replay.
+        self._anchored_at = dict.fromkeys(self._loops.open, -math.inf) | {self._loops.open[-1]: monotonic()}
+        self._weights = None if saved["trains"] else weights_mark(self._registry)
+
+    def arrived(self, saved: dict[str, Any]) -> None:
+        self._saved_at, self.position = monotonic(), saved["position"]
+        self.saved = Saved(saved["step"], saved["loops"], self._saved_at, new=False)
+
+    def is_due(self, loop: Loop) -> bool:
+        now, cost = monotonic(), self._checkpoints.cost
+        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost):
+            return self.enabled
+        # A resume passes here on its way into the next iteration, or to run the last one again.
+        passed = loop.count + 1 == loop.total or (loop.outer_at and loop.more and loop.expects_loops)
+        return bool(passed) and worth_an_anchor(now - self._anchored_at[loop], cost) and self.enabled
+
+    def rehearse(self) -> None:
+        if self.enabled:
+            self._check()
+            if self._driver.ranks.rank == 0:
+                self._checkpoints.writer.rehearse(self._registry.capture())
+
+    def _births(self) -> list[Position]:
+        births = {*self._registry.born.values(), *self._registry.first_born.values(), *self._driver.loaders.births()}
+        return sorted(birth for birth in births if len(birth) > 1)
+
+    def way(self) -> Way:
+        return way_to(self._loops.open[-1].position if self._loops.open else (), self._loops.ended, self._births())
+
+    def save(self) -> None:
+        """Copies the state, and has it written in the background."""
+        driver, loops = self._driver, self._loops.state_dict()
+        self._check()
+        tracked, shares = driver.state.capture()
+        self._saved_at, self.position = monotonic(), loops["position"]
+        self._anchored_at |= dict.fromkeys(self._loops.open[-1:], self._saved_at)
+        if driver.ranks.rank:
+            return
+        payload = layout.assemble(
+            tracked,
+            id=driver.context.id,
+            code=driver.context.code,
+            seed=driver.setup.seed,
+            **loops,
+            births=self._births(),
+            trains=self.trains(),
+            monitor=[driver.policy.monitor, driver.policy.mode],
+            history=driver.history.state_dict(),
+            settings=dict(self._built.settings),
+            ranks=shares,
+        )
+        try:
+            driver.history.flush()
+        except SaveError as error:  # The checkpoint would count rows that are not there.
+            self._checkpoints.writer.wait()
+            self._checkpoints.writer.error = error
+            return
+        saved = Saved(loops["step"], loops["loops"], self._saved_at, new=True)
+
+        def committed() -> None:
+            self.saved = saved
+            (driver.setup.folder / FINISHED).unlink(missing_ok=True)
+
+        self._checkpoints.save(payload, self.way(), driver.history.sync, committed)
+
+    def save_now(self) -> None:
+        """Returns once the state is on disk."""
+        if not self.enabled:
+            return
+        writer, signals = self._checkpoints.writer, self._driver.context.signals
+        signals.saving = True
+        try:
+            self.save()
+            writer.wait()
+            if self._driver.ranks.most("the end of a save", writer.error is not None)[0]:
+                raise writer.failure("the last state")
+        finally:
+            signals.saving = False
+
+    def save_unfinished(self) -> None:
+        if self.enabled and self._driver.ranks.rank == 0:
+            about = {"id": self._driver.context.id, "step": self._loops.step}
+            self._checkpoints.save_unfinished(layout.assemble(self._registry.capture(), **about))
+            log.warning(
+                "An exception cut the loop's last iteration short, so its state is kept as %s,\n"
+                "  and no run goes on from it. To end a loop on purpose, use `break`.",
+                self._checkpoints.folder / UNFINISHED,
+            )

@@ -1,0 +1,85 @@
+"""What a stopped run tells its user and its scheduler: what was saved, what was lost, and whether to requeue it."""
+
+import os
+import shlex
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.checkpoint.catalog import saved_steps
+from runner.directory.names import CHECKPOINTS
+from runner.launch.plan import Record, is_requeue
+from runner.position import describe
+from runner.process.ranks import Ranks
+from runner.process.signals import ASKED
+
+if TYPE_CHECKING:
+    from runner.drivers.training import Training
+
+_TRY_AGAIN = 75  # EX_TEMPFAIL
+_MOST_STALLS = 2
+
+
+def exit_status(number: int) -> int:
+    return _TRY_AGAIN if number == ASKED else 128 + number
+
+
+def stalls_so_far(record: Record | None) -> int:
+    """How many attempts in a row of this scheduler's job have ended with no new checkpoint."""
+    return int(record.get("stalls") or 0) if record and is_requeue(record) else 0
+
+
+class Stop:
+    def __init__(self, number: int, folder: Path, driver: "Training | None", stalls: int, at_once: bool) -> None:
+        """`at_once` is for a stop that could not wait for a boundary."""
+        self._number, self._folder, self._driver, self._at_once = number, folder, driver, at_once
+        self._saved = driver.saving.saved if driver else None
+        self._step = next(iter(saved_steps(folder / CHECKPOINTS)), None)
+        self._stalls = 0 if self._saved and self._saved.new else stalls + 1
+        queued = "SLURM_JOB_ID" in os.environ or "SUBMITIT_LOCAL_JOB_ID" in os.environ
+        self._gives_up = queued and self._stalls >= _MOST_STALLS and number != ASKED
+        self.status = 1 if self._gives_up else exit_status(number)
+
+    def fields(self) -> dict[str, Any]:
+        """For `run.json`, which shows where the run will go on from."""
+        fields: dict[str, Any] = {"step": self._step or 0, "stalls": self._stalls}
+        return fields | (
+            {"position": self._saved.loops if self._saved else None} if self._saved or not self._step else {}
+        )
+
+    def message(self, project: Path, ranks: Ranks) -> str:
+        cause = "run.stop()" if self._number == ASKED else signal.Signals(self._number).name
+        place = describe(self._saved.loops) if self._saved else f"step {self._step}"
+        if self._step is None:
+            lines = [f"Stopped by {cause}. Nothing was saved, so the run will start again from 0."]
+        elif self._saved and self._saved.new and not self._at_once:
+            lines = [f"Stopped by {cause}, saved at {place}."]
+        else:
+            lines = [f"Stopped by {cause}. The last checkpoint is at {place}."]
+        lines += self._loss()
+        if self._gives_up:
+            lines.append(
+                f"This job has been stopped {self._stalls} times in a row without a new checkpoint, so it is not\n"
+                "  requeued again. Give it a longer time limit, or shorter iterations with run.enumerate."
+            )
+        shown = self._folder.relative_to(project) if self._folder.is_relative_to(project) else self._folder
+        count, one_node = ranks.world_size, ranks.local_size == ranks.world_size
+        program = ["torchrun", f"--nproc-per-node={count}"] if count > 1 and one_node else ["python"]
+        command = shlex.join([*program, "-m", "runner", f"resume={shown}"])
+        again = f", on {count} ranks again" if count > 1 else ""
+        return "\n".join(lines) + (" " if len(lines) == 1 else "\n") + f"To go on{again}:\n  {command}"
+
+    def _loss(self) -> list[str]:
+        driver = self._driver
+        if not self._at_once or driver is None or driver.live_since is None:
+            return []
+        seconds = time.monotonic() - (self._saved.time if self._saved else driver.live_since)
+        loops = driver.loops.summary()
+        lines = [f"{seconds:.1f} s of work are lost" + (f", up to {describe(loops)}." if loops else ".")]
+        if loops and driver.context.signals.saves:
+            lines.append(
+                "A run saves between the iterations of its innermost loop. To stop inside a long one, loop over its\n"
+                "  batches with `for i, batch in run.enumerate(loader)`, or raise checkpoint.grace_seconds."
+            )
+        return lines
