@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-BENCHMARKS = ["step", "pause", "startup", "sweep", "seek", "flat", "shared_list", "results"]
+BENCHMARKS = ["step", "nesting", "internals", "pause", "startup", "sweep", "seek", "flat", "shared_list", "results"]
 
 for name in sys.argv[1:] or BENCHMARKS:
     print(f"\n== {name} ==", flush=True)

@@ -1,6 +1,6 @@
 """Stops runs at seeded random moments, with mixed signals and worker counts, and compares how they end.
 
-python -m benchmarks.chaos [--stops 200] [--seed 0]
+python -m benchmarks.chaos [--stops 200] [--seed 0] [--form nested]
 """
 
 import argparse
@@ -20,19 +20,19 @@ from typing import Any
 import torch
 
 import runner
+from benchmarks.rounds import write
 from runner.state.encoding import fingerprint
 
 SUBJECT = Path(__file__).parent.parent / "tests/subject.py"
 # A wide model saved at every step, so that many stops land inside a save.
 CONFIG = """
 entry: experiments.subject:main
-form: steps
-length: 120
 lr: 0.001
 width: 20000
 device: {threads: 1}
 checkpoint: {monitor: score, mode: max, every_steps: 1}
 """
+FORMS = {"nested": "form: nested\nlength: 24", "steps": "form: steps\nlength: 120"}  # 120 batches each.
 SIGNALS = [signal.SIGKILL] * 5 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
 
 
@@ -57,13 +57,13 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stops", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--form", choices=FORMS, default="nested")
     arguments = parser.parse_args(argv)
     draw, landed, differing, runs = random.Random(arguments.seed), Counter[str](), 0, 0
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
-        for name, text in (("experiments/subject.py", SUBJECT.read_text()), ("configs/exp/x.yaml", CONFIG)):
-            (project / name).parent.mkdir(parents=True)
-            (project / name).write_text(text)
+        config = CONFIG + FORMS[arguments.form]
+        write(project, {"experiments/subject.py": SUBJECT.read_text(), "configs/exp/x.yaml": config})
         began, process = time.monotonic(), start(project, "reference", 0)
         wait_for_loop(project, process)
         start_up = time.monotonic() - began

@@ -55,6 +55,12 @@ def ours(dataset: Any, workers: int, tick: Tick, form: str = "epochs") -> None:
                     run.average(loss=update(model, optimizer, x, y))
                 run.log()
                 tick()
+        elif form == "enumerate":
+            for _ in run.epochs(EPOCHS):
+                for _, (x, y) in run.enumerate(batches):
+                    run.average(loss=update(model, optimizer, x, y))
+                run.log()
+                tick()
         else:
             for _ in run.steps(EPOCHS * STEPS):
                 run.average(loss=update(model, optimizer, *batches.next()))
@@ -118,7 +124,8 @@ def microseconds(train: Callable[..., None], dataset: Any, workers: int) -> floa
 def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    own = {"hand-written": by_hand, "ours, epochs": ours, "ours, steps": functools.partial(ours, form="steps")}
+    forms = {f"ours, {form}": functools.partial(ours, form=form) for form in ("epochs", "enumerate", "steps")}
+    own = {"hand-written": by_hand, **forms}
     peers = {peer.__name__: peer for peer in (lightning, accelerate, ignite) if importlib.util.find_spec(peer.__name__)}
     x, y = tensors()
     cases: list[tuple[str, Any, int, dict[str, Any]]] = [

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
-from runner.loader.source import Request, Source
+from runner.loader.source import Failed, Request, Source
 from runner.tensors import map_tensors, to_device
 
 log = logging.getLogger("runner")
@@ -30,7 +30,7 @@ class Usage:
 
 @dataclass
 class _Place:
-    """A pass that a checkpoint holds open."""
+    """How far a pass has been read."""
 
     number: int
     index: int = 0
@@ -59,23 +59,11 @@ class Loader:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass(self._new_place().number, self._usage.clock())
+        return _Iterator(self)
 
     def _new_place(self) -> _Place:
         self._passes += 1
         return _Place(self._passes - 1)
-
-    def _pass(self, number: int, born: int) -> Iterator[Any]:
-        reader = self._source.read(number, 0)
-        while self._usage.clock() == born:
-            batch = self._take(reader)
-            if batch is reader:
-                return
-            yield batch
-        raise MisuseError(
-            f"An iterator of loader {self._request.name!r} was held open across iterations of the loop, and a\n"
-            "  resume could not put it back. Call loader.next() instead, which runs on into the next pass."
-        )
 
     def next(self) -> Any:
         while True:
@@ -85,32 +73,31 @@ class Loader:
                 return batch
 
     def _advance(self, place: _Place) -> Any:
-        """The pass's next batch, or `place` itself when it has no more."""
-        reader, place.reader = place.reader or self._source.read(place.number, place.index), None
-        batch = self._take(reader)  # One that raises is spent.
-        if batch is reader:
-            if place.index == 0:
+        """The pass's next batch, or `place` itself when it has no more. A batch that raises is consumed."""
+        began, usage = perf_counter(), self._usage
+        reader, place.reader = place.reader or self._open(place), None
+        taken = next(reader, None)
+        if taken is None:
+            if place.index == 0 and place is self._running:
                 raise RunnerError(f"Loader {self._request.name!r}: the dataset is empty. Check its source.")
             place.ended = True
             return place
-        place.index += 1
-        place.ended, place.reader = self.pass_ended, None if self.pass_ended else reader
-        return batch
-
-    def _take(self, reader: Reader) -> Any:
-        """The next batch, or the reader itself when it has no more."""
-        began = perf_counter()
-        taken = next(reader, None)
-        if taken is None:
-            return reader
-        batch, self.pass_ended = taken
-        usage = self._usage
+        batch, last = taken
+        place.index, place.ended, place.reader, self.pass_ended = place.index + 1, last, None if last else reader, last
+        usage.used[self._request.name] = usage.clock()
+        usage.waited += perf_counter() - began
+        if type(batch) is Failed:
+            raise batch.error
+        usage.samples += self.batch_size or 1
         if usage.observe is not None:
             usage.observe(self._request.name, batch)
-        usage.used[self._request.name] = usage.clock()
-        usage.samples += self.batch_size or 1
-        usage.waited += perf_counter() - began
         return batch if self._on_cpu else self._move(batch)
+
+    def _open(self, place: _Place) -> Reader:
+        reader = self._source.read(place.number, place.index)
+        if hasattr(self._source, "keep_open"):
+            self._source.keep_open([each.number for each in (self._running, *self._looped) if each])
+        return reader
 
     def _move(self, batch: Any) -> Any:
         device = self._request.device
@@ -160,6 +147,31 @@ class Loader:
             place.reader = None
         if hasattr(self._source, "close"):
             self._source.close()
+
+
+class _Iterator:
+    """A plain `for` over a loader. No checkpoint holds its place, so it must end within its iteration."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._place, self._clock = loader, loader._new_place(), loader._usage.clock
+        self._born = self._clock()
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def __next__(self) -> Any:
+        place = self._place
+        if self._clock() != self._born:
+            raise MisuseError(
+                f"An iterator of loader {self._loader._request.name!r} was held open across iterations of the loop,\n"
+                "  and a resume could not put it back. Call loader.next() instead, which runs on into the next pass."
+            )
+        if place.ended or (batch := self._loader._advance(place)) is place:
+            raise StopIteration
+        return batch
+
+    def close(self) -> None:
+        self._place.ended, self._place.reader = True, None
 
 
 class Pass:

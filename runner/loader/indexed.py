@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
 from runner.loader.order import Order
-from runner.loader.source import Request
+from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool, like_a_worker
 from runner.seeding.generators import seed_cpu
 
@@ -93,8 +93,7 @@ class Indexed:
         drawn = self._open.pop(number, None) if start else None
         usual = drawn is None or (isinstance(drawn, int) and drawn == len(self._request.dataset))
         order = self._order(number) if usual else Order(self._request, self._options, number, drawn)
-        # One pass may be open for `next()`, and one for a `for` inside it.
-        self._open = dict([*self._open.items()][-1:]) | {number: order.drawn}
+        self._open[number] = order.drawn
         self._length = order.length
         if self.workers:
             if self._options.persistent_workers is False:
@@ -110,6 +109,10 @@ class Indexed:
     def _end(self, number: int) -> Iterator[bool]:
         self._open.pop(number, None)
         yield True
+
+    def keep_open(self, numbers: list[int]) -> None:
+        """Forgets the other passes, which no resume goes on with."""
+        self._open = {number: drawn for number, drawn in self._open.items() if number in numbers}
 
     def state_dict(self) -> dict[int, Any]:
         """What the open passes were drawn from. A replay buffer or a sampler's weights may have changed since."""
@@ -135,7 +138,7 @@ class Indexed:
     def _loaded(self, order: Order, start: int) -> Iterator[Any]:
         for first in range(start, order.length, _AT_ONCE):
             for seed, keys in [order.task(index) for index in range(first, min(first + _AT_ONCE, order.length))]:
-                yield like_a_worker(seed, self._collate, keys)
+                yield attempt(like_a_worker, seed, self._collate, keys)
 
     def _collate(self, keys: list[Any]) -> Any:
         dataset = self._request.dataset
@@ -156,7 +159,7 @@ class Indexed:
         self._calm += 1
         if self._restless and self._calm <= _CALM_BATCHES:  # It changes too often to start new workers each time.
             seed, keys = order.task(index)
-            return like_a_worker(seed, self._collate, keys)
+            return attempt(like_a_worker, seed, self._collate, keys)
         runs_on = not self._sampled and self._options.persistent_workers is not False
         if self._pool is None:
             sampler = {"batch_sampler": self._tasks} if self._batched else {"sampler": self._tasks, "batch_size": None}
@@ -165,7 +168,9 @@ class Indexed:
             self._tasks.make = lambda: self._tasks_from(order, index, runs_on)
             self._batches = self._pool.restart()
         self._expected = None
-        batch = next(self._batches)
+        batch = attempt(next, self._batches)
+        if type(batch) is Failed:  # After a timeout the batch would still come, in the next one's place.
+            return batch
         if index + 1 < order.length:
             self._expected = (order.number, index + 1)
         elif runs_on:

@@ -45,6 +45,10 @@ def _compact(keys: list[Any]) -> Any:
     return torch.from_numpy(np.array(keys, np.int64)) if whole else keys
 
 
+def _is_plain(keys: Iterable[Any]) -> bool:
+    return all(isinstance(key, int | float | str) or (type(key) in (tuple, list) and _is_plain(key)) for key in keys)
+
+
 class Order:
     """One pass. Batch `i` of all ranks together is `keys[bounds[i]:bounds[i + 1]]`."""
 
@@ -69,7 +73,7 @@ class Order:
         else:
             with seeded_sampler(sampler, seed, number):
                 self.keys, sizes = self._draw(sampler, batched=options.batch_sampler is not None)
-            self.drawn = None if isinstance(self.keys, list) else (self.keys, sizes)
+            self.drawn = (self.keys, sizes) if isinstance(self.keys, torch.Tensor) or _is_plain(self.keys) else None
         if options.batch_sampler is None:
             bounds = even_bounds(len(self.keys), request.batch_size or 1, options.drop_last)
         else:

@@ -1,6 +1,6 @@
 """What the `loader` group is asked for, and what it gives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -23,6 +23,20 @@ class Request:
     rank: int = 0
     world_size: int = 1
     options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Stands in a reader for a batch that could not be loaded, so that the pass can go on after it."""
+
+    error: Exception
+
+
+def attempt(load: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return load(*arguments)
+    except Exception as error:
+        return Failed(error)
 
 
 class Source(Protocol):

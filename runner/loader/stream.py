@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.errors import RunnerError
 from runner.loader.options import Options
-from runner.loader.source import Request
+from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
 from runner.state.encoding import fingerprint
@@ -63,7 +63,8 @@ class Stream:
             if items is None:
                 items = like_a_worker(derive(request.seed, request.name, number), iter, request.dataset)
             seed = derive(request.seed, request.name, number, index)
-            chunk = like_a_worker(seed, list, itertools.islice(items, self._size))
+            chunk = attempt(like_a_worker, seed, list, itertools.islice(items, self._size))
+            chunk = [chunk] * self._size if type(chunk) is Failed else chunk
             if chunk and (len(chunk) == self._size or not self._options.drop_last):
                 yield index, chunk, state
             if len(chunk) < self._size:
@@ -78,8 +79,10 @@ class Stream:
                 items, current = items + current[1], None
             own = items[request.rank :: request.world_size]
             seed = derive(request.seed, request.name, number, index, request.rank)
-            batch = like_a_worker(seed, self._options.collate_fn, own if request.batch_size else own[0])
-            here = {"index": index, "state": state, "check": fingerprint(batch)}
+            batch = own[0]
+            if type(batch) is not Failed:
+                batch = attempt(like_a_worker, seed, self._options.collate_fn, own if request.batch_size else own[0])
+            here = {"index": index, "state": state, "check": 0 if type(batch) is Failed else fingerprint(batch)}
             self._mark = {"pass": number, "first": self._mark["first"] if index else here, "last": here}
             yield batch, current is None
 

@@ -10,12 +10,17 @@ from torch.utils.data import DataLoader, DistributedSampler
 from runner.errors import RunnerError
 from runner.loader.options import Options, is_stream
 from runner.loader.order import seeded_sampler
-from runner.loader.source import Request
+from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed
 
 _END = object()
+
+
+def _going_on(batches: Iterator[Any]) -> Iterator[Any]:
+    while not (type(batch := attempt(next, batches)) is Failed and isinstance(batch.error, StopIteration)):
+        yield batch
 
 
 class Replayed:
@@ -61,6 +66,7 @@ class Replayed:
         try:
             collate = self._options.collate_fn
             batches = pool.restart() if pool else iter(DataLoader(request.dataset, collate_fn=collate, **arguments))
+            batches = _going_on(batches)
             with Borrowed():
                 for _ in itertools.islice(batches, start):
                     pass

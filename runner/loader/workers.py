@@ -1,10 +1,12 @@
 """Loader workers that sit out the run's signals and never outlive it, and loading without them."""
 
 import contextlib
+import fcntl
 import functools
 import multiprocessing
 import os
 import signal
+import stat
 import threading
 import time
 import warnings
@@ -22,6 +24,7 @@ from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
 from runner.seeding.generators import Borrowed, seed_cpu
 
 _BY_VALUE_BYTES = 2**15
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def like_a_worker(seed: int, load: Callable[..., Any], *arguments: Any) -> Any:
@@ -92,7 +95,24 @@ def _start_worker(parent: int, then: Callable[[int], None] | None, worker: int) 
         then(worker)
 
 
-def _run_worker(bound: bool, target: Callable[..., None], *arguments: Any) -> None:
+def _read_offsets() -> dict[int, int]:
+    """Where this process stands in each file that it has open for reading. Only Linux tells."""
+    offsets = {}
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
+        with contextlib.suppress(OSError):
+            reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if reads and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
+
+
+def _run_worker(bound: bool, offsets: dict[int, int], target: Callable[..., None], *arguments: Any) -> None:
+    # Forked processes share one offset in an open file, so that one's seek would move another's read.
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError), open(f"{_DESCRIPTORS}/{descriptor}", "rb", buffering=0) as own:
+            own.seek(offset)
+            if own.fileno() != descriptor:
+                os.dup2(own.fileno(), descriptor, inheritable=os.get_inheritable(descriptor))
     if bound:
         die_with_parent()
     target(*arguments)
@@ -111,7 +131,8 @@ class _Context(BaseContext):
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
         # The kernel ties a child to the thread that made it, so only the main thread may ask for that.
         bound = threading.current_thread() is threading.main_thread()
-        self.processes.append(self._base.Process(target=_run_worker, args=(bound, target, *args)))
+        offsets = _read_offsets() if self._name == "fork" else {}
+        self.processes.append(self._base.Process(target=_run_worker, args=(bound, offsets, target, *args)))
         return self.processes[-1]
 
 
