@@ -30,12 +30,12 @@ def main() -> None:
         "random.getstate": lambda: step_without("_python_words"),
         "np.random.get_state": lambda: step_without("_numpy_words"),
     }
-    compare("A step on a map-style dataset, copying the generators' words", steps, 41, "µs")
+    compare("A step on a map-style dataset, copying the generators' words", steps, 121, "µs")
 
     with tempfile.TemporaryDirectory() as name:
         project, sweep = Path(name), ["-m", "+exp=x", "seed=range(60)"]
         files = {"x.py": "def main(run): pass", "configs/exp/x.yaml": "entry: x:main", "without.py": WITHOUT}
-        write(project, files | {"with.py": WITHOUT.replace("runner.sweep.jobs.QuickLoader =", "")})
+        write(project, files | {"with.py": WITHOUT.replace("QuickLoader =", "unused =")})
         seconds_of(project, "with.py", *sweep)
         repeats = {each: lambda each=each: seconds_of(project, f"{each}.py", *sweep) for each in ("with", "without")}
         compare("Repeating a finished sweep of 60 jobs, composing the config once", repeats, 3, "s")  # type: ignore[arg-type]
