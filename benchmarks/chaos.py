@@ -21,7 +21,7 @@ import torch
 
 import runner
 from benchmarks.rounds import write
-from runner.state.encoding import fingerprint
+from runner.state.marks import fingerprint
 
 SUBJECT = Path(__file__).parent.parent / "tests/subject.py"
 # A wide model saved at every step, so that many stops land inside a save.

@@ -122,7 +122,7 @@ class Run:
         driver = self._driver
         driver.loops.settle()
         for name, value in objects.items():
-            driver.state.registry.track(name, value, driver.loops.here)
+            driver.state.registry.track(str(name), value, driver.loops.here)
         driver.initial.apply(objects)
 
     def state(self, /, **initial: Any) -> SimpleNamespace:
@@ -167,12 +167,13 @@ class Run:
 
     def log(self, /, **values: Any) -> dict[str, Any]:
         """Writes one metrics row, and returns its values: these and the means, reduced across ranks."""
+        row = {}
         for name, value in values.items():
             try:
-                values[name] = to_json(value)
+                row[str(name)] = to_json(value)
             except TypeError as error:
                 raise MisuseError(f"{name} is {error}, which a metrics row cannot hold. Use run.save.") from None
-        return self._driver.log(values)
+        return self._driver.log(row)
 
     def load_best(self) -> None:
         """Puts the best state into the tracked objects."""

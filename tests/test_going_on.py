@@ -154,6 +154,7 @@ def test_init_from_that_cannot_work_is_refused(project):
 
 def test_eval_needs_only_the_folder_gives_the_old_score_and_changes_nothing(project):
     project.run("init")
+    project.edit("experiments/foo.py", "_, (x, y) in run.enumerate(train)", "x, y in train")
     project.run("+exp=foo", "width=32", "epochs=9", "lr=0.2", "checkpoint.every_steps=1")
     folder = project.only_run()
     project.edit("experiments/foo.py", "argmax", "argmin")

@@ -358,8 +358,10 @@ def rebound(run):
 
 
 def unsavable(run):
-    run.track(things={"clock": object()})
-    next(run.steps(1))
+    things = {}
+    run.track(things=things)
+    for _ in run.steps(2):
+        things["clock"] = object()
 
 
 @pytest.mark.parametrize(

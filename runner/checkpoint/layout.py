@@ -3,6 +3,7 @@
 from typing import Any
 
 from runner.directory.record import FORMAT
+from runner.state.encoding import plain
 from runner.state.rank_differences import Tracked
 from runner.state.registry import NAMESPACE
 
@@ -12,7 +13,8 @@ def assemble(tracked: Tracked, **rest: Any) -> dict[str, Any]:
     below = {
         name: {k: v for k, v in entry.items() if k != "value" or name not in top} for name, entry in tracked.items()
     }
-    return top | {"_runner": {"format": FORMAT, "tracked": below, **rest}}
+    records = {key: value if key == "ranks" else plain(value, key) for key, value in rest.items()}
+    return top | {"_runner": {"format": FORMAT, "tracked": below, **records}}
 
 
 def tracked_in(payload: dict[str, Any]) -> Tracked:

@@ -120,4 +120,4 @@ class Driver(abc.ABC):
                 log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
         if payload["_runner"].get("id") != self.context.id:  # The parent's, whose schedule may be of another kind.
             tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
-        registry.restore(tracked)
+        registry.restore(tracked, complete=False)

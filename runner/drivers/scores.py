@@ -30,7 +30,7 @@ class Scores:
         about = {"id": driver.context.id, "step": driver.loops.step, "monitor": monitor, "score": float(score)}
         name = driver.checkpoints.rank(float(score), driver.loops.step, driver.history.rows, bool(registry.objects))
         if name is not None:
-            driver.checkpoints.save_best(name, lambda: layout.assemble(registry.capture(gradients=False), **about))
+            driver.checkpoints.save_best(name, lambda: layout.assemble(registry.capture(complete=False), **about))
 
     def check_logged(self, needed: bool) -> None:
         monitor, names = self._driver.policy.monitor, self._driver.history.names

@@ -11,8 +11,8 @@ from runner.loader.options import Options
 from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
-from runner.state.encoding import fingerprint
-from runner.state.registry import has_state
+from runner.state.kinds import has_state
+from runner.state.marks import fingerprint
 
 log = logging.getLogger("runner")
 Reader = Iterator[tuple[Any, bool]]

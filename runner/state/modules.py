@@ -48,6 +48,33 @@ def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {clean(name): parameter for name, parameter in module.named_parameters()}
 
 
+def parameters_of(value: Any) -> Mapping[str, torch.Tensor]:
+    if isinstance(value, nn.Module):
+        return named_parameters(value)
+    return {"": value} if isinstance(value, torch.Tensor) and value.is_leaf else {}
+
+
+def named_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """A wrapper gives way to the module that it wraps."""
+    clean = key_cleaner(module)
+    return {clean(name): child for name, child in module.named_modules()}
+
+
+def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each entry's shape and type, or None for one that has none yet."""
+    known = {key: v for key, v in state.items() if isinstance(v, torch.Tensor) and not nn.parameter.is_lazy(v)}
+    return {key: (known[key].shape, known[key].dtype) if key in known else None for key in state}
+
+
+def refit(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Gives entries the shape and type that the loop had given them."""
+    clean = key_cleaner(module)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if (saved := state.get(clean(name))) is not None:
+            tensor.grad = None
+            tensor.data = torch.empty_like(saved, device=tensor.device)
+
+
 def modes(module: nn.Module) -> dict[str, bool]:
     clean = key_cleaner(module)
     return {clean(name): child.training for name, child in module.named_modules()}

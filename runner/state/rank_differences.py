@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from runner.process.ranks import Ranks
 from runner.state import modules
-from runner.state.encoding import fingerprint
+from runner.state.marks import fingerprint
 from runner.state.registry import Registry
 from runner.tensors import to_cpu
 

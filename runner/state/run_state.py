@@ -8,7 +8,8 @@ from runner.outputs.history import History
 from runner.outputs.means import Means
 from runner.process.ranks import Ranks
 from runner.state import rank_differences
-from runner.state.encoding import pack, unpack
+from runner.state.decoding import unpack
+from runner.state.encoding import pack
 from runner.state.members import GlobalGenerators, Member, Wrappers
 from runner.state.rank_differences import Tracked
 from runner.state.registry import Registry

@@ -4,8 +4,11 @@ A checkpoint records the settings of each tracked object as the code above the l
 today's differ, the config or the code has changed them, and the new ones are applied after restoring.
 """
 
+import contextlib
 import copy
+import functools
 import logging
+import operator
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -16,12 +19,18 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.errors import RunnerError
-from runner.state.encoding import SCALARS, Address, encode, spell
+from runner.seeding.generators import GENERATORS
+from runner.state import kinds
+from runner.state.decoding import Decoder
+from runner.state.encoding import plain
+from runner.state.kinds import SCALARS, Address, spell
+from runner.state.marks import mark
 from runner.state.registry import NAMESPACE, Registry
 
 log = logging.getLogger("runner")
 Settings = dict[Address, dict[Address, Any]]
 _LONGEST = 64  # A longer list is data.
+_OF_SCHEDULES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
 
 
 def _leaves(value: Any, address: Address = ()) -> Iterator[tuple[Address, Any]]:
@@ -43,15 +52,41 @@ def _read(objects: dict[Address, Any]) -> Settings:
     settings: Settings = {}
     for address, value in objects.items():
         if isinstance(value, Optimizer):
-            groups = encode(_groups(value), address, {})
+            groups = plain(_groups(value), spell(address))
             settings[address] = dict(leaf for i, group in enumerate(groups) for leaf in _leaves(group, (i,)))
-        elif hasattr(value, "state_dict") and not isinstance(value, nn.Module):
-            settings[address] = dict(_leaves(encode(value.state_dict(), address, {})))
+        elif kinds.has_state(value) and not isinstance(value, (nn.Module, *GENERATORS)):
+            settings[address] = dict(_leaves(plain(value.state_dict(), spell(address))))
             if isinstance(value, LRScheduler):
                 settings[address]["type",] = type(value).__name__
         elif len(address) == 1 and address[0].startswith(NAMESPACE):
             settings[address] = {(key,): item for key, item in value.items() if type(item) in SCALARS}
+        elif _is_plain(value):
+            settings[address] = {(key,): mark(item) for key, item in kinds.attributes(value).items() if _is_data(item)}
     return settings
+
+
+def _is_plain(value: Any) -> bool:
+    return kinds.is_plain_class(type(value)) and not (
+        kinds.has_state(value) or kinds.saves_only_changes(value) or kinds.is_inert(value)
+    )
+
+
+def _is_data(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, kinds.CONTAINERS):
+        return (
+            bool(depth)
+            and len(value) <= _LONGEST
+            and all(_is_data(item, depth - 1) for item in kinds.items_of(value)[1])
+        )
+    return isinstance(value, (*kinds.VALUES, *kinds.ARRAYS))
+
+
+def _stored_at(saved: dict[str, dict[str, Any]], address: Address) -> Any:
+    """None if nothing is."""
+    value = saved[address[0]]["value"]
+    with contextlib.suppress(LookupError, TypeError):
+        return functools.reduce(operator.getitem, address[1:], value)
+    return None
 
 
 def _changes(old: dict[Address, Any], new: dict[Address, Any]) -> list[Address]:
@@ -70,7 +105,7 @@ class Built:
     def note(self, names: Collection[str], copies: bool) -> None:
         """`copies` are needed only to restore under new settings."""
         tracked = self._registry.objects
-        objects = {address: value for address, value in self._registry.originals.items() if address[0] in names}
+        objects = self._registry.distinct(names)
         for table in (self.settings, self.groups, self.schedules):
             for address in [address for address in table if address[0] in names or address[0] not in tracked]:
                 del table[address]
@@ -90,40 +125,28 @@ class NewSettings:
         self._new = {address: leaves for address, leaves in built.settings.items() if address[0] in names}
         self._changed = {address: _changes(old.get(address, {}), new) for address, new in self._new.items()}
         self._groups = {a: copy.deepcopy(groups) for a, groups in built.groups.items() if a[0] in names}
-        self._schedules = {
-            a: (self._objects[a], copy.deepcopy(state)) for a, state in built.schedules.items() if a[0] in names
-        }
+        self._schedules = {a: (self._objects[a], state) for a, state in built.schedules.items() if a[0] in names}
         self._warn, self._tell = (log.debug, log.debug) if quiet else (log.warning, log.info)
 
     def restore(self, saved: dict[str, dict[str, Any]]) -> None:
         """Restores the registry, and then applies the new settings."""
-        replayed = {a: self._to_replay(a) for a in self._groups}
-        counts, saved = {}, {name: entry | {"tags": dict(entry["tags"])} for name, entry in saved.items()}
-        for address in (address for addresses in replayed.values() for address in addresses):
-            # Another kind of scheduler could not load the old state, so it is given its own.
-            holder, key = saved[address[0]], "value"
-            for part in address[1:]:
-                holder, key = holder[key], part
-            fresh = self._schedules[address][1]
-            counts[address] = self._count(address, holder[key]) - self._count(address, fresh)
-            if not isinstance(holder, tuple):
-                holder[key] = encode(fresh, address, {})
-                tags = saved[address[0]]["tags"]
-                for stale in [tag for tag in tags if tag[: len(address)] == address]:
-                    del tags[stale]
-        self._registry.restore(saved)
-        for address, schedules in replayed.items():
+        replayed = {address: self._to_replay(address, saved) for address in self._groups}
+        plain_ones = [address for address in self._new if _is_plain(self._objects[address])]
+        # Another kind of scheduler could not load the old state.
+        spared = {schedule for counts in replayed.values() for schedule in counts}
+        spared.update(setting for address in plain_ones for setting in self._unmoved(address, saved))
+        self._registry.restore(saved, spared=spared)
+        for address, counts in replayed.items():
             optimizer = self._objects[address]
             before = [float(group["lr"]) for group in optimizer.param_groups]
-            if schedules:
-                self._replay(address, {schedule: counts[schedule] for schedule in schedules})
-            else:
-                self._update_groups(address)
+            self._update_groups(address)
+            if counts:
+                self._replay(address, counts)
             for old, group in zip(before, optimizer.param_groups, strict=True):
                 if old != float(group["lr"]):
                     self._warn("%s: the learning rate jumps from %.6g to %.6g", spell(address), old, group["lr"])
         for address, changed in self._changed.items():
-            if changed and address not in self._groups and address not in self._schedules:
+            if changed and address not in (*self._groups, *self._schedules, *plain_ones):
                 self._update_other(address)
 
     def _count(self, address: Address, state: dict[str, Any]) -> int:
@@ -137,20 +160,46 @@ class NewSettings:
             )
         return int(state["last_epoch"])
 
-    def _to_replay(self, optimizer: Address) -> list[Address]:
+    def _unmoved(self, address: Address, saved: dict[str, dict[str, Any]]) -> Iterator[Address]:
+        """The attributes of a plain object that today's code sets otherwise, and that training never changed."""
+        tags, now = {"tags": saved[address[0]]["tags"]}, kinds.attributes(self._objects[address])
+        for key in (
+            key for key in self._changed[address] if key in self._new[address] and key in self._old.get(address, {})
+        ):
+            place = address + key
+            if tags["tags"].get(place, ("",))[0] not in ("same", "kept", "object"):
+                value = Decoder(tags, torch.device("cpu")).visit(_stored_at(saved, place), place)
+                if mark(value) == self._old[address][key]:
+                    yield place
+                elif type(value) in (int, bool, str) or (type(value) is float and abs(value) < 1e4):  # Not a clock.
+                    name = spell(place, [address])
+                    self._warn(
+                        "%s now starts at %r, but keeps the value that training gave it, %r", name, now[key[0]], value
+                    )
+
+    def _to_replay(self, optimizer: Address, saved: dict[str, dict[str, Any]]) -> dict[Address, int]:
+        """The optimizer's schedules and their steps so far, if they have changed."""
         live = self._objects[optimizer]
-        own = [address for address, (scheduler, _) in self._schedules.items() if scheduler.optimizer is live]
-        # A function is not state, so there is no telling whether it has changed.
-        opaque = any("lr_lambdas" in key for address in own for key in self._new[address])
-        return own if opaque or any(self._changed[address] for address in (optimizer, *own)) else []
+        own = {a: _stored_at(saved, a) for a, (scheduler, _) in self._schedules.items() if scheduler.optimizer is live}
+        changed = any(self._changed[a] for a in own) or any(key[1] in _OF_SCHEDULES for key in self._changed[optimizer])
+        if not changed and not any("lr_lambdas" in key for address in own for key in self._new[address]):
+            return {}
+        counts = {a: self._count(a, state or {}) - self._count(a, self._schedules[a][1]) for a, state in own.items()}
+        if changed:
+            return counts
+        # A function is not state, so only trying it tells whether it has changed.
+        self._replay(optimizer, counts)
+        rates = {a: [self._objects[a].get_last_lr(), state.get("_last_lr", ())] for a, state in own.items()}
+        return counts if any([*map(float, new)] != [*map(float, old)] for new, old in rates.values()) else {}
 
     def _replay(self, optimizer: Address, counts: dict[Address, int]) -> None:
         """Steps the new schedules from their start to where the old ones stood."""
         groups = self._objects[optimizer].param_groups
-        for group, fresh in zip(groups, self._groups[optimizer], strict=True):
-            group.update(fresh)
+        for group, fresh in zip(groups, copy.deepcopy(self._groups[optimizer]), strict=True):
+            cycled = ("momentum", "betas") if "max_momentum" in fresh else ()
+            group.update({key: fresh[key] for key in (*_OF_SCHEDULES, *cycled) if key in fresh})
         for address in counts:
-            self._schedules[address][0].load_state_dict(self._schedules[address][1])
+            self._schedules[address][0].load_state_dict(copy.deepcopy(self._schedules[address][1]))
         longest = max(counts.values())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the optimizer has not stepped.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.state.encoding import fingerprint
+from runner.state.marks import fingerprint
 from runner.state.registry import Registry
 
 _SAMPLES = 64

@@ -19,8 +19,8 @@ from tqdm import tqdm
 from runner.loader.cursor import Loader
 from runner.run import Run
 from runner.seeding.generators import GENERATORS, get_state
-from runner.state.encoding import SCALARS, fingerprint
-from runner.state.registry import has_state
+from runner.state.kinds import SCALARS, has_state
+from runner.state.marks import fingerprint
 
 _MOST_ITEMS = 300
 _MOST_ELEMENTS = 1_000_000

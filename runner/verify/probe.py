@@ -14,7 +14,8 @@ from runner.loop.stack import Loop
 from runner.observers.view import View
 from runner.position import Position, describe
 from runner.seeding.generators import global_states
-from runner.state.encoding import fingerprint, spell
+from runner.state.kinds import spell
+from runner.state.marks import fingerprint
 from runner.verify.marks import Mark, attributes, mark
 
 _EPOCHS, _STEPS, _INNER, _LONGEST_PASS = 3, 12, 6, 60
