@@ -70,7 +70,7 @@ class Run:
         self._exit, self._owns_folder = contextlib.ExitStack(), _drive is None
         self.dir.mkdir(parents=True, exist_ok=True)
         pieces = (Seeded() if loader is None else loader, checkpoint or BestAndLatest(), storage or SingleFile())
-        setup = Setup(self.dir, to_json(self.cfg), seed, self.device, *pieces, loggers)
+        setup = Setup(self.dir, to_json(self.cfg), seed, self.device, *pieces, loggers, sys._getframe(1).f_code)
         alone = Context(uid=uuid.uuid5(uuid.NAMESPACE_URL, str(self.dir)).hex)
         self._driver = Training(setup, alone) if _drive is None else _drive(setup)
         self.rank, self.world_size = self._driver.ranks.rank, self._driver.ranks.world_size
@@ -130,6 +130,12 @@ class Run:
         driver = self._driver
         driver.loops.settle()
         return driver.state.registry.namespace(initial, driver.loops.here, sys._getframe(1).f_code.co_qualname)
+
+    def ignore(self, *names: str) -> None:
+        """Tells the check, and `verify`, that these variables, attributes or metrics do not matter to the result."""
+        for name in (name for name in names if not isinstance(name, str)):
+            raise MisuseError(f'run.ignore takes names, as in run.ignore("self.cache"), not a {type(name).__name__}.')
+        self._driver.ignore(names)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Counts from 0 to `n`. Like every loop of the run, it goes on from where a stopped run was."""

@@ -9,7 +9,7 @@ import struct
 
 import pytest
 import torch
-from project import assert_same_run, record, rows, tracked, wait_for
+from project import assert_same, assert_same_run, record, rows, tracked, wait_for
 
 from experiments.char_lm import windows
 from runner.datasets import digits, fashion_mnist
@@ -44,6 +44,7 @@ def files(project):
         ["+exp=fashion_mnist", "model=cnn", "data.root=idx", "data.validation=200"],
         ["+exp=char_lm", "width=16", "length=16", "batch_size=16", "eval_every=5", "text=text.txt"],
         ["+exp=gan", "sample_every=5"],
+        ["+exp=dqn", "batch_size=4", "target_every=5", "eval_every=5", "episodes=1"],
     ],
     ids=lambda command: command[0][5:],
 )
@@ -100,6 +101,21 @@ def test_char_lm_carries_its_hidden_state_across_a_kill(files):
     first, second = (json.loads((folder / "sample.json").read_text()) for folder in (killed, unstopped))
     assert first == second and len(first) == 400
     assert record(killed)["result"] < rows(killed)[0]["val_bpc"] - 0.5
+
+
+def test_dqn_resumes_with_its_environment_and_a_long_buffer(project):
+    command = ["+exp=dqn", "steps=4400", "batch_size=4350", "width=8", "eval_every=1100", "episodes=1", *ONE_THREAD]
+    project.run(*command, "directory.root=unstopped")
+    process = project.start(*command, "checkpoint.every_steps=4300")
+    wait_for(lambda: list(project.dir.glob("runs/*/*/checkpoints/latest.pt")))
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.wait().code == -signal.SIGKILL
+    resumed = project.run(*command)
+    assert "Resuming at step 4" in resumed.out and not resumed.err
+    killed, unstopped = project.only_run(), project.only_run("unstopped")
+    assert rows(killed) == rows(unstopped)
+    ends = [tracked(folder / "checkpoints/latest.pt") for folder in (killed, unstopped)]
+    assert_same(*({name: end[name] for name in ("model", "target", "optimizer")} for end in ends))
 
 
 def test_gan_saves_a_grid_at_each_score_and_one_of_the_best(project):

@@ -52,7 +52,7 @@ def _coverage(boundaries: "list[Boundary]") -> str:
 
 
 def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
-    from runner.verify.causes import first_difference, lost_variables
+    from runner.verify.causes import causes_of, first_difference
     from runner.verify.trial import run_trial
 
     print("Running it twice, unstopped", flush=True)
@@ -83,9 +83,9 @@ def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
     print(f"Running it with SIGKILL at each of its {kills} boundaries, at 0 and 2 workers in turn", flush=True)
     killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True)
     found = first_difference(reference, killed)
-    causes = list(lost_variables(reference, again, killed, found))
+    causes = causes_of(reference, again, killed, found)
     if found or causes:
-        unknown = "something that changes in the loop is not tracked, outside the function's own variables."
+        unknown = "something that changes in the loop is not tracked, where the check cannot see it."
         return _fail("a resumed run differs from an unstopped one", found and found.text, causes or [unknown])  # type: ignore[arg-type]
     print(_coverage(reference.boundaries))
     return 0

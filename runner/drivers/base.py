@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ class Setup:
     policy: Checkpoints
     storage: Storage
     loggers: Sequence[Logger]
+    maker: CodeType | None = None
+    """The function that made it."""
 
 
 class Driver(abc.ABC):
@@ -86,6 +89,9 @@ class Driver(abc.ABC):
     def repeating(self) -> bool:
         """Whether the code that runs has run before, and what it wrote may have been written over since."""
         return False
+
+    def ignore(self, names: Sequence[str]) -> None:  # noqa: B027
+        pass
 
     def tidy(self) -> None:  # noqa: B027
         """Once the run is known to have finished."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.observers.view import Probe
+from runner.observers.probe import Probe
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals
 
@@ -28,6 +28,8 @@ class Context:
     init_from: Path | None = None
     parent_phases: int | None = None
     """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
+    inexact: tuple[str, ...] = ()
+    """Why earlier resumes are known to have differed."""
     sample_every: float | None = None
     report: Callable[..., None] = _nothing
     """Takes fields of `run.json`, from any thread."""

@@ -31,12 +31,12 @@ class Saved(NamedTuple):
 
 
 class Saving:
-    def __init__(self, driver: Driver, built: Built, check: Callable[[], None]) -> None:
-        """`check` runs before each save."""
+    def __init__(self, driver: Driver, built: Built, check: Callable[[], None], unsaved: Callable[[bool], Any]) -> None:
+        """`check` runs before each save, and `unsaved` gives the record of what it has to leave out."""
         self.saved: Saved | None = None
         self.position: Position | None = None
         """Where the newest checkpoint lies, written yet or not."""
-        self._driver, self._built, self._check = driver, built, check
+        self._driver, self._built, self._check, self._unsaved = driver, built, check, unsaved
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
         self._saved_at = monotonic()
         self._anchored_at: dict[Loop, float] = {}
@@ -85,7 +85,7 @@ class Saving:
     def way(self) -> Way:
         return way_to(self._loops.open[-1].position if self._loops.open else (), self._loops.ended, self._births())
 
-    def save(self) -> None:
+    def save(self, last: bool = False) -> None:
         """Copies the state, and has it written in the background."""
         driver, loops = self._driver, self._loops.state_dict()
         self._check()
@@ -102,6 +102,7 @@ class Saving:
             **loops,
             births=self._births(),
             trains=self.trains(),
+            check=self._unsaved(last),
             monitor=[driver.policy.monitor, driver.policy.mode],
             history=driver.history.state_dict(),
             settings=dict(self._built.settings),
@@ -128,7 +129,7 @@ class Saving:
         writer, signals = self._checkpoints.writer, self._driver.context.signals
         signals.saving = True
         try:
-            self.save()
+            self.save(last=True)
             writer.wait()
             if self._driver.ranks.most("the end of a save", writer.error is not None)[0]:
                 raise writer.failure("the last state")

@@ -1,11 +1,12 @@
 """Drives a run that trains: at each boundary it goes on, saves or stops."""
 
 import logging
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from runner.checkpoint.initial import InitialWeights
-from runner.directory.names import FINISHED
+from runner.directory.names import FINISHED, METRICS
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.resuming import Resuming, find_target
@@ -13,6 +14,8 @@ from runner.drivers.saving import Saving
 from runner.drivers.scores import Scores
 from runner.errors import RunnerError
 from runner.loop.stack import Exit, Loop
+from runner.observers.check.checker import Checker
+from runner.observers.check.exactness import Exactness
 from runner.observers.display import Display
 from runner.observers.mistakes import Mistakes
 from runner.process.signals import ASKED
@@ -29,7 +32,9 @@ class Training(Driver):
         self.artifact_folders, self._signals = [setup.folder], context.signals
         self._built, self._mistakes, self._scores = Built(self.state.registry), Mistakes(self), Scores(self)
         self._display = Display(self, setup.folder, context.sample_every, context.report)
-        self.saving = Saving(self, self._built, self._mistakes.check_variables)
+        self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0)
+        self._exactness = Exactness(self._checker, context.inexact, context.report)
+        self.saving = Saving(self, self._built, self._mistakes.check_variables, self._checker.at_save)
         target = find_target(self)
         self._resuming = Resuming(self, self._built, target, self.saving.jumped, self._arrived) if target else None
         self.resumed = target is not None
@@ -46,6 +51,13 @@ class Training(Driver):
     def repeating(self) -> bool:
         return self._resuming is not None and self.loops.phases > 0
 
+    @property
+    def saves(self) -> bool:
+        return self.saving.enabled
+
+    def ignore(self, names: Sequence[str]) -> None:
+        self._checker.ignored.update(names)
+
     def enter(self, loop: Loop) -> None:
         registry, probe = self.state.registry, self.context.probe
         if new := registry.enter():
@@ -58,6 +70,7 @@ class Training(Driver):
             seed_everything(derive(self.setup.seed, self.ranks.rank, 0) % 2**63)
         self.saving.enter(loop)
         self._mistakes.enter(loop)
+        self._checker.enter(loop)
         if self._resuming:
             self._resuming.enter(loop)
         elif len(loop.key) == 1:
@@ -70,7 +83,7 @@ class Training(Driver):
         if self.ranks.world_size > 1:
             self._agree(loop, save=False)
         if self.context.probe and not self._resuming:
-            self.context.probe.boundary(self, loop)
+            self.context.probe.boundary(self, loop, self._checker)
         if self._reseeds:
             modules.reseed_cudnn(self.device)
 
@@ -83,6 +96,8 @@ class Training(Driver):
     def _arrived(self, saved: dict[str, Any]) -> None:
         self._resuming, self._signals.deferred = None, True
         self.saving.arrived(saved)
+        same_code = saved["id"] == self.context.id and saved["code"] == self.context.code
+        self._exactness.arrive(saved, self.setup.folder / METRICS if same_code else None)
         self._go_live(saved)
         self._defer_signals()
 
@@ -118,6 +133,8 @@ class Training(Driver):
                 self._signals.number = stop
                 self.saving.save_now()
                 self._signals.stop(stop)
+            if not save and (loop.inner or not loop.count & (loop.count - 1)):
+                self._checker.boundary(loop)
             if save:
                 self.saving.save()
             elif not self._rehearsed:  # The optimizer has its state by now.
@@ -157,7 +174,7 @@ class Training(Driver):
             if self._resuming:
                 self._resuming.leave(loop, how)
                 if self.context.probe and not self._resuming:
-                    self.context.probe.boundary(self, loop)
+                    self.context.probe.boundary(self, loop, self._checker)
             trained = not top or how is Exit.ERROR or self.saving.trains()
             self.loops.note_end(loop, how, trained)
             if top and not self._resuming:
@@ -190,7 +207,7 @@ class Training(Driver):
 
     def _probe(self, loop: Loop) -> None:
         probe = self.context.probe
-        if probe and probe.boundary(self, loop):
+        if probe and probe.boundary(self, loop, self._checker):
             self.saving.save_now()
             probe.kill()
 
@@ -215,6 +232,7 @@ class Training(Driver):
                 self._go_live(None)
             self.history.append(self.loops.step, row)
             self._scores.enter(row)
+            self._exactness.compare(self.loops.step, row)
         return row
 
     def load_best(self) -> None:

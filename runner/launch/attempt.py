@@ -142,6 +142,7 @@ class _Attempt:
             init_from=weights.absolute() if weights else None,
             sample_every=config["diagnostics"]["interval"] if config["diagnostics"]["enabled"] else None,
             probe=job.probe,
+            inexact=tuple(record.get("inexact") or ()),
             parent_phases=(record["parent"] or {}).get("phases", 1),
         )
         if folder is not None:

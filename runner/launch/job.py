@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.template import Config
-from runner.observers.view import Probe
+from runner.observers.probe import Probe
 from runner.snapshot.sources import Sources
 
 

@@ -208,3 +208,11 @@ class Pass:
 
     def close(self) -> None:
         del self._loader._looped[self._depth :]
+
+
+def parts_of(loader: Loader) -> dict[str, Any]:
+    """The experiment's own objects that a loader calls."""
+    options = loader._request.options
+    return {"dataset": loader.dataset} | {
+        key: options[key] for key in ("sampler", "batch_sampler", "collate_fn") if options.get(key) is not None
+    }

@@ -1,14 +1,11 @@
 """Ordinary mistakes in how an experiment uses its loops, named before they cost anything."""
 
 import logging
-import weakref
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from runner.checkpoint.monitor import doubt_mode
 from runner.errors import MisuseError
@@ -17,7 +14,6 @@ from runner.loop.stack import Loop
 from runner.observers.view import View
 
 log = logging.getLogger("runner")
-_STATEFUL = (Optimizer, LRScheduler, torch.GradScaler)
 _MOST_PHASES = 10
 
 
@@ -26,7 +22,6 @@ class Mistakes:
         self._view = view
         self._entered = Counter[LoopCode]()
         self._rebindable: dict[LoopCode, list[str]] = {}
-        self._ever_tracked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._said: set[str] = set()
 
     def _warn(self, text: str, *arguments: Any) -> None:
@@ -48,7 +43,6 @@ class Mistakes:
         variables = local_variables(loop.frame)
         held = [name for name, value in view.state.registry.objects.items() if variables.get(name) is value]
         self._rebindable[code] = [name for name in held if name in code.assigned and code.may_read(name)]
-        self._warn_of_untracked(variables)
         if view.ranks.world_size > 1:
             self._warn_of_unsynchronised(variables)
         if doubt := doubt_mode(view.policy.monitor, view.policy.mode):
@@ -74,14 +68,6 @@ class Mistakes:
                     f"{name} was bound to a new object inside the loop, and the checkpoint would hold the old one.\n"
                     "  Change it in place, or track it again outside the innermost loop, or keep a tensor in run.state."
                 )
-
-    def _warn_of_untracked(self, variables: dict[str, Any]) -> None:
-        tracked = self._view.state.registry.originals.values()
-        for value in (value for value in tracked if isinstance(value, _STATEFUL)):
-            self._ever_tracked.update([value, *getattr(value, "_schedulers", ())])
-        for name, value in variables.items() if tracked else ():
-            if isinstance(value, _STATEFUL) and value not in self._ever_tracked:
-                self._warn("%s is not tracked, so a resume would reset it. Add run.track(%s=%s).", name, name, name)
 
     def _warn_of_unsynchronised(self, variables: dict[str, Any]) -> None:
         tracked = self._view.state.registry.originals

@@ -1,6 +1,6 @@
 """What observers may see of a run."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from runner.checkpoint import Checkpoints
     from runner.checkpoint.manager import Manager
     from runner.loader.named import NamedLoaders
-    from runner.loop.stack import Loop, Stack
+    from runner.loop.stack import Stack
     from runner.process.ranks import Ranks
     from runner.state.run_state import RunState
 
@@ -41,21 +41,7 @@ class View(Protocol):
     def verifying(self) -> bool: ...
 
     @property
+    def saves(self) -> bool: ...
+
+    @property
     def resumed(self) -> bool: ...
-
-
-class Probe(Protocol):
-    """How `verify` watches a run."""
-
-    def limit(self, view: View, loop: "Loop") -> int:
-        """How many of the loop's iterations to run."""
-
-    def batch(self, loader: str, batch: Any) -> None: ...
-
-    def boundary(self, view: View, loop: "Loop") -> bool:
-        """Called when a loop begins, when a resume has arrived, and after each iteration.
-
-        Says whether to save and `kill`.
-        """
-
-    def kill(self) -> None: ...

@@ -3,30 +3,23 @@
 import os
 import pickle
 import signal
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
-from runner.config.keys import leaves
-from runner.loop.frames import LoopCode, local_variables
 from runner.loop.stack import Loop
+from runner.observers.check.checker import Checker, is_timestamp
+from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored
+from runner.observers.check.snapshot import FEW, Route, item_name
 from runner.observers.view import View
 from runner.position import Position, describe
 from runner.seeding.generators import global_states
-from runner.state.kinds import spell
-from runner.state.marks import fingerprint
-from runner.verify.marks import Mark, attributes, mark
+from runner.state.kinds import Address
+from runner.state.marks import fingerprint, mark
+from runner.state.registry import Registry
 
 _EPOCHS, _STEPS, _INNER, _LONGEST_PASS = 3, 12, 6, 60
-
-
-@dataclass
-class Variable:
-    mark: Mark
-    owner: str = ""
-    """The class that it is an attribute of. Empty for a variable of the function."""
-    carried: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,10 +37,16 @@ class Boundary:
     restored: bool
     loops: list[dict[str, Any]]
     """Each open loop's `unit`, its `count`, and the `total` that it has when it is not cut short."""
-    place: str
     state: dict[str, int]
     batches: list[tuple[str, int]]
-    variables: dict[str, Variable] = field(default_factory=dict)
+    unsaved: dict[Route, int]
+    """The marks of what has changed and no checkpoint holds."""
+    differences: list[tuple[Watched, str]]
+    """What a resume to here found otherwise than it was."""
+    findings: list[Finding]
+    """What no resume can get right, whether or not it has come to that."""
+    excused: set[str]
+    """The metrics that come from a clock, and the names given to `run.ignore`."""
 
     @property
     def where(self) -> str:
@@ -82,18 +81,29 @@ class Probe:
     def batch(self, loader: str, batch: Any) -> None:
         self._batches.append((loader, fingerprint(batch)))
 
-    def boundary(self, view: View, loop: Loop) -> bool:
+    def boundary(self, view: View, loop: Loop, checker: Checker) -> bool:
         restored, self._first = self._first and view.resumed, False
-        captured = {name: entry["value"] for name, entry in view.state.registry.capture().items()}
-        state = {key: fingerprint(value) for key, value in leaves(captured)}
+        registry = view.state.registry
+        state = dict(
+            leaf for name, entry in registry.capture().items() for leaf in _leaves(entry, name, registry, checker)
+        )
         state |= {f"the global {name} generator": fingerprint(s) for name, s in global_states(view.device).items()}
-        frame = loop.frame
-        file = frame.f_globals.get("__file__", frame.f_code.co_filename)
-        place = f"{os.path.relpath(file)}, in {frame.f_code.co_name}"
+        record = checker.at_save(thorough=True) if loop.count and not restored else {}
+        findings = [*checker.foreseen.values(), *(Finding(*each) for each in record.get("lost", ()))]
         loops = [{"unit": each.unit, "count": each.count, "total": each.feed.length()} for each in view.loops.open]
         batches, self._batches = [] if restored else self._batches, []
-        boundary = Boundary(loop.position, view.loops.step, restored, loops, place, state, batches)
-        boundary.variables = self._variables(view, frame, loop.code)
+        boundary = Boundary(
+            loop.position,
+            view.loops.step,
+            restored,
+            loops,
+            state,
+            batches,
+            unsaved={each[0]: each[1] for each in record.get("watched", ())},
+            differences=checker.differences if restored else [],
+            findings=[finding for finding in findings if not is_ignored(finding.path, checker.ignored)],
+            excused=checker.timed_metrics | checker.ignored,
+        )
         with open(self._trace, "ab") as file:
             pickle.dump(boundary, file)
         return self._kills and loop.count > 0 and not restored
@@ -101,20 +111,32 @@ class Probe:
     def kill(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def _variables(self, loop: View, frame: FrameType, code: LoopCode) -> dict[str, Variable]:
-        tracked = {id(value) for value in loop.state.registry.originals.values()}
-        found = {}
-        for name, value in local_variables(frame).items():
-            if code.may_read(name):
-                found[name] = Variable(mark(value, tracked), carried=code.carries(name))
-        for name, value in frame.f_globals.items():
-            if not name.startswith("__") and not callable(value):
-                found.setdefault(name, Variable(mark(value, tracked)))
-        for address, value in loop.state.registry.originals.items():
-            found |= {
-                path: Variable(mark(item, tracked), owner) for path, owner, item in attributes(spell(address), value)
-            }
-        return found
+
+def _leaves(entry: dict[str, Any], name: str, registry: Registry, checker: Checker) -> Iterator[tuple[str, int]]:
+    """A checksum for each leaf of a tracked object, but for its clocks and what is ignored."""
+    waiting: list[tuple[Address, str, Any]] = [((name,), name, entry["value"])]
+    while waiting:
+        address, path, value = waiting.pop()
+        holder, live = (registry.originals.get(each) for each in (address[:-1], address))
+        slots = [(id(live), ""), *((id(holder), key) for key in (f".{address[-1]}", item_name(address[-1])))]
+        numbers = value if isinstance(value, list) and value else [value]
+        timed = all(type(each) is float for each in numbers) and (
+            is_clock_name(path.rpartition(")")[2]) or is_timestamp(numbers[-1])
+        )
+        if timed or is_ignored(path, checker.ignored) or not checker.clocks.isdisjoint(slots):
+            continue
+        changes = entry["notes"].get(address, {}).get("changes", {})
+        waiting += [((*address, (key,)), f"{path}.{key}", item) for key, item in changes.items()]
+        if isinstance(value, dict) and value and entry["tags"].get(address, ("",))[0] != "packed":
+            waiting += reversed([((*address, key), f"{path}.{key}", item) for key, item in value.items()])
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value[:1]) and len(value) <= FEW:
+            waiting += reversed([((*address, index), f"{path}[{index}]", item) for index, item in enumerate(value)])
+        elif entry["tags"].get(address, ("",))[0] in ("set", "frozenset"):
+            yield path, sum(map(fingerprint, value))
+        elif entry["tags"].get(address, ("",))[0] == "packed" and live is not None:
+            yield path, mark(live)  # How it is packed depends on what else refers to its items.
+        else:
+            yield path, fingerprint(value)
 
 
 def read_trace(path: Path) -> list[Boundary]:

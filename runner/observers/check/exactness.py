@@ -1,0 +1,41 @@
+"""Says so, in the log and in `run.json`, when a resume is known to differ from an unstopped run."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.observers.check.checker import Checker
+from runner.observers.check.repeats import Repeats
+
+log = logging.getLogger("runner")
+_MOST_CAUSES = 12
+
+
+class Exactness:
+    def __init__(self, checker: Checker, causes: Sequence[str], report: Callable[..., None]) -> None:
+        """`causes` are those that earlier resumes found."""
+        self._checker, self._causes, self._report = checker, list(causes), report
+        self._repeats: Repeats | None = None
+
+    def arrive(self, saved: dict[str, Any], rows: Path | None) -> None:
+        """`rows` is the metrics file, before it is cut back, if the same code wrote it."""
+        found = self._checker.on_resume(saved.get("check", {}), same_code=rows is not None)[:_MOST_CAUSES]
+        if found:
+            self._say("\n  ".join(map(str, found)), [f"{each.problem}, at step {saved['step']}." for each in found])
+        elif rows is not None:
+            self._repeats = Repeats(rows, saved["history"]["length"])
+
+    def compare(self, step: int, row: dict[str, Any]) -> None:
+        if self._repeats is not None and self._repeats.rows:
+            self._checker.read_source()
+            if difference := self._repeats.difference({"step": step, **row}, self._checker.may_differ):
+                advice = (
+                    "`python -m runner verify` looks for the cause. If the metric may differ, name it in run.ignore."
+                )
+                self._say(f"{difference}.\n  {advice}", [f"{difference}."])
+
+    def _say(self, text: str, causes: list[str]) -> None:
+        log.warning("This resume is not exact. The run goes on, and is marked so:\n  %s", text)
+        self._causes = [*self._causes, *causes][:_MOST_CAUSES]
+        self._report(inexact=self._causes)
