@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= +exp=foo
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+CORE := run nesting phases passes tracking check resume releases signals verify
 
-.PHONY: run test test-slurm lint bench
+.PHONY: run test test-all test-python313 test-slurm lint bench
 
 run: .venv/installed-run
 	$(BIN)/python -m runner $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python $(PYTEST) -m 'not slow and not slurm'
+
+# The slow suites too. With ONLY=slow, those alone.
+test-all: .venv/installed-test
+	$(BIN)/python $(PYTEST) -m '$(if $(ONLY),$(ONLY) and )not slurm'
+
+# The core tests on Python 3.13, whose frames and bytecode differ. It needs micromamba, for conda-forge's CPU torch.
+test-python313: .venv313/installed
+	.venv313/bin/python $(PYTEST) $(CORE:%=tests/test_%.py) -m 'not slow and not slurm'
 
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.
 test-slurm: .venv/installed-test
@@ -28,4 +38,9 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
+	touch $@
+
+.venv313/installed: pyproject.toml
+	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=*=cpu*' pip
+	.venv313/bin/python -m pip install -q -e '.[dqn]' hypothesis pytest pytest-timeout pytest-xdist torchmetrics
 	touch $@

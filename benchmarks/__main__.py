@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-BENCHMARKS = ["step", "nesting", "internals", "pause", "startup", "sweep", "seek", "flat", "shared_list", "results"]
+BENCHMARKS = [
+    "step",
+    "nesting",
+    "internals",
+    "pause",
+    "state",
+    "startup",
+    "sweep",
+    "seek",
+    "flat",
+    "shared_list",
+    "results",
+]
 
 for name in sys.argv[1:] or BENCHMARKS:
     print(f"\n== {name} ==", flush=True)

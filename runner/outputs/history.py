@@ -52,7 +52,7 @@ class History:
 
     def append(self, step: int, values: dict[str, Any]) -> None:
         self.rows += 1
-        self.latest = self.latest | values
+        self.latest.update(values)
         self.names.update(dict.fromkeys(values))
         if self._descriptor is not None:
             row = strict({"step": step, "time": round(time.time(), 3), **values})

@@ -123,7 +123,7 @@ class Decoder:
             fits = any(
                 isinstance(live, base) and isinstance(made, base) for base in (dict, list, deque, set, np.ndarray)
             )
-            made = live if fits and getattr(live, "shape", None) == getattr(made, "shape", None) else made
+            made = live if fits and (not isinstance(made, np.ndarray) or live.shape == made.shape) else made
             self._made[address] = made
         keys, items = self._unpacked(value, address) if packed else self._items(value, address)
         if tag[0] == "class" and tag[3]:

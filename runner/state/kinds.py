@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import sys
+import time
 import types
 from collections import deque, namedtuple
 from collections.abc import Iterable
@@ -231,3 +232,12 @@ def spell(address: Address, dotted: Iterable[Address] = ()) -> str:
         for n, key in enumerate(address[1:], 1)
     )
     return str(address[0]) + "".join(steps)
+
+
+def is_timestamp(value: Any) -> bool:
+    """Whether it is what a clock gave a short while ago."""
+    return (
+        isinstance(value, float)
+        and not value.is_integer()
+        and any(0 <= now - value < min(now / 100, 1e3) for now in (time.time(), time.perf_counter()))
+    )

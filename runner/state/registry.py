@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from runner.errors import MisuseError, RunnerError
 from runner.position import Position
+from runner.seeding.generators import GENERATORS
 from runner.state import kinds
 from runner.state.decoding import Decoder
 from runner.state.encoding import Encoder
@@ -154,7 +155,7 @@ class Registry:
         optimizers = {a: each for a, each in self.distinct(names).items() if isinstance(each, Optimizer)}
         held: set[int] = set()
         for value in objects.values() if optimizers else ():
-            if hasattr(value, "state_dict") and kinds.has_state(value) and not isinstance(value, nn.Module | Optimizer):
+            if kinds.has_state(value) and not isinstance(value, (nn.Module, Optimizer, *GENERATORS)):
                 map_tensors(lambda t: t.layout == torch.strided and held.add(t.data_ptr()), value.state_dict())  # type: ignore[func-returns-value]
         for address, optimizer in optimizers.items():
             parameters = [p for group in optimizer.param_groups for p in group["params"]]

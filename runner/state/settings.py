@@ -171,7 +171,7 @@ class NewSettings:
                 value = Decoder(tags, torch.device("cpu")).visit(_stored_at(saved, place), place)
                 if mark(value) == self._old[address][key]:
                     yield place
-                elif type(value) in (int, bool, str) or (type(value) is float and abs(value) < 1e4):  # Not a clock.
+                elif type(value) in SCALARS and not kinds.is_timestamp(now[key[0]]):
                     name = spell(place, [address])
                     self._warn(
                         "%s now starts at %r, but keeps the value that training gave it, %r", name, now[key[0]], value

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from runner.loop.stack import Loop
-from runner.observers.check.checker import Checker, is_timestamp
+from runner.observers.check.checker import Checker
 from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored
 from runner.observers.check.snapshot import FEW, Route, item_name
 from runner.observers.view import View
 from runner.position import Position, describe
 from runner.seeding.generators import global_states
-from runner.state.kinds import Address
+from runner.state.kinds import Address, is_timestamp
 from runner.state.marks import fingerprint, mark
 from runner.state.registry import Registry
 

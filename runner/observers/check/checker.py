@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -159,7 +159,7 @@ class Checker:
     def _is_excused(self, slot: Slot, leaf: Leaf, uses: Uses) -> bool:
         name, holder = leaf.route[-1].lstrip("."), type(leaf.above.value) if leaf.above else object
         remembered = isinstance(getattr(holder, name, None), functools.cached_property)
-        return slot in uses.clocked or remembered or bool(_CACHE.search(leaf.path)) or is_timestamp(leaf.value)
+        return slot in uses.clocked or remembered or bool(_CACHE.search(leaf.path)) or kinds.is_timestamp(leaf.value)
 
     def _ignores(self, route: Route, snapshot: Snapshot) -> bool:
         """By its own path, or since an object on it is ignored under another."""
@@ -285,8 +285,3 @@ class Checker:
 
 def _root(finding: Finding) -> str:
     return re.split(r"[.\[]", finding.path)[0]
-
-
-def is_timestamp(value: Any) -> bool:
-    clocks: tuple[Callable[[], float], ...] = (time.time, time.perf_counter)
-    return isinstance(value, float) and any(clock() > 1e4 and -1 < clock() - value < 1e3 for clock in clocks)

@@ -204,7 +204,10 @@ class Expressions(abc.ABC):
 
     def item(self, holder: Value, key: Value) -> Value:
         live, taint = holder.live, self.use(key) | holder.taint
-        if (slot := self._item_slot(live, key.live)) is not None:
+        slot = self._item_slot(live, key.live)
+        if slot not in self.uses.written and (id(live), "") in self.uses.written:  # It has been emptied.
+            return Value(UNKNOWN, taint | VARIES)
+        if slot is not None:
             how = Read.LOOKUP if isinstance(live, dict) else Read.PLAIN
             return self.uses.read(slot, self.snapshot.parts(live).get(slot[1], UNKNOWN), how)
         if (

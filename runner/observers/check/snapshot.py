@@ -114,6 +114,7 @@ class Snapshot:
         if key in self.below:
             return
         self.below[key], saved = [], saved or key in self.saved.ids
+        saved = saved or (type(value) is types.SimpleNamespace and id(vars(value)) in self.saved.ids)  # run.state's.
         names = (
             vars(value)
             if type(value) is types.ModuleType

@@ -81,11 +81,14 @@ class Uses:
 
     def write_all(self, live: Any, generators: bool) -> None:
         """As `reset` and `clear` do. Resetting an environment leaves its generators as they are."""
-        for slot, part in list(self._beneath(live)):
-            leaf = self._snapshot.leaves.get(slot)
-            if slot[1] and id(part) in self._snapshot.below:
-                continue
-            if generators or leaf is None or not isinstance(leaf.value, GENERATORS):
+
+        def holds_generator(value: Any) -> bool:
+            return any(isinstance(part, GENERATORS) for part in (value, *(part for _, part in self._beneath(value))))
+
+        slots = [] if isinstance(live, GENERATORS) and not generators else list(self._beneath(live))
+        drawn = {id(part) for _, part in slots if not generators and holds_generator(part)}
+        for slot, part in slots:
+            if id(part) not in drawn and (slot[1] or slot[0] not in drawn):
                 self.write(slot, Value(UNKNOWN, VARIES))
 
     def reclassify(self, since: int, how: Read, only: Slot | None = None) -> None:
