@@ -20,6 +20,14 @@ class SaveError(RunnerError):
     """State that the run depends on could not be written. It fails the run."""
 
 
+class LostError(SaveError):
+    """The run's folder is no longer this process's to write."""
+
+
+class UnreadableError(RunnerError):
+    """The filesystem would not give a file, which says nothing about its content."""
+
+
 class DamagedError(RunnerError):
     """A checkpoint is not as it was written."""
 
