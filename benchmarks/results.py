@@ -1,6 +1,7 @@
 """How `ls` and `compare` grow with the number of runs, and how large a report gets.
 
     python -m benchmarks.results [--runs 1000 10000] [--report-runs 100] [--rows 100000] [--repeats 5]
+                                 [--long-rows 1000000]
 
 The runs are synthetic folders. Each time is the median of whole processes, with a warm file cache, and is
 given as a multiple of a process that only parses every run.json.
@@ -19,6 +20,7 @@ from pathlib import Path
 from benchmarks.rounds import seconds_of
 
 BASELINE = "import glob, json; [json.load(open(p, 'rb')) for p in glob.glob('runs/*/*/run.json')]"
+WIDE_KEYS = 20_000
 
 
 def write_run(root: Path, index: int, seeds: int, rows: int) -> None:
@@ -89,17 +91,38 @@ def measure_report(count: int, rows: int) -> None:
     print(f"{size / 1e6:.2f} MB, written in {elapsed:.1f} s")
 
 
+def measure_wide_row(rows: int, repeats: int) -> None:
+    """One long history, before and after a row of many keys is added, as a score for each class would be."""
+    commands = {"show": ["show", "."], "compare": ["compare", ".", "--metric", "loss", "--reduce", "min"]}
+    commands["report"] = ["report", ".", "-o", "../report.html"]
+    print(f"\n| {rows:,} rows | {' | '.join(commands)} |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as name:
+        write_run(Path(name), 0, seeds=1, rows=rows)
+        (folder,) = Path(name).glob("runs/*/*")
+        for keys in (0, WIDE_KEYS):
+            with open(folder / "metrics.jsonl", "a") as metrics:
+                metrics.write(json.dumps({"step": rows} | {f"class{n}": n / keys for n in range(keys)}) + "\n")
+            times = [
+                [seconds_of(folder, "-m", "runner", *words) for _ in range(repeats)] for words in commands.values()
+            ]
+            figures = " | ".join(f"{statistics.median(each):.2f} s" for each in times)
+            print(f"| and one of {keys:,} keys | {figures} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, nargs="*", default=[1000, 10_000])
     parser.add_argument("--report-runs", type=int, default=100, help="0 leaves the report out")
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--long-rows", type=int, default=1_000_000, help="0 leaves the wide row out")
     args = parser.parse_args()
     if args.runs:
         measure_listing(args.runs, args.repeats)
     if args.report_runs:
         measure_report(args.report_runs, args.rows)
+    if args.long_rows:
+        measure_wide_row(args.long_rows, args.repeats)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,67 @@
-"""Writes that a crash cannot tear, and strict JSON."""
+"""Writes that a crash cannot tear, reads that outlast a passing error, and strict JSON."""
 
 import contextlib
+import errno
 import json
 import math
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+from runner.errors import UnreadableError
 
 OWNED = ".made-by-runner"
 """Marks a logger's folder. One of the same name that the experiment made is not ours to delete."""
 PARTIAL = ".partial"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+MISSING = (FileNotFoundError, NotADirectoryError)
+_PASSING = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET)
+_PAUSES = (0.05, 0.2, 0.75, 2.0)
+T = TypeVar("T")
+
+
+def is_passing(error: BaseException | None) -> bool:
+    """Whether a network filesystem gives this error for a sound file, and may not give it again."""
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def retried(action: Callable[[], T]) -> T:
+    for pause in _PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            if not is_passing(error):
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def unreadable(path: object, error: OSError) -> UnreadableError:
+    remedy = "Repeat the command once the filesystem answers" if is_passing(error) else "Mend that, and try again"
+    return UnreadableError(f"{path} cannot be read: {error.strerror or error}\n  It is left as it is. {remedy}.")
+
+
+def patiently(read: Callable[[Path], T], path: Path) -> T:
+    """`read(path)`, retried and then refused. Only the errors that say what is at `path` come through."""
+    try:
+        return retried(lambda: read(path))
+    except (*MISSING, IsADirectoryError):
+        raise
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def exists(path: Path) -> bool:
+    """`os.path.lexists`, which however takes any error for a no."""
+    try:
+        patiently(os.lstat, path)
+    except MISSING:
+        return False
+    return True
 
 
 def _partial(path: Path) -> Path:
@@ -114,7 +162,7 @@ def write_json(path: Path, value: Any, sync: bool = True) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     """The object in a JSON file, or None when the file is missing or torn."""
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        value = json.loads(patiently(Path.read_bytes, path))
+    except (*MISSING, IsADirectoryError, ValueError):
         return None
     return value if isinstance(value, dict) else None

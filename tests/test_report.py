@@ -231,3 +231,18 @@ def test_a_real_sweep_is_listed_ranked_reproduced_and_reported():
 
     captions = re.findall("<figcaption>(.*?)<", report())
     assert captions[:3] == ["val_acc", "loss", "result against lr"] and "Memory, MiB" in captions
+
+
+def test_a_run_that_is_not_exact_is_marked_and_its_reasons_stay_text():
+    store({"seed": 0}, result=1.0)
+    assert "Not exact" not in report()
+    store({"seed": 1}, result=2.0, inexact=["meter.total is not tracked.", ATTACK])
+    page = report()
+    assert page.count('data-status="finished">finished*<') == 1 and "meter.total is not tracked." in page
+    assert "&lt;img src=x" in page and "<img" not in page
+
+
+def test_of_very_many_metrics_the_monitored_one_is_drawn_and_the_rest_are_counted():
+    store(rows=[{"step": 0} | {f"class{number}": 1 for number in range(2000)} | {"val_acc": 1}], best=best(1))
+    page = report()
+    assert "<figcaption>val_acc<" in page and page.count("<figure>") == 24 and "1,977 more metrics" in page

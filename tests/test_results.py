@@ -159,7 +159,7 @@ def test_find_runs_sees_every_layout_once_and_nothing_else():
 def test_damaged_and_foreign_folders_are_skipped_with_a_note():
     sound = store()
     (store(folder="runs/foo/torn") / "run.json").write_text('{"format": 1, "id')
-    store(folder="runs/foo/newer", format=2)
+    store(folder="runs/foo/newer", format=3)
     store(folder="runs/foo/odd", times=[1])
     Path("runs/other/a").mkdir(parents=True)
     Path("runs/other/a/events").touch()
@@ -439,3 +439,26 @@ def test_show_of_two_runs_gives_the_difference_in_config_and_code():
     assert difference["config"] == {"model.width": {"a": 8, "b": 9}, "x": {"b": None}}
     assert list(difference["code"]) == ["net.py", "new.py"]
     assert {"-DROPOUT = 0.1", "+DROPOUT = 0.5", "+NEW = 1"} <= set(command("show", *folders)[0].splitlines())
+
+
+def test_a_run_that_is_not_exact_is_marked_everywhere():
+    exact = store({"seed": 0}, result=1.0, inexact=[])
+    assert all("exact" not in command(*words)[0] for words in (["ls"], ["show", exact], ["compare"]))
+    reasons = ["meter.total changes and is not tracked.", HOSTILE]
+    marked = store({"seed": 1}, result=2.0, inexact=reasons)
+    _, first, second, legend = command("ls", "--status", "finished")[0].splitlines()
+    assert "finished " in first and "finished*" in second and legend.startswith("* Not exact")
+    assert [(run["status"], run["inexact"]) for run in as_json("ls")] == [("finished", []), ("finished", reasons)]
+    assert as_json("show", marked)["inexact"] == reasons
+    for shown in (command("show", marked)[0], command("show", exact, marked)[0]):
+        assert reasons[0] in shown and "\x1b" not in shown
+    assert re.search(rf"Not exact: in 1 ranked run.*\({load_run(marked).id[:8]}\)", command("compare")[0])
+    assert "Not exact" in command("compare", "--csv")[1] and as_json("compare")[0]["n"] == 2
+
+
+def test_show_gives_the_last_value_of_each_key_around_a_wide_row():
+    wide = {"step": 1} | {f"class{number}": number for number in range(20_000)}
+    folder = store(rows=[{"step": 0, "loss": 2, "class7": -1}, wide, {"step": 2, "loss": 1}])
+    metrics = as_json("show", folder)["metrics"]
+    assert len(metrics) == 20_001
+    assert (metrics["loss"], metrics["class7"]) == ({"value": 1, "step": 2}, {"value": 7, "step": 1})

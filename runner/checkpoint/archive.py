@@ -5,7 +5,9 @@ a flipped bit can load as uninitialised memory. So the archive's comment holds a
 """
 
 import contextlib
+import errno
 import os
+import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,10 +16,12 @@ from typing import Any, BinaryIO
 
 import torch
 
+from runner.checkpoint import numpy_scalars
 from runner.errors import DamagedError, RunnerError
-from runner.files import atomic_write
+from runner.files import MISSING, atomic_write, is_passing
 
 _NO_COMMENT = b"\0\0"  # An archive ends with the length of its comment.
+_BAD_OFFSET = (errno.EINVAL, errno.EOVERFLOW)  # What a damaged index leads to.
 
 
 def _ending(crc: int) -> bytes:
@@ -63,8 +67,18 @@ def read(path: Path, foreign: bool = False) -> Any:
     with _opened(path) as file:
         if not foreign or zipfile.is_zipfile(file):
             _check(file)
-        file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=True)
+        try:
+            return _load(file)
+        except pickle.UnpicklingError as error:
+            if "numpy" not in str(error):
+                raise
+        with numpy_scalars.allowed():
+            return _load(file)
+
+
+def _load(file: BinaryIO) -> Any:
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def check(path: Path) -> None:
@@ -72,20 +86,49 @@ def check(path: Path) -> None:
         _check(file)
 
 
+class _Watched:
+    """A file that keeps the system's errors, which zipfile and torch report as bad content or pass over."""
+
+    def __init__(self, file: BinaryIO, errors: list[OSError]) -> None:
+        self._file, self._errors = file, errors
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._file, name)
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return member(*arguments)
+            except OSError as error:
+                if error.errno and not (name == "seek" and error.errno in _BAD_OFFSET):
+                    self._errors.append(error)
+                raise
+
+        return call if callable(member) else member
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _opened(path: Path) -> Iterator[Any]:
+    """Raises `DamagedError` for what is wrong with the content, and `OSError` for what kept it from being read."""
+    errors: list[OSError] = []
     try:
-        with open(path, "rb") as file:
-            yield file
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(open(path, "rb"))
+            except OSError as error:
+                errors += [] if isinstance(error, (*MISSING, IsADirectoryError)) else [error]
+                raise
+            yield _Watched(file, errors)
     except (RunnerError, MemoryError):
         raise
-    except PermissionError as error:
-        raise RunnerError(f"{path} cannot be read: {error.strerror}") from error
     except Exception as error:
-        if "allocate memory" in str(error):
+        if errors:
+            raise errors[0] from None
+        if is_passing(error) or "allocate memory" in str(error):
             raise
         cause = "it holds pickled objects" if "weights_only" in str(error) else str(error) or type(error).__name__
         raise DamagedError(f"{path} is damaged ({cause.splitlines()[0][:120]})") from error
+    if errors:
+        raise errors[0]
 
 
 def _check(file: BinaryIO) -> None:

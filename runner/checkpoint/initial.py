@@ -1,14 +1,15 @@
-"""`init_from`: weights, and nothing else, from a run or a state-dict file."""
+"""`init_from`: weights, and nothing else, from a run, a state-dict file or safetensors."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from runner.checkpoint import archive
+from runner.checkpoint import archive, safetensor_files
+from runner.checkpoint.storage import Storage, WeightsSource
 from runner.errors import DamagedError, RunnerError
+from runner.files import patiently
 from runner.state.modules import load_weights
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
@@ -18,21 +19,41 @@ def _is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) and any(isinstance(item, torch.Tensor) for item in value.values())
 
 
+def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
+    path, custom = source.path, source.custom_storage
+    unknown_storage = RunnerError(
+        f"init_from: {path} was written by the storage {custom}, which this run does not use.\n"
+        "  Give this run the same checkpoint/storage, or export the weights as a state dict or as safetensors."
+    )
+    try:
+        if custom and source.same_storage and storage is not None:
+            return patiently(storage.read, path.resolve())
+        content = patiently(lambda file: archive.read(file, foreign=True), path)
+    except DamagedError as error:
+        if custom and not source.same_storage:
+            raise unknown_storage from None
+        raise RunnerError(
+            f"init_from: {error}.\n  Give a run, safetensors, or a state dict saved by torch.save."
+        ) from None
+    if custom and not (isinstance(content, Mapping) and "_runner" in content):
+        raise unknown_storage
+    if not isinstance(content, Mapping):
+        raise RunnerError(f"init_from: {path} holds a {type(content).__name__}, not a state dict.")
+    return content
+
+
 class InitialWeights:
     """Loads each module as it is tracked, so that the code below `run.track` already sees the weights."""
 
-    def __init__(self, path: Path | None, optional: bool) -> None:
-        self._path = path
+    def __init__(self, source: WeightsSource | None, optional: bool, storage: Storage | None = None) -> None:
+        self._path = source.path if source else None
         self._content: Any = None
+        self._by_name_only = False
         self._loaded = 0
         self._modules: list[tuple[str, nn.Module]] = []
-        if path is not None and (path.exists() or not optional):  # A resume gets by without the file.
-            try:
-                self._content = archive.read(path, foreign=True)
-            except DamagedError as error:
-                raise RunnerError(f"init_from: {error}.\n  Give a run, or a state dict saved by torch.save.") from None
-            if not isinstance(self._content, Mapping):
-                raise RunnerError(f"init_from: {path} holds a {type(self._content).__name__}, not a state dict.")
+        if source is not None and (source.path.exists() or not optional):  # A resume gets by without the file.
+            self._by_name_only = not source.custom_storage and safetensor_files.holds_safetensors(source.path)
+            self._content = safetensor_files.read(source.path) if self._by_name_only else _read(source, storage)
 
     def apply(self, objects: Mapping[str, Any]) -> None:
         if self._content is None:
@@ -47,7 +68,7 @@ class InitialWeights:
 
     def _main_weights(self) -> Any:
         candidates = [*(self._content.get(key) for key in _USUAL_KEYS), self._content]
-        nested = [value for key, value in self._content.items() if key != "_runner"]
+        nested = [value for key, value in self._content.items() if key != "_runner" and not self._by_name_only]
         return next(filter(_is_weights, candidates + nested), {})
 
     def check_used(self) -> None:

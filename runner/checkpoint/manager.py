@@ -10,32 +10,45 @@ import os
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.checkpoint import layout
 from runner.checkpoint.catalog import Catalog, Entry, saved_steps, step_file
 from runner.checkpoint.policy import Checkpoints, anchors, kept
 from runner.checkpoint.storage import Payload, Storage
 from runner.checkpoint.writer import Writer
+from runner.directory.hold import Hold
 from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, UNFINISHED, listing
 from runner.directory.record import check_format
 from runner.errors import DamagedError, RunnerError, suggest
-from runner.files import PARTIAL, point, remove
+from runner.files import PARTIAL, exists, is_passing, patiently, point, remove
 from runner.position import Way
 
 log = logging.getLogger("runner")
+T = TypeVar("T")
+
+
+def _from_storage(read: Callable[[Path], T], path: Path) -> T:
+    def attempt(path: Path) -> T:
+        try:
+            return read(path)
+        except DamagedError as error:  # A user's storage may call every failure damage.
+            cause = error.__cause__ or error.__context__
+            raise cause if cause and is_passing(cause) else error from None
+
+    return patiently(attempt, path)
 
 
 class Manager:
-    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool) -> None:
+    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold) -> None:
         self.folder = folder
         self.best: list[dict[str, Any]] = []
         """The top scores, best first: `score`, `step` and `file`."""
         self.cost = 0.0
         """Seconds that the last save took, in the loop and behind it."""
         self.catalog: Catalog = {}
-        self.writer = Writer(folder)
-        self._policy, self._storage, self._writes = policy, storage, writes
+        self.writer = Writer(folder, hold)
+        self._policy, self._storage, self._writes, self._hold = policy, storage, writes, hold
         self._damaged: list[Path] = []
         self._newest_best = ""
         self._remade: list[Path] | None = []
@@ -82,7 +95,8 @@ class Manager:
         return payload
 
     def read(self, path: Path) -> Payload:
-        payload = self._storage.read(path)
+        self._end_if_lost()  # The file would be another run's.
+        payload = _from_storage(self._storage.read, path)
         if not isinstance(payload, dict) or not isinstance(payload.get("_runner"), dict):
             raise DamagedError(f"{path} is damaged (it is not a checkpoint of the runner)")
         check_format(payload["_runner"].get("format"), path)
@@ -93,7 +107,7 @@ class Manager:
         """None for one that is gone or damaged."""
         path = step_file(self.folder, step)
         try:
-            return self.read(path) if path not in self._damaged and os.path.lexists(path) else None
+            return self.read(path) if path not in self._damaged and exists(path) else None
         except DamagedError as error:
             self._note_damage(path, error)
         return None
@@ -101,7 +115,7 @@ class Manager:
     def _is_sound(self, path: Path) -> bool:
         if path not in self._damaged:
             try:
-                self._storage.check(path)
+                _from_storage(self._storage.check, path)
             except DamagedError as error:
                 self._note_damage(path, error)
         return path not in self._damaged
@@ -179,7 +193,9 @@ class Manager:
 
         def write(payload: Payload) -> None:
             before()
+            self._hold.check()
             self._storage.write(step_file(self.folder, step), payload)
+            self._hold.check()
             self.catalog = catalog
             after()
             self._link(LATEST, step_file(self.folder, step).name)
@@ -214,22 +230,29 @@ class Manager:
     def close(self) -> None:
         self.writer.wait()
         for path in self._remade or ():  # The replay did not arrive, and leaves the folder as it was.
-            if path.exists():
+            if path.exists() and not self._hold.loss():
                 self._storage.delete(path)
 
+    def _end_if_lost(self) -> None:
+        if loss := self._hold.loss():
+            raise loss
+
     def _retry_best(self) -> bool:
+        self._end_if_lost()
         return self.writer.settle(still_wanted=self._newest_best in self._best_files())
 
     def _best_files(self) -> list[str]:
         return [entry["file"] for entry in self.best if entry["file"]]
 
     def _link(self, link: str, target: str | None) -> None:
+        self._hold.check()
         if target is None:
             (self.folder / link).unlink(missing_ok=True)
         else:
             point(self.folder / link, self.folder / target)
 
     def _prune(self) -> None:
+        self._hold.check()
         for step in saved_steps(self.folder):
             if step not in self.catalog:
                 self._storage.delete(step_file(self.folder, step))

@@ -1,7 +1,7 @@
 """The `checkpoint/storage` group: how one checkpoint is written to its path."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from runner.errors import DamagedError
 
@@ -17,12 +17,25 @@ class Storage(Protocol):
         """Makes or replaces `path`, whole or not at all. Called on rank 0, from a background thread."""
 
     def read(self, path: Path) -> Payload:
-        """What was written, with its tensors on the CPU. Raises `DamagedError` for anything else."""
+        """What was written, with its tensors on the CPU. Raises `DamagedError` for any other content.
+
+        An `OSError` is no damage. Let it through: it is retried, and then the command is refused.
+        """
 
     def check(self, path: Path) -> None:
         """Raises `DamagedError` where `read` would."""
 
     def delete(self, path: Path) -> None: ...
+
+
+class WeightsSource(NamedTuple):
+    """What `init_from` names."""
+
+    path: Path
+    custom_storage: str | None = None
+    """The `_target_` of the storage that wrote it, unless that is `SingleFile`."""
+    same_storage: bool = False
+    """Whether the new run has that storage too."""
 
 
 class SingleFile:

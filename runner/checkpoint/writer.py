@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner.checkpoint.staging import Staging
 from runner.checkpoint.storage import Payload
+from runner.directory.hold import Hold
 from runner.errors import SaveError
 
 log = logging.getLogger("runner")
@@ -14,10 +15,10 @@ Write = Callable[[Payload], None]
 
 
 class Writer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hold: Hold) -> None:
         self.error: BaseException | None = None
         """Why the latest write failed."""
-        self._folder = folder
+        self._folder, self._hold = folder, hold
         self._staging = Staging()
         self._thread: threading.Thread | None = None
         self._owed: Callable[[], None] | None = None
@@ -62,7 +63,7 @@ class Writer:
         return self._owed is None or self._attempt(self._owed)
 
     def failure(self, what: str) -> SaveError:
-        return SaveError(
+        return self._hold.loss() or SaveError(
             f"Could not save {what} in {self._folder}: {self.error}\n"
             "  Earlier checkpoints are whole. Free some space or mend the cause, and repeat the command."
         )
@@ -73,13 +74,15 @@ class Writer:
 
     def _attempt(self, job: Callable[[], None]) -> bool:
         try:
+            self._hold.check()
             self._folder.mkdir(exist_ok=True)
             job()
         except Exception as error:
             self.error = error.with_traceback(None)
-            log.warning(
-                "Could not save a checkpoint in %s: %s. It is tried again at the next save.", self._folder, error
-            )
+            if not self._hold.loss():
+                log.warning(
+                    "Could not save a checkpoint in %s: %s. It is tried again at the next save.", self._folder, error
+                )
             return False
         self.error = None
         return True

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from runner.results.listing import disk_size, facts, table
+from runner.results.listing import INEXACT, INEXACT_MARK, disk_size, facts, inexact, table
 from runner.results.selection import add_selection, nothing_found, select, sort
 from runner.results.tables import print_json, print_table
 
@@ -27,6 +27,8 @@ def main(argv: list[str]) -> int:
         print_json([facts(run) | {"size": disk_size(run.dir), "params": run.params} for run in runs])
     elif runs:
         print_table(*table(runs, [disk_size(run.dir) for run in runs]))
+        if any(map(inexact, runs)):
+            print(f"{INEXACT_MARK} Not exact: {INEXACT}. `python -m runner show RUN` says why.")
     if not runs:
         print(nothing_found(args.paths, bool(tests)), file=sys.stderr)
     return 0

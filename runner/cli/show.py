@@ -10,13 +10,23 @@ from itertools import islice
 from typing import Any
 
 from runner.config.keys import leaves
-from runner.directory.record import ORIGIN
+from runner.directory.aside import standing
+from runner.directory.names import ORIGIN
 from runner.directory.rows import read_rows_backward
 from runner.errors import RunnerError
 from runner.files import read_json
 from runner.results import StoredRun, load_run
 from runner.results.difference import changed, code_difference, environment
-from runner.results.listing import disk_size, facts, format_duration, format_progress, format_size
+from runner.results.listing import (
+    INEXACT,
+    disk_size,
+    facts,
+    format_duration,
+    format_progress,
+    format_size,
+    inexact,
+    marked_status,
+)
 from runner.results.tables import cell, print_json, print_table, printable, spell
 
 _RECENT_ROWS = 100_000
@@ -79,9 +89,10 @@ def _lineage(run: StoredRun) -> list[dict[str, Any]]:
 
 def _last_metrics(run: StoredRun) -> dict[str, dict[str, Any]]:
     last: dict[str, dict[str, Any]] = {}
-    for row in islice(read_rows_backward(run.dir / "metrics.jsonl"), _RECENT_ROWS):
-        for key in row.keys() - last.keys() - {"step", "time"}:
-            last[key] = {"value": row[key], "step": row.get("step")}
+    for row in islice(read_rows_backward(standing(run.dir) / "metrics.jsonl"), _RECENT_ROWS):
+        for key, value in row.items():  # Subtracting the known keys would walk them all for each row.
+            if key not in last and key not in ("step", "time"):
+                last[key] = {"value": value, "step": row.get("step")}
     return dict(sorted(last.items()))
 
 
@@ -113,6 +124,13 @@ def _print_section(title: str, values: Mapping[str, str]) -> None:
         print(printable(title), *(f"  {key:{width}}  {value}" for key, value in values.items()), "", sep="\n")
 
 
+def _print_inexact(run: StoredRun, title: str) -> None:
+    if reasons := inexact(run):
+        print(f"{title}: {INEXACT}")
+        _print_text("\n".join(reasons), "  ")
+        print()
+
+
 def _show_one(run: StoredRun, as_json: bool) -> None:
     about: dict[str, Any] = facts(run) | {
         "size": disk_size(run.dir),
@@ -140,6 +158,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "size": format_size(about["size"]),
     }
     _print_section(str(run.dir), overview)
+    _print_inexact(run, "Not exact")
     _print_section("Config", {key: spell(value) or '""' for key, value in leaves(about["config"])})
     _print_section("Environment", {key: cell(value) for key, value in about["environment"].items()})
     _print_section(
@@ -185,12 +204,14 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
     print_table(
         ["", "run", "status", "progress", "result"],
         [
-            [side, str(run.dir), run.status, format_progress(run), run.result]
+            [side, str(run.dir), marked_status(run), format_progress(run), run.result]
             for side, run in (("a", first), ("b", second))
         ],
     )
+    print()
+    _print_inexact(first, "a is not exact")
+    _print_inexact(second, "b is not exact")
     for title, changes in sections.items():
-        print()
         rows = [
             [key, *(spell(values[side]) if side in values else "(unset)" for side in "ab")]
             for key, values in changes.items()
@@ -199,7 +220,7 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
             print_table([title, "a", "b"], rows)
         else:
             print(f"The {title} is the same.")
-    print()
+        print()
     if code is None:
         print("The code cannot be compared: it was not saved with both runs.")
     else:

@@ -42,13 +42,21 @@ class _Tree(NamedTuple):
 
 
 class Sampler:
-    """`counters` gives the loop's step, samples delivered and seconds waited for data, all cumulative."""
+    """`counters` gives the loop's step, samples delivered and seconds waited for data, all cumulative.
+
+    No row is written once `lost` says that the folder is another's.
+    """
 
     def __init__(
-        self, path: Path, counters: Callable[[], tuple[int, int, float]], device: torch.device, interval: float
+        self,
+        path: Path,
+        counters: Callable[[], tuple[int, int, float]],
+        device: torch.device,
+        interval: float,
+        lost: Callable[[], object] = lambda: None,
     ) -> None:
         require_number("diagnostics.interval", interval, 0.01)
-        self._path = path
+        self._path, self._lost = path, lost
         self._counters = counters
         self._device = device
         self._interval = min(interval, threading.TIMEOUT_MAX)
@@ -122,7 +130,8 @@ class Sampler:
             "gpu_memory": gpu_memory,
             "gpu_utilization": gpu_utilization,
         }
-        _append(self._path, json.dumps(row, allow_nan=False).encode() + b"\n")
+        if not self._lost():
+            _append(self._path, json.dumps(row, allow_nan=False).encode() + b"\n")
 
     def _give_hints(self, now: _Progress, tree: _Tree) -> None:
         if self._slow_data and (hint := self._slow_data.observe(now.clock, now.waited)):

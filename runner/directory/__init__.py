@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from runner.directory.names import listing
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 
@@ -34,7 +35,7 @@ class _Rooted:
     def _earlier(self, name: str, digest: str) -> list[Path]:
         """Folders of this identity. Labels do not count: the same config can be asked for in several ways."""
         home = self._home(name)
-        names = sorted(n for n in os.listdir(home) if n.endswith(f"-{digest[:8]}")) if home.is_dir() else []
+        names = sorted(n for n in listing(home) if n.endswith(f"-{digest[:8]}"))
         return [home / n for n in names if (read_record(home / n) or {"id": digest})["id"] == digest]
 
     def _unused(self, name: str, start: str, digest: str) -> Path:

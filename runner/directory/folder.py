@@ -1,8 +1,8 @@
 """A run's folder while this process holds it. Until `commit`, every change can be undone."""
 
 import contextlib
+import logging
 import os
-import re
 import shutil
 import socket
 import threading
@@ -11,32 +11,33 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.directory.lock import LEASE, LOCK, Lock
+from runner.directory import aside
+from runner.directory.lock import Lock, is_locked
 from runner.directory.names import (
     ARTIFACTS,
     CHECKPOINTS,
     CODE,
-    CONFIG,
     FINISHED,
     IMPORTS,
+    LEASE,
+    LOCK,
     LOG,
-    METRICS,
+    OLD_CODE,
+    OURS,
+    RECORD,
     REPLACED,
-    SYSTEM,
-    is_checkpoint,
     listing,
 )
-from runner.directory.record import ORIGIN, RECORD, read_record
-from runner.errors import RunnerError
-from runner.files import OWNED, PARTIAL, atomic_write, remove, write_json
+from runner.directory.record import read_record
+from runner.errors import LostError, RunnerError, RunningError
+from runner.files import atomic_write, patiently, remove, write_json
 
-_OLD_CODE = re.compile(r"code-\d+")
-_OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
+log = logging.getLogger("runner")
 
 
 def is_reserved(name: str) -> bool:
     hidden = (ARTIFACTS, FINISHED, LOCK, LEASE, REPLACED)
-    return name in (*_OURS, CHECKPOINTS) or name.startswith(hidden) or bool(_OLD_CODE.fullmatch(name))
+    return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 
 def check_is_ours(path: Path) -> None:
@@ -54,7 +55,21 @@ def check_is_ours(path: Path) -> None:
 
 
 def code_version(path: Path) -> int:
-    return sum(bool(_OLD_CODE.fullmatch(name)) for name in listing(path))
+    return sum(bool(OLD_CODE.fullmatch(name)) for name in listing(path))
+
+
+def recover(path: Path) -> None:
+    """Puts back the run that an overwrite had set aside when it was killed, if there is one."""
+    if aside.is_pending(path) and not is_locked(path):
+        try:
+            Folder(path, []).release()
+        except RunningError:
+            pass
+        except OSError as error:
+            raise RunnerError(
+                f"An overwrite of {path} was killed, and the earlier run cannot be put back: {error}\n"
+                f"  It is whole in {path / REPLACED}. Allow writing there, and repeat the command."
+            ) from None
 
 
 class Folder:
@@ -64,22 +79,18 @@ class Folder:
         self.replaces_work = False
         """Whether checkpoints or a result are set aside, and lost at `commit`."""
         self._lock = Lock(path)
+        self.hold, self._as_found = self._lock.hold, False
         self._writing = threading.RLock()
         self._undo: list[Callable[[], object]] | None = []
         self._began, self._seconds = time.monotonic(), 0.0
         self.record: dict[str, Any] = {}
-
-    def _own_files(self, everything: bool) -> list[Path]:
-        path = self.path
-        names = [name for name in _OURS if everything or name != LOG]
-        names += [name for name in listing(path) if _OLD_CODE.fullmatch(name) or name.endswith(PARTIAL)]
-        names += [name for name in listing(path) if os.path.exists(path / name / OWNED)]
-        if everything and (path / ARTIFACTS).exists():
-            saved = dict.fromkeys((path / ARTIFACTS).read_text("utf-8", "replace").splitlines())
-            names += [name for name in saved if path.resolve() in (path / name).parent.joinpath("_").resolve().parents]
-            names.append(ARTIFACTS)
-        names += [f"{CHECKPOINTS}/{name}" for name in listing(path / CHECKPOINTS) if is_checkpoint(name)]
-        return [path / name for name in names if os.path.lexists(path / name)]
+        try:
+            if aside.is_pending(self.path):
+                aside.put_back(self.path)
+                log.info("An overwrite of %s was killed before its loop. The earlier run is back in place.", path)
+        except BaseException:
+            self.release()
+            raise
 
     def _on_undo(self, action: Callable[[], object]) -> None:
         assert self._undo is not None
@@ -92,20 +103,17 @@ class Folder:
 
     def clear(self, everything: bool, spare: tuple[str, ...] = ()) -> None:
         """Sets aside what the runner made. Short of `everything`, the log and the artifacts stay."""
-        self._discard()
-        (self.path / REPLACED).mkdir(exist_ok=True)
-        for number, path in enumerate(self._own_files(everything)):
-            if path.name not in spare:
-                # `checkpoints` may be a link to another disk.
-                aside = (path.parent if path.parent == self.path / CHECKPOINTS else self.path) / REPLACED
-                aside.mkdir(exist_ok=True)
-                self._move(path, aside / str(number))
+
+        def made() -> list[Path]:
+            return [path for path in aside.own_files(self.path, everything) if path.name not in spare]
 
         def remove_new() -> None:
-            for path in self._own_files(everything):
-                if path.name not in spare:
-                    remove(path)
+            for path in made():
+                remove(path)
 
+        aside.discard(self.path)
+        self._on_undo(lambda: aside.put_back(self.path))
+        aside.set_aside(self.path, made(), lasting=self.replaces_work)
         self._on_undo(remove_new)
 
     def retire_code(self) -> None:
@@ -126,7 +134,7 @@ class Folder:
         if not path.exists():
             self._on_undo(lambda: path.unlink(missing_ok=True))
             return
-        status, content = path.stat(), b"" if appended else path.read_bytes()
+        status, content = path.stat(), b"" if appended else patiently(Path.read_bytes, path)
 
         def put_back() -> None:
             if appended:
@@ -149,29 +157,27 @@ class Folder:
                 seconds=round(self._seconds + time.monotonic() - self._began, 3),
             )
             try:
+                self.hold.check()
                 write_json(self.path / RECORD, self.record, sync="status" in fields)
-            except OSError:
+            except (OSError, LostError):
                 if "status" in fields:
                     raise
 
-    def _discard(self) -> None:
-        for place in (self.path / CHECKPOINTS, self.path):
-            shutil.rmtree(place / REPLACED, ignore_errors=True)
-
     def commit(self) -> None:
-        if self._undo is not None:
-            self._undo, self.replaces_work = None, False
-            self._discard()
+        with self._writing:
+            if self._undo is not None:
+                self.hold.check()
+                aside.discard(self.path)
+                self._undo, self.replaces_work = None, False
 
     def roll_back(self) -> bool:
         """Leaves the folder as this process found it, if it still can."""
-        if self._undo is None:
-            return False
-        undo, self._undo = self._undo, None
-        for action in reversed(undo):
-            action()
-        if undo:
-            self._discard()
+        with self._writing:
+            if self._undo is None or self.hold.loss():
+                return False
+            undo, self._undo, self._as_found = self._undo, None, True
+            for action in reversed(undo):
+                action()
         with contextlib.suppress(OSError):
             (self.path / CHECKPOINTS).rmdir()
         if self._made and all(name.startswith((LOCK, LEASE)) for name in listing(self.path)):
@@ -182,5 +188,9 @@ class Folder:
                     parent.rmdir()
         return True
 
+    def give_up(self) -> None:
+        """For a process that is about to exit with its threads still running."""
+        self._lock.give_up(self._as_found)
+
     def release(self) -> None:
-        self._lock.release()
+        self._lock.release(self._as_found)

@@ -3,45 +3,22 @@
 import contextlib
 import errno
 import fcntl
-import json
+import logging
 import os
-import socket
+import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-import psutil
+from runner.directory.hold import Hold
+from runner.directory.lease import LEASE_SECONDS, Lease, describe_self, lease_file, leases, live_lease
+from runner.directory.names import LOCK, LOG, METRICS, RECORD
+from runner.errors import LostError, RunningError
+from runner.files import atomic_write, read_json, retried
 
-from runner.errors import RunningError
-from runner.files import read_json
-
-LOCK = ".runner.lock"
-LEASE = ".runner.lease-"
-LEASE_SECONDS = 120
+log = logging.getLogger("runner")
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
-
-
-def _newest_lease(folder: Path) -> tuple[int, Path]:
-    numbers = [name.removeprefix(LEASE) for name in os.listdir(folder) if name.startswith(LEASE)]
-    number = max((int(text) for text in numbers if text.isdigit()), default=0)
-    return number, folder / f"{LEASE}{number}"
-
-
-def _lease_is_live(lease: Path) -> bool:
-    try:
-        age = time.time() - lease.stat().st_mtime
-    except OSError:
-        return False
-    holder = read_json(lease)
-    if holder is None:
-        return age < 5  # Its holder is about to write it.
-    if holder.get("host") != socket.gethostname():
-        return bool(holder) and age < LEASE_SECONDS
-    try:
-        process = psutil.Process(holder["pid"])
-        return abs(process.create_time() - holder["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def is_locked(folder: Path) -> bool:
@@ -51,85 +28,152 @@ def is_locked(folder: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            return False
-    return _lease_is_live(_newest_lease(folder)[1])
+    except OSError:
+        pass
+    return live_lease(folder) is not None
 
 
 def running_error(folder: Path) -> RunningError:
     for _ in range(50):  # A process that has only just taken the lock is about to name itself.
-        holder = read_json(folder / "run.json") or {}
-        if holder.get("status") == "running":
+        lease = live_lease(folder)
+        holder = lease.holder if lease else read_json(folder / RECORD) or {}
+        if (lease and holder) or holder.get("status") == "running":
             break
         time.sleep(0.02)
+    remote = lease is not None and lease.is_remote()
     return RunningError(
         f"{folder} is already running on {holder.get('host', 'another host')}, pid {holder.get('pid', '?')}\n"
         "  Wait for it or stop it, or change a key (such as seed) to start another run."
+        + (f"\n  If it has been killed, the run is free in {lease.seconds_left:.0f} s." if lease and remote else "")
     )
 
 
-class Lock:
-    """`flock`, which NFS passes to its server, or a lease file on a filesystem that has no locks."""
+def outwait_remote_holder(folder: Path, interrupted: Callable[[], object]) -> None:
+    """Returns once another host's process has either lost the folder or shown that it lives."""
+    before = leases(folder)
+    remote = next((lease for lease in before if lease.is_remote()), None)
+    if remote is None or not is_locked(folder):
+        return
+    log.info(
+        "%s is held on %s. Waiting up to %d s to see if that process lives.",
+        *(folder, remote.holder.get("host"), LEASE_SECONDS),
+    )
+    deadline = time.monotonic() + LEASE_SECONDS + 1
+    while time.monotonic() < deadline and not interrupted() and leases(folder) == before and is_locked(folder):
+        time.sleep(0.5)
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+
+class Lock:
+    """`flock` and a lease, both always: some shared filesystems grant `flock` to one process on each host."""
+
+    def __init__(self, folder: Path, hold: Hold | None = None) -> None:
+        self.hold = hold or Hold()
+        self._folder, self._pid = folder.absolute(), os.getpid()
         self._released = threading.Event()
         self._lease: Path | None = None
-        self._descriptor: int | None = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        self._stale: list[Lease] = []
+        self._descriptor: int | None = retried(lambda: os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666))
         # A forked worker shares the lock, and would keep it after the run has died.
         os.register_at_fork(after_in_child=self._close)
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
-        self._holder = json.dumps(holder).encode()
         try:
-            if not self._acquire(self._descriptor):
+            inode = os.fstat(self._descriptor).st_ino
+            self._content = describe_self(inode)
+            if not (_flock(self._descriptor) and self._take_lease(inode)):
                 raise running_error(folder)
+            if self._last_holder_may_live():
+                _cut_off_open_files(self._folder)
         except BaseException:
-            self._close()
+            self.release(as_found=True)
             raise
 
-    def _acquire(self, descriptor: int) -> bool:
-        for _ in range(10):  # `is_locked` holds the lock for an instant.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.02)
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED:
-                    raise
-                return self._take_lease()
-            else:
-                return not _lease_is_live(_newest_lease(self._folder)[1])
-        return False
-
-    def _take_lease(self) -> bool:
-        # Leases are numbered, so that of two processes that find a stale one only one creates the next.
-        number, previous = _newest_lease(self._folder)
-        if _lease_is_live(previous):
+    def _take_lease(self, inode: int) -> bool:
+        before = leases(self._folder)
+        if any(lease.is_live() for lease in before):
             return False
-        lease = self._folder / f"{LEASE}{number + 1}"
+        # Leases are numbered, so that of two processes that find a stale one only one creates the next.
+        number = max((lease.number for lease in before), default=0) + 1
+        path = lease_file(self._folder, number)
         try:
-            with open(lease, "xb") as file:
-                file.write(self._holder)
+            with open(path, "xb") as file:
+                file.write(self._content)
         except FileExistsError:
             return False
-        self._lease = lease
-        threading.Thread(target=self._renew, args=(lease,), daemon=True, name="runner-lease").start()
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        self._lease = path
+        others = [lease for lease in leases(self._folder) if lease.number != number]
+        if any(lease.is_live() for lease in others):  # Numbers start again once a folder has no lease.
+            return False
+        self._stale = others
+        for lease in others:
+            with contextlib.suppress(OSError):
+                lease.path.unlink()
+        self.hold.bind(self._folder, number, self._content, inode)
+        threading.Thread(target=self._renew, args=(path,), daemon=True, name="runner-lease").start()
         return True
+
+    def _last_holder_may_live(self) -> bool:
+        if self._stale:
+            return any(lease.is_remote() or lease.runs_here() for lease in self._stale)
+        return (read_json(self._folder / RECORD) or {}).get("status") == "running"
 
     def _renew(self, lease: Path) -> None:
         while not self._released.wait(LEASE_SECONDS / 10):
-            with contextlib.suppress(OSError):
+            try:
+                self.hold.check()
                 os.utime(lease)
+            except LostError as error:
+                if not self._released.is_set():
+                    log.warning("%s It ends at its next save.", str(error).partition("\n")[0])
+                return
+            except OSError:
+                continue
 
     def _close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def release(self) -> None:
+    def give_up(self, as_found: bool = False) -> None:
+        """Frees the folder for other hosts, and takes it from this process's threads: for one about to exit."""
         self._released.set()
-        if self._lease is not None:
-            with contextlib.suppress(OSError):
-                self._lease.write_text("{}")
+        lease, self._lease = self._lease, None
+        if lease is None or os.getpid() != self._pid:
+            return
+        with contextlib.suppress(OSError):
+            if retried(lease.read_bytes) == self._content:  # A new run in this place has a lease of the same name.
+                for stale in self._stale if as_found else ():
+                    with contextlib.suppress(OSError):
+                        stale.put_back()
+                retried(lease.unlink)
+
+    def release(self, as_found: bool = False) -> None:
+        """`as_found` also puts back the stale leases."""
+        self.hold.unbind()
+        self.give_up(as_found)
         self._close()
+
+
+def _flock(descriptor: int) -> bool:
+    for _ in range(10):  # `is_locked` holds the lock for an instant.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+            continue
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        return True
+    return False
+
+
+def _cut_off_open_files(folder: Path) -> None:
+    """A holder appends to these without asking. With copies in their place, what it adds goes nowhere."""
+    for path in (folder / METRICS, folder / LOG):
+        with contextlib.suppress(OSError), open(path, "rb") as original:
+            status = os.fstat(original.fileno())
+            with atomic_write(path) as copy:
+                shutil.copyfileobj(original, copy)
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -4,8 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from runner.files import PARTIAL
+from runner.files import MISSING, PARTIAL, patiently
 
+RECORD = "run.json"
+ORIGIN = "origin.json"
+LOCK = ".runner.lock"
+LEASE = ".runner.lease-"
 ARTIFACTS = ".artifacts"
 FINISHED = ".finished"
 CODE = "code"
@@ -22,10 +26,15 @@ UNFINISHED = "unfinished.pt"
 DAMAGED = ".damaged"
 BEST_FILE = re.compile(r"best-\d+-\d+\.pt")
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
+OLD_CODE = re.compile(r"code-\d+")
+OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
 
 
 def listing(folder: Path) -> list[str]:
-    return os.listdir(folder) if folder.is_dir() else []
+    try:
+        return patiently(os.listdir, folder)
+    except MISSING:
+        return []
 
 
 def is_checkpoint(name: str) -> bool:

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from runner.directory.aside import RENAMED, standing
 from runner.directory.lock import is_locked
+from runner.directory.names import ORIGIN, RECORD
 from runner.errors import RunnerError
 from runner.files import read_json
 
 FORMAT = 2
-RECORD = "run.json"
-ORIGIN = "origin.json"
 
 
 def check_format(number: object, path: Path) -> None:
@@ -24,8 +24,16 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     """The run's record with its true status, or None when the folder is not a run.
 
     A torn `run.json` is replaced by `origin.json`, the record as it was when the run began.
+    An overwrite that was killed before its loop has replaced nothing, so the record is the earlier run's.
     """
-    for name in (RECORD, ORIGIN):
+    record = _read(folder)
+    if (record is None or record["status"] == "died") and (place := standing(folder)) != folder:
+        return _read(place, RENAMED)
+    return record
+
+
+def _read(folder: Path, suffix: str = "") -> dict[str, Any] | None:
+    for name in (RECORD + suffix, ORIGIN + suffix):
         record = read_json(folder / name)
         if record is None or "format" not in record:
             continue

@@ -1,14 +1,17 @@
 """Reading `metrics.jsonl` and `system.jsonl`, which a live run may be writing or cutting back."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
-from runner.files import revive
+from runner.files import MISSING, patiently, revive
 
 _BLOCK = 1 << 16
+T = TypeVar("T")
 
 
 def _parse(lines: list[bytes]) -> list[dict[str, Any]]:
@@ -23,27 +26,48 @@ def _parse(lines: list[bytes]) -> list[dict[str, Any]]:
     return [row for row in rows if isinstance(row, dict)]
 
 
+class _File:
+    """Read by position, and opened anew after an error: a stale handle stays stale."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+
+    def read(self, start: int, action: Callable[[BinaryIO], T]) -> T:
+        def attempt(path: Path) -> T:
+            try:
+                self._file = self._file or open(path, "rb")  # noqa: SIM115
+                self._file.seek(start)
+                return action(self._file)
+            except OSError:
+                self.close()
+                raise
+
+        return patiently(attempt, self._path)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The file's rows, oldest first. A torn line is left out, and a missing file has no rows."""
-    try:
-        with open(path, "rb") as file:
-            while lines := file.readlines(_BLOCK):
-                yield from _parse(lines)
-                if not lines[-1].endswith(b"\n"):
-                    return  # What a live run appends next is the other half of this line.
-    except OSError:
-        return
+    with contextlib.suppress(*MISSING, IsADirectoryError), contextlib.closing(_File(path)) as file:
+        start = 0
+        while lines := file.read(start, lambda opened: opened.readlines(_BLOCK)):
+            yield from _parse(lines)
+            if not lines[-1].endswith(b"\n"):
+                return  # What a live run appends next is the other half of this line.
+            start += sum(map(len, lines))
 
 
 def read_rows_backward(path: Path) -> Iterator[dict[str, Any]]:
     """The same rows, newest first, so that the last value of a long history costs one block."""
-    try:
-        with open(path, "rb") as file:
-            end, rest = file.seek(0, os.SEEK_END), b""
-            while end:
-                start = file.seek(max(0, end - max(_BLOCK, len(rest))))
-                lines = (file.read(end - start) + rest).split(b"\n")
-                end, rest = start, lines.pop(0) if start else b""
-                yield from reversed(_parse([line for line in lines if line]))
-    except OSError:
-        return
+    with contextlib.suppress(*MISSING, IsADirectoryError), contextlib.closing(_File(path)) as file:
+        end, rest = file.read(0, lambda opened: opened.seek(0, os.SEEK_END)), b""
+        while end:
+            start = max(0, end - max(_BLOCK, len(rest)))
+            lines = (file.read(start, methodcaller("read", end - start)) + rest).split(b"\n")
+            end, rest = start, lines.pop(0) if start else b""
+            yield from reversed(_parse([line for line in lines if line]))

@@ -3,9 +3,10 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from runner.checkpoint.storage import WeightsSource
+from runner.directory.hold import Hold
 from runner.observers.view import Probe
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals
@@ -25,7 +26,7 @@ class Context:
     cpus: int | None = None
     ranks: Ranks = field(default_factory=Ranks)
     signals: Signals = field(default_factory=Signals)
-    init_from: Path | None = None
+    init_from: WeightsSource | None = None
     parent_phases: int | None = None
     """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
     sample_every: float | None = None
@@ -33,4 +34,6 @@ class Context:
     """Takes fields of `run.json`, from any thread."""
     commit: Callable[[], None] = _nothing
     """Called once nothing can refuse the run any more, before it changes what was stored."""
+    hold: Hold = field(default_factory=Hold)
+    """To be asked before anything in the run's folder is written by its path."""
     probe: Probe | None = None

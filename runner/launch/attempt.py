@@ -11,16 +11,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.catalog import saved_steps
+from runner.checkpoint.storage import WeightsSource
 from runner.config.template import Config
 from runner.diagnostics.failure import explain
 from runner.directory.folder import Folder, code_version
+from runner.directory.hold import Hold
+from runner.directory.lock import is_locked, outwait_remote_holder
 from runner.directory.names import CHECKPOINTS, LOG
 from runner.directory.record import read_record
 from runner.drivers.context import Context
-from runner.errors import MisuseError, RunnerError, RunningError, SaveError
+from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
+from runner.files import is_passing
 from runner.launch import earlier_runs, entry, environment, folder_setup, output, stopping
+from runner.launch.init_source import initial_weights
 from runner.launch.job import Job, Outcome
-from runner.launch.plan import Plan, initial_weights, make_plan
+from runner.launch.plan import Plan, make_plan, scheduler_job
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
 from runner.snapshot.importer import Importer
@@ -57,11 +62,12 @@ class _Attempt:
         self.job = job
         self.ranks = Ranks.from_environment()
         relayed = job.quiet or self.ranks.world_size > 1 or "SLURM_JOB_ID" in os.environ
-        self.signals = Signals(abandon=lambda number: self._stopped(number, at_once=True).code, relayed=relayed)
+        self.signals = Signals(abandon=self._abandon, relayed=relayed)
         self.signals.deferred = True  # The folder is not to be left half made.
         self.plan: Plan | None = None
         self.folder: Folder | None = None
         self._path: Path | None = None
+        self._hold = Hold()
         self._driver: Training | None = None
         self._stalls = 0
         self._warnings: list[str] = []
@@ -93,13 +99,18 @@ class _Attempt:
 
     def _claim(self) -> Outcome | tuple[Any, ...]:
         self.plan = plan = make_plan(self.job)
+        if scheduler_job():  # Nobody is there to repeat a command that a killed job's lease has refused.
+            outwait_remote_holder(plan.folder, lambda: self.signals.number)
+            if self.signals.number and is_locked(plan.folder):
+                return self._stopped(self.signals.number)
         record = plan.inspect()
         outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
-            weights = initial_weights(plan.config, needed=starts and plan.parent is None)
+            weights, self._warnings = initial_weights(plan.config, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
             self.folder = folder_setup.take(plan)
+            self._hold = self.folder.hold
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             plan.check(record, plan.config["resume"])
             outcome = earlier_runs.stored_outcome(plan, record)
@@ -109,11 +120,11 @@ class _Attempt:
                 log.warning("%s", warning)
             return outcome
         assert self.folder is not None
-        self._warnings = list(earlier_runs.about_new_run(plan)) if record is None and plan.parent is None else []
+        self._warnings += earlier_runs.about_new_run(plan) if record is None and plan.parent is None else []
         self._stalls = stopping.stalls_so_far(record)
         folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
-        return folder_setup.final_config(plan, record), plan.folder, record, weights, follows
+        return folder_setup.final_config(plan, record), plan.folder, record, weights, follows, self._hold
 
     def _train(
         self,
@@ -121,10 +132,12 @@ class _Attempt:
         config: Config,
         path: Path,
         record: dict[str, Any],
-        weights: Path | None,
+        weights: WeightsSource | None,
         follows: bool,
+        hold: Hold,
     ) -> Outcome:
         job, folder, signals, self._path = self.job, self.folder, self.signals, path.absolute()
+        self._hold = hold
         environment.import_torch()  # With signals deferred: an exception inside its C++ start-up would abort.
         if number := self.ranks.most("the start", signals.number)[0]:
             raise Stopped(number)
@@ -139,14 +152,14 @@ class _Attempt:
             job.cpus,
             self.ranks,
             signals,
-            init_from=weights.absolute() if weights else None,
+            init_from=weights,
             sample_every=config["diagnostics"]["interval"] if config["diagnostics"]["enabled"] else None,
             probe=job.probe,
             parent_phases=(record["parent"] or {}).get("phases", 1),
         )
         if folder is not None:
-            context = dataclasses.replace(context, report=folder.update, commit=folder.commit)
-        stack.enter_context(Importer(job.sources, path.absolute(), records=folder is not None, copies=follows))
+            context = dataclasses.replace(context, report=folder.update, commit=folder.commit, hold=hold)
+        stack.enter_context(Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows))
         with entry.prepared(config, path, record, context, job.sources, Training) as (function, run, driver, now):
             self._driver = driver
             if folder is not None and self.plan is not None and not (driver.resumed and record["hardware"]):
@@ -175,8 +188,8 @@ class _Attempt:
     def _mark(self, **fields: Any) -> None:
         self._spare_earlier_run()
         if self.folder is not None and self.folder.record:
-            self.folder.commit()
-            with contextlib.suppress(OSError):  # The run then shows as died, and resumes all the same.
+            with contextlib.suppress(OSError, LostError):  # The run then shows as died, and resumes all the same.
+                self.folder.commit()
                 self.folder.update(**fields)
 
     def _lost_rank(self, failure: dict[str, Any]) -> Outcome:
@@ -184,7 +197,21 @@ class _Attempt:
         self._mark(status="failed", error=failure)
         return self._outcome("failed", 1, message=f"{failure['type']}: {failure['message']}")
 
+    def _lost_folder(self, loss: LostError) -> Outcome:
+        log.error("%s", loss)
+        self.ranks.confess(_describe(loss, None, ""))
+        return self._outcome("failed", 1, message=str(loss).partition("\n")[0])
+
+    def _abandon(self, number: int) -> int:
+        try:
+            return self._stopped(number, at_once=True).code
+        finally:
+            if self.folder is not None:
+                self.folder.give_up()
+
     def _stopped(self, number: int, at_once: bool = False) -> Outcome:
+        if self.folder is not None and (loss := self._hold.loss()):
+            return self._lost_folder(loss)
         if failure := self.ranks.confessed():
             return self._lost_rank(failure)
         self._spare_earlier_run()
@@ -196,6 +223,10 @@ class _Attempt:
         return self._outcome("stopped", stop.status)
 
     def _ended_by(self, error: BaseException, stack: contextlib.ExitStack) -> Outcome:
+        if self.folder is not None and (loss := self._hold.loss()):
+            if isinstance(error, Exception) and not isinstance(error, RunnerError):
+                log.error("%s", _trace(error))
+            return self._lost_folder(loss)
         number = error.number if isinstance(error, Stopped) else self.signals.number
         if isinstance(error, KeyboardInterrupt):
             number = signal.SIGINT
@@ -220,7 +251,7 @@ class _Attempt:
         trace = str(error) if isinstance(error, SaveError) else _trace(error)
         text = "\n".join(filter(None, [f"On rank {self.ranks.rank}:" if self.ranks.rank else "", trace, advice]))
         log.error("%s", text)
-        if self.ranks.rank and self._path is not None:
+        if self.ranks.rank and self._path is not None and not self._hold.loss():
             output.append(self._path / LOG, text + "\n")
         if self.folder is not None and not self.folder.record:
             self.folder.roll_back()
@@ -232,6 +263,8 @@ class _Attempt:
 
 
 def _as_refusal(error: OSError) -> RunnerError:
+    if is_passing(error):
+        return RunnerError(f"The filesystem failed: {error}\n  Repeat the command once it answers.")
     return RunnerError(
         f"Cannot make the run's folder: {error.filename or ''}: {error.strerror}\n"
         "  Make room or allow writing there, or put runs elsewhere with directory.root=PATH."

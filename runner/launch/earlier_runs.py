@@ -11,8 +11,9 @@ from runner.directory.names import CHECKPOINTS, IMPORTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
+from runner.launch.init_source import initial_weights
 from runner.launch.job import Outcome
-from runner.launch.plan import Plan, Record, initial_weights
+from runner.launch.plan import Plan, Record
 from runner.snapshot.sources import differing, read_imports
 
 
@@ -31,11 +32,12 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
             f"A finished run's result is from before the edit to {', '.join(map(str, files))}, which has not run.\n"
             "  overwrite=true trains again, and `python -m runner eval RUN code=current` scores with the edit."
         )
-    with contextlib.suppress(OSError):
-        weights = initial_weights(plan.config, needed=False)
-        if weights and weights.stat().st_mtime > (record["times"].get("created") or math.inf):
+    with contextlib.suppress(OSError, RunnerError):
+        weights, _ = initial_weights(plan.config, needed=False)
+        files = [weights.path, *weights.path.glob("*.safetensors")] if weights else []
+        if weights and max(file.stat().st_mtime for file in files) > (record["times"].get("created") or math.inf):
             yield (
-                f"{weights} is newer than a finished run that names it as init_from.\n"
+                f"{weights.path} is newer than a finished run that names it as init_from.\n"
                 "  If those weights have changed, train again with overwrite=true."
             )
 

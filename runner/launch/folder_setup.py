@@ -9,6 +9,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -28,13 +29,14 @@ from runner.directory.names import (
     IMPORTS,
     LATEST,
     METRICS,
+    ORIGIN,
     UNFINISHED,
     is_checkpoint,
     listing,
 )
-from runner.directory.record import FORMAT, ORIGIN, read_record
+from runner.directory.record import FORMAT, read_record
 from runner.errors import RunnerError
-from runner.files import PARTIAL, atomic_write, duplicate, revive, write_json
+from runner.files import PARTIAL, atomic_write, duplicate, retried, revive, write_json
 from runner.launch.environment import git_state
 from runner.launch.plan import Plan, Record, parent_step, scheduler_job
 from runner.snapshot.importer import Importer
@@ -127,6 +129,7 @@ def final_config(plan: Plan, record: Record) -> Config:
 
 def write_origin(plan: Plan, folder: Folder, record: Record) -> None:
     template = OmegaConf.to_yaml(plan.template | identity.COMMAND_KEYS)
+    folder.hold.check()
     write_json(folder.path / ORIGIN, record | {"template": template})
 
 
@@ -181,14 +184,16 @@ def _inherit(plan: Plan, parent: Path, record: Record) -> None:
         before.get("phases", 1) if before["status"] == "finished" or before["format"] == 1 else None
     )
     record.update(versions=before["versions"], hardware=before["hardware"], step=step)
+    if before.get("inexact"):
+        record["inexact"] = before["inexact"]
     (path / CHECKPOINTS).mkdir(exist_ok=True)
     for name in listing(parent / CHECKPOINTS):
         if is_checkpoint(name) and name not in (BEST, LATEST, UNFINISHED) and not name.endswith((DAMAGED, PARTIAL)):
-            duplicate(parent / CHECKPOINTS / name, path / CHECKPOINTS / name)
+            retried(partial(duplicate, parent / CHECKPOINTS / name, path / CHECKPOINTS / name))
     artifacts = (parent / ARTIFACTS).read_text("utf-8").splitlines() if (parent / ARTIFACTS).exists() else []
     for name in (METRICS, IMPORTS, ARTIFACTS, *artifacts):
         if (parent / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
             (path / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(parent / name, path / name)
+            retried(partial(shutil.copyfile, parent / name, path / name))
     if (parent / CODE).is_dir():
         shutil.copytree(parent / CODE, path / CODE, dirs_exist_ok=True, copy_function=shutil.copyfile)

@@ -1,4 +1,4 @@
-"""Which run a job means, and whether it may go on. Reads, and writes nothing."""
+"""Which run a job means, and whether it may go on. Writes nothing of its own."""
 
 import os
 from dataclasses import dataclass
@@ -10,15 +10,14 @@ from runner.config import identity, pieces
 from runner.config.keys import leaves
 from runner.config.template import Config, resolve
 from runner.directory import Directory
-from runner.directory.folder import check_is_ours
+from runner.directory.folder import check_is_ours, recover
 from runner.directory.lock import running_error
-from runner.directory.names import BEST, CHECKPOINTS, CODE, IMPORTS, LATEST, REPLACED
-from runner.directory.record import RECORD, read_record
+from runner.directory.names import CHECKPOINTS, CODE, IMPORTS, RECORD, REPLACED
+from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import read_json, revive
 from runner.launch.job import Job
 from runner.launch.stored_config import stored_template
-from runner.results import load_run
 from runner.snapshot.bundled import is_upgraded
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources, differing, read_imports
@@ -77,6 +76,7 @@ class Plan:
         """The run's record, if it exists. Raises when the command must be refused."""
         folder, resume = self.folder, self.config["resume"]
         check_is_ours(folder)
+        recover(folder)
         record = read_record(folder)
         if record and record["status"] == "running":
             raise running_error(folder)
@@ -175,24 +175,8 @@ def _as_submitted(plan: Plan) -> Plan:
     """A requeued job goes on with its own run, even if a YAML file has been edited while it waited."""
     home = plan.folder.parent
     for folder in [plan.folder, *(home.iterdir() if home.is_dir() else [])]:
-        record = read_record(folder)
+        record = read_record(folder) if os.access(folder, os.R_OK | os.X_OK) else None
         if record and is_requeue(record) and record["command"] == plan.job.overrides:
             template = stored_template(folder)
             return Plan(plan.job, template, resolve(template), record["id"], folder, plan.parent)
     return plan
-
-
-def initial_weights(config: Config, needed: bool) -> Path | None:
-    """The file that `init_from` names: itself, or a run's best checkpoint, or else its latest."""
-    if config["init_from"] is None:
-        return None
-    path = Path(os.path.expanduser(str(config["init_from"])))
-    if path.is_file():
-        return path
-    try:
-        folder = load_run(path, str(config["directory"].get("root", "runs"))).dir / CHECKPOINTS
-        return next(folder / name for name in (BEST, LATEST) if (folder / name).exists())
-    except (RunnerError, StopIteration) as error:
-        if needed:
-            raise RunnerError(f"init_from: {str(error) or f'{path} has no checkpoint.'}") from None
-    return None

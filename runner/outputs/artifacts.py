@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from runner.directory.folder import is_reserved
+from runner.directory.hold import Hold
 from runner.directory.names import ARTIFACTS
 from runner.errors import MisuseError, suggest
-from runner.files import atomic_write, revive, strict
+from runner.files import atomic_write, retried, revive, strict
 from runner.outputs.values import to_json
 
 _SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz", ".json", ".pt", ".pth")
@@ -28,8 +29,9 @@ def _checked(name: str | Path) -> Path:
     return path
 
 
-def save(folder: Path, name: str | Path, value: Any) -> Path:
+def save(folder: Path, name: str | Path, value: Any, hold: Hold) -> Path:
     relative = _checked(name)
+    hold.check()
     path = folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
@@ -48,6 +50,7 @@ def save(folder: Path, name: str | Path, value: Any) -> Path:
             torch.save(value, file)
         else:
             pickle.dump(value, file)
+        hold.check()  # Writing may have taken long.
     return path
 
 
@@ -58,6 +61,10 @@ def load(folders: list[Path], name: str | Path) -> Any:
         listing = folders[-1] / ARTIFACTS
         known = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
         raise FileNotFoundError(f"{folders[-1]} has no artifact {relative}. {suggest(str(relative), known)}")
+    return retried(lambda: _read(path))
+
+
+def _read(path: Path) -> Any:
     if path.suffix == ".json":
         return revive(json.loads(path.read_bytes()))
     if path.suffix in (".pt", ".pth"):

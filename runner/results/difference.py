@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import leaves
+from runner.directory.aside import standing
+from runner.files import patiently
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing
 
@@ -30,14 +32,14 @@ def _files(code: Path) -> set[Path]:
 
 def _content(path: Path) -> bytes | None:
     try:
-        return path.read_bytes()
+        return patiently(Path.read_bytes, path)
     except OSError:
         return None
 
 
 def code_difference(first: StoredRun, second: StoredRun) -> dict[str, str] | None:
     """A unified diff for each file that differs, or None when a run has no saved code."""
-    folders = first.dir / "code", second.dir / "code"
+    folders = standing(first.dir) / "code", standing(second.dir) / "code"
     files = [_files(folder) for folder in folders]
     if not all(files):
         return None

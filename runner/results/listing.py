@@ -11,6 +11,18 @@ from runner.position import describe
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, differing, spell
 
+INEXACT_MARK = "*"
+INEXACT = "a resume is known to differ from an unstopped run"
+
+
+def inexact(run: StoredRun) -> list[str]:
+    """The reasons why a resume of this run is known to differ."""
+    return [str(reason) for reason in run.record.get("inexact") or ()]
+
+
+def marked_status(run: StoredRun) -> str:
+    return run.status + INEXACT_MARK * bool(run.record.get("inexact"))
+
 
 def disk_size(folder: str | os.PathLike[str]) -> int:
     """The bytes that the folder's files take up. A hard link counts once, and no link is followed."""
@@ -75,6 +87,7 @@ def facts(run: StoredRun) -> dict[str, Any]:
         "age": time.time() - times["created"] if times.get("created") is not None else None,
         "seconds": times.get("seconds"),
         "parent": (run.record.get("parent") or {}).get("id"),
+        "inexact": inexact(run),
     }
 
 
@@ -111,7 +124,7 @@ def table(runs: Sequence[StoredRun], sizes: Sequence[int]) -> tuple[list[str], l
     columns: dict[str, list[Any]] = {
         "run": [run.id[:8] if hashes[run.id[:8]] == 1 else str(run.dir) for run in runs],
         "name": [run.name for run in runs],
-        "status": [run.status for run in runs],
+        "status": [marked_status(run) for run in runs],
         "progress": [format_progress(run) for run in runs],
     }
     if len(monitors) == 1:

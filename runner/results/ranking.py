@@ -11,16 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.directory.aside import standing
 from runner.directory.names import IMPORTS
-from runner.errors import RunnerError, suggest
+from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
-from runner.results.listing import headings, settings, telling_keys
+from runner.results.listing import INEXACT, headings, inexact, settings, telling_keys
 from runner.results.search import load_run
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
 from runner.snapshot.sources import read_imports
 
 BETTER = {"max": "higher", "min": "lower"}
+_NAMED = 5
 
 
 def add_ranking(parser: argparse.ArgumentParser) -> None:
@@ -129,8 +131,8 @@ def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
     """A note, if two runs of one experiment imported different versions of a file."""
     seen: dict[Path, tuple[str, StoredRun]] = {}
     for run in runs:
-        with contextlib.suppress(OSError):
-            for file, digest in read_imports(run.dir / IMPORTS).values():
+        with contextlib.suppress(OSError, UnreadableError):
+            for file, digest in read_imports(standing(run.dir) / IMPORTS).values():
                 known, other = seen.setdefault(file, (digest, run))
                 if known != digest:
                     command = f"python -m runner show {other.id[:8]} {run.id[:8]}"
@@ -173,6 +175,9 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
         f"Ranked {', '.join(names) + ' ' if len(verdicts) > 1 else ''}{verdict}" for verdict, names in verdicts.items()
     ]
     notes += filter(None, map(_mixed_code, by_name.values()))
+    if marked := [run.id[:8] for group in groups for run in group.runs if inexact(run)]:
+        named = ", ".join(marked[:_NAMED]) + (", ..." if len(marked) > _NAMED else "")
+        notes.append(f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({named}). `show` says why.")
     if unfinished := Counter(run.status for run in runs if run.status != "finished"):
         detail = ", ".join(f"{number} {status}" for status, number in sorted(unfinished.items()))
         notes.append(f"Left out {count(unfinished.total(), 'unfinished run')} ({detail}).")

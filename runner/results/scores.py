@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from runner.checkpoint.monitor import usual_mode
+from runner.directory.aside import standing
 from runner.directory.rows import read_rows, read_rows_backward
 from runner.results.stored_run import StoredRun
 
@@ -35,7 +36,7 @@ def recorded(run: StoredRun) -> dict[str, float]:
 
 
 def logged_names(run: StoredRun) -> set[str]:
-    rows = islice(read_rows_backward(run.dir / "metrics.jsonl"), _CLUE_ROWS)
+    rows = islice(read_rows_backward(standing(run.dir) / "metrics.jsonl"), _CLUE_ROWS)
     return {key for row in rows for key, value in row.items() if number(value) is not None} - {"time"}
 
 
@@ -53,7 +54,7 @@ def choose_metric(runs: Sequence[StoredRun], asked: str | None, reduce: str | No
 def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     if not reduce and (metric in ("result", "best") or metric.startswith("result.")):
         return recorded(run).get(metric)
-    rows = read_rows_backward(run.dir / "metrics.jsonl")
+    rows = read_rows_backward(standing(run.dir) / "metrics.jsonl")
     values = (value for row in rows if (value := number(row.get(metric))) is not None)
     last = next(values, None)
     if last is None or reduce in (None, "last"):
@@ -77,7 +78,7 @@ def _logged_as(scored: Sequence[tuple[StoredRun, float]]) -> list[str]:
     names = [
         {
             key
-            for row in islice(read_rows(run.dir / "metrics.jsonl"), _CLUE_ROWS)
+            for row in islice(read_rows(standing(run.dir) / "metrics.jsonl"), _CLUE_ROWS)
             for key, each in row.items()
             if _close(each, value)
         }

@@ -7,15 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.directory.record import ORIGIN, RECORD, read_record
+from runner.directory.names import ORIGIN, RECORD
+from runner.directory.record import read_record
 from runner.errors import RunnerError, suggest
+from runner.files import exists, retried
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
 
 _NOTES = 10
 _OWN_FOLDER = re.compile(r"checkpoints|code(-\d+)?")
 _NUMBER = (int, float)
-_FIELDS: dict[str, Any] = {"id": str, "status": str, "step": int, "total": int, "command": list, "project": str}
+_FIELDS: dict[str, Any] = {
+    "id": str,
+    "status": str,
+    "step": int,
+    "total": int,
+    "command": list,
+    "project": str,
+    "inexact": list,
+}
 _SECTIONS: dict[str, dict[str, Any]] = {
     "params": {},
     "best": {"monitor": str, "mode": str},
@@ -50,7 +60,12 @@ def _open(folder: Path) -> StoredRun:
 
 
 def _has_record(folder: str | Path) -> bool:
-    return any(os.path.isfile(os.path.join(folder, name)) for name in (RECORD, ORIGIN))
+    return os.access(folder, os.X_OK) and any(exists(Path(folder, name)) for name in (RECORD, ORIGIN))
+
+
+def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        return {entry.name: entry for entry in listing if not entry.name.startswith(".")}
 
 
 def _walk(folder: str, real: str, seen: set[str], notes: list[str]) -> Iterator[StoredRun]:
@@ -58,8 +73,7 @@ def _walk(folder: str, real: str, seen: set[str], notes: list[str]) -> Iterator[
         return
     seen.add(real)
     try:
-        with os.scandir(folder) as listing:
-            entries = {entry.name: entry for entry in listing if not entry.name.startswith(".")}
+        entries = retried(lambda: _entries(folder))
         folders = sorted((entry.is_symlink(), name) for name, entry in entries.items() if _is_folder(entry))
         is_run = RECORD in entries or ORIGIN in entries
     except OSError as error:
@@ -144,8 +158,8 @@ def load_run(path: str | os.PathLike[str], root: str | os.PathLike[str] = "runs"
     if not text:
         raise RunnerError("The run's name is empty. Give its folder, or the start of its hash.")
     place = Path(os.path.expanduser(text))
-    exists = os.path.exists(place)
-    if exists and (run := _run_holding(place)):
+    found = os.path.exists(place)
+    if found and (run := _run_holding(place)):
         return run
     if re.fullmatch(r"[0-9a-fA-F]{1,64}", text):
         runs = _scan(root, [])
@@ -157,10 +171,10 @@ def load_run(path: str | os.PathLike[str], root: str | os.PathLike[str] = "runs"
                 f"{len(matches)} runs have a hash that starts with {text}. "
                 f"Give more of it, or the folder:{_listing(matches)}"
             )
-        if not exists:
+        if not found:
             hint = suggest(text, {run.id[:8] for run in runs})
             raise RunnerError(f"No run in {root} has a hash that starts with {text}. {hint}")
-    if not exists:
+    if not found:
         if os.path.exists(root / place):
             raise RunnerError(printable(f"{place} does not exist. Did you mean {root / place}?"))
         raise _missing(place)

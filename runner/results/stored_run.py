@@ -5,9 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.directory.aside import standing
 from runner.directory.rows import read_rows
 from runner.errors import RunnerError
-from runner.files import revive
+from runner.files import retried, revive
 
 
 class StoredRun:
@@ -56,9 +57,9 @@ class StoredRun:
         """The resolved config, as nested dicts."""
         import yaml  # Listing runs never needs it.
 
-        path = self.dir / "config.yaml"
+        path = standing(self.dir) / "config.yaml"
         try:
-            config = yaml.safe_load(path.read_bytes())
+            config = yaml.safe_load(retried(path.read_bytes))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise RunnerError(f"{path} cannot be read: {error}") from None
         if not isinstance(config, dict):
@@ -68,12 +69,12 @@ class StoredRun:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each `log` call, ready for `pandas.DataFrame`."""
-        return list(read_rows(self.dir / "metrics.jsonl"))
+        return list(read_rows(standing(self.dir) / "metrics.jsonl"))
 
     @cached_property
     def system(self) -> list[dict[str, Any]]:
         """A dict for each sample of speed and resource use."""
-        return list(read_rows(self.dir / "system.jsonl"))
+        return list(read_rows(standing(self.dir) / "system.jsonl"))
 
     @property
     def checkpoints(self) -> dict[str, Path]:
@@ -83,5 +84,5 @@ class StoredRun:
             numbers = [int(digits) for digits in re.findall(r"\d+", path.stem)]
             return not numbers, numbers, path.stem
 
-        paths = sorted((self.dir / "checkpoints").glob("[!.]*.pt"), key=order)
+        paths = sorted((standing(self.dir) / "checkpoints").glob("[!.]*.pt"), key=order)
         return {path.stem: path for path in paths if path.exists()}

@@ -105,7 +105,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
         if segments:
             segments.append(Segment.line())
         for row in table:
-            colour = {c: _STYLES.get(row[c], "none") for c in block if headers[c] == "status"}
+            colour = {c: _STYLES.get(row[c].rstrip("*"), "none") for c in block if headers[c] == "status"}
             styles = [Style.parse("bold" if row is table[0] else colour.get(c, "none")) for c in block]
             wrapped = [[row[c]] if measure(row[c]) <= w else chop_cells(row[c], w) for c, w in block.items()]
             for line in zip_longest(*wrapped, fillvalue=""):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from runner.directory.lock import LOCK
+from runner.directory.names import LOCK
 from runner.errors import RunnerError
 from runner.snapshot.sources import PACKAGE
 

@@ -16,8 +16,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
 
+from runner.directory.hold import Hold
 from runner.directory.names import CODE, IMPORTS
 from runner.errors import RunnerError
+from runner.files import patiently
 from runner.snapshot.sources import Sources, digest, read_imports, store
 
 _FOR_CHILDREN = "runner.importer"
@@ -39,8 +41,11 @@ class _Loader(SourceFileLoader):
 
 
 class Importer:
-    def __init__(self, sources: Sources, run: Path | None = None, records: bool = False, copies: bool = False) -> None:
-        self.sources, self._run, self._records, self._copies = sources, run, records, copies
+    def __init__(
+        self, sources: Sources, run: Path | None = None, hold: Hold | None = None, copies: bool = False
+    ) -> None:
+        """With a `hold` on the run, what is imported is recorded there."""
+        self.sources, self._run, self._hold, self._copies = sources, run, hold, copies
         self._known = read_imports(run / IMPORTS) if run else {}
         self._served: set[str] = set()
 
@@ -59,7 +64,7 @@ class Importer:
             sys.modules.pop(name, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install, (self.sources, self._run, self._records, self._copies)
+        return _install, (self.sources, self._run, self._hold, self._copies)
 
     def _places(self, file: Path) -> list[Path]:
         return ([self._run / CODE / file] if self._run else []) + self.sources.places(file)
@@ -97,11 +102,11 @@ class Importer:
     def read(self, name: str, file: Path) -> tuple[str, bytes]:
         """A module's text, and the path of a file that holds it: the project's own, if that is the same."""
         wanted = self._known.get(name, (file, None))[1]
-        versions = {place: place.read_bytes() for place in self._places(file) if place.is_file()}
+        versions = {place: patiently(Path.read_bytes, place) for place in self._places(file) if place.is_file()}
         content = next((text for text in versions.values() if wanted in (None, digest(text))), None)
         if content is None:
             raise RunnerError(f"The version of {file} that this run imported is gone. Go on with code=current.")
-        if self._run and self._records and wanted is None:
+        if self._run and self._hold and wanted is None and not self._hold.loss():
             if self._copies:
                 store({file: content}, self._run / CODE)
             self._known[name] = (file, digest(content))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import RunnerError
-from runner.files import atomic_write
+from runner.files import atomic_write, exists, patiently
 
 PACKAGE = Path(__file__).resolve().parent.parent
 BUNDLED = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
@@ -79,7 +79,7 @@ class Sources:
                 raise RunnerError(
                     f"The code in {self.project} is past a snapshot's 200 MiB or 20,000 files.\n{_REMEDY}"
                 )
-            contents[file] = path.read_bytes()
+            contents[file] = patiently(Path.read_bytes, path)
         return contents
 
 
@@ -95,7 +95,7 @@ def store(contents: dict[Path, bytes], folder: Path) -> None:
 def read_imports(path: Path) -> dict[str, tuple[Path, str]]:
     """For each module of the project that a run has imported, its file and that file's hash."""
     imports = {}
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in patiently(Path.read_bytes, path).splitlines() if exists(path) else []:
         try:
             entry = json.loads(line)
             imports[entry["module"]] = (Path(entry["file"]), entry["sha256"])
@@ -108,6 +108,7 @@ def differing(imports: dict[str, tuple[Path, str]], *copies: Sources) -> list[Pa
     """The imported files that none of `copies` holds as they were."""
 
     def is_held(file: Path, known: str) -> bool:
-        return any((path := copy.find(file)) and digest(path.read_bytes()) == known for copy in copies)
+        paths = filter(None, (copy.find(file) for copy in copies))
+        return any(digest(patiently(Path.read_bytes, path)) == known for path in paths)
 
     return sorted(file for file, known in dict(imports.values()).items() if not is_held(file, known))

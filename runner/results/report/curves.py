@@ -64,8 +64,8 @@ def _extremes(line: np.ndarray, buckets: int, pick: Callable[[np.ndarray], Any])
     return line[:, np.unique([0, *kept, len(steps) - 1])]
 
 
-def read_lines(path: Path, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """Steps and values for each numeric column of a file of rows, or for those in `names`."""
+def read_lines(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """Steps and values for each numeric column of a file of rows that is `wanted`."""
     columns: dict[str, list[float]] = defaultdict(list)
     for row in read_rows(path):
         step = row.pop("step", None)
@@ -79,7 +79,7 @@ def read_lines(path: Path, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
                 columns[key] += step, min(max(value, -LIMIT), LIMIT)
     lines = {}
     for key, flat in columns.items():
-        if not names or key in names:
+        if wanted(key):
             line = np.array(flat, dtype=float).reshape(-1, 2).T
             line = line[:, np.argsort(line[0], kind="stable")]
             # Rows logged within one iteration are spread across it, so that each keeps a place of its own.
@@ -105,10 +105,10 @@ def merge(lines: Sequence[np.ndarray]) -> Curve:
     return Curve(mean, low, high, broken).thinned(BUCKETS)
 
 
-def read_curves(paths: Sequence[Path], names: Sequence[str] = ()) -> dict[str, Curve]:
+def read_curves(paths: Sequence[Path], wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Curve]:
     """A curve for each metric of one group's files."""
     lines = defaultdict(list)
     for path in paths:
-        for key, line in read_lines(path, names).items():
+        for key, line in read_lines(path, wanted).items():
             lines[key].append(line)
     return {key: merge(each) for key, each in lines.items()}

@@ -6,10 +6,12 @@ import html
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from runner.directory.aside import standing
 from runner.errors import RunnerError, suggest
 from runner.results import listing
 from runner.results.ranking import Group, Ranking, count, over_seeds
@@ -57,7 +59,7 @@ def _table(name: str, headers: Sequence[str], rows: Sequence[tuple[Series, Seque
             order = number(orders.get(header, value))
             attribute = f' data-order="{order!r}"' if order is not None and math.isfinite(order) else ""
             if header == "status":
-                attribute = f' data-status="{_text(value)}"'
+                attribute = f' data-status="{_text(value.removesuffix(listing.INEXACT_MARK))}"'
             swatch = "" if column else f'<i style="background:{series.colour}"></i>'
             cells.append(f"<td{attribute}>{swatch}{_text(value)}</td>")
         lines.append(f'<tr data-series="{series.index}">{"".join(cells)}</tr>')
@@ -91,13 +93,29 @@ def _runs_table(series: Sequence[Series]) -> str:
     return _table("runs", headers, lines)
 
 
-def _collect(series: Sequence[Series], file: str, names: Sequence[str]) -> _Charts:
+def _inexact_section(runs: Sequence[StoredRun]) -> str:
+    items = "".join(
+        f"<li><b>{_text(run.id[:8])}</b> {_text(run.name)}: {_text(' '.join(reason.split()))}</li>"
+        for run in runs
+        for reason in listing.inexact(run)
+    )
+    note = f"In these runs, marked {listing.INEXACT_MARK} in the table of runs, {listing.INEXACT}."
+    return _section("Not exact", [note], items and f'<ul id="inexact">{items}</ul>')
+
+
+def _collect(series: Sequence[Series], file: str, names: Container[Any], others: int) -> tuple[_Charts, int]:
+    """The charts of `names` and of the first `others` metrics, and how many there could be."""
     charts: _Charts = defaultdict(list)
+    places: dict[tuple[str, str], int] = {}
+
+    def wanted(unit: str, key: str) -> bool:
+        return places.setdefault((key, unit), len(places)) < others or key in names
+
     for each in series:
         unit = str(each.runs[0].record.get("unit") or "step")
-        for key, curve in read_curves([run.dir / file for run in each.runs], names).items():
+        for key, curve in read_curves([standing(run.dir) / file for run in each.runs], partial(wanted, unit)).items():
             charts[key, unit].append((each, curve))
-    return charts
+    return charts, len(places)
 
 
 def _fit(*sections: _Charts) -> None:
@@ -124,8 +142,9 @@ def _sweeps(ranking: Ranking, series: Sequence[Series]) -> list[tuple[list[tuple
 
 
 def _history_sections(series: Sequence[Series], names: Sequence[str], top: int) -> tuple[str, str]:
-    curves = _collect(series[:top], "metrics.jsonl", names)
-    resources = _collect(series[:top], "system.jsonl", list(_RESOURCES))
+    monitors = {(each.runs[0].best or {}).get("monitor") for each in series}
+    curves, logged = _collect(series[:top], "metrics.jsonl", set(names) or monitors, 0 if names else _CHARTS)
+    resources, _ = _collect(series[:top], "system.jsonl", _RESOURCES, 0)
     for name in set(names) - {key for key, _ in curves}:
         known = {key for each in series[:top] for key in logged_names(each.runs[0])} - {"step"}
         raise RunnerError(printable(f"No run logged a number called {name}. {suggest(name, known)}"))
@@ -136,10 +155,9 @@ def _history_sections(series: Sequence[Series], names: Sequence[str], top: int) 
         notes.append("A cross marks NaN or an infinity.")
     if len(series) > top:
         notes.append(f"Only the first {top} of {len(series)} groups are drawn; --top sets how many.")
-    monitors = {(each.runs[0].best or {}).get("monitor") for each in series}
     order = sorted(curves, key=lambda chart: chart[0] not in monitors)
-    if not names and len(order) > _CHARTS:
-        notes.append(f"{count(len(order) - _CHARTS, 'more metric')} can be drawn with --curve NAME.")
+    if not names and logged > _CHARTS:
+        notes.append(f"{count(logged - _CHARTS, 'more metric')} can be drawn with --curve NAME.")
         order = order[:_CHARTS]
     curves = {chart: curves[chart] for chart in order}
     _fit(curves, resources)
@@ -194,6 +212,7 @@ def render(runs: Sequence[StoredRun], ranking: Ranking, names: Sequence[str], to
 <body><header><h1>{title}</h1>
 <p>{count(len(runs), "run")}: {_text(statuses)} · {time.strftime("%Y-%m-%d %H:%M")}</p></header>
 {_section("Ranking", [*ranking.notes, hint], _ranking_table(ranking, series))}
+{_inexact_section(runs)}
 {learning}
 {_sweep_section(ranking, series)}
 {resources}
