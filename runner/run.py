@@ -78,7 +78,7 @@ class Run:
 
     def __enter__(self) -> Self:
         if self._owns_folder:
-            self._exit.callback(Lock(self.dir).release)
+            self._exit.callback(Lock(self.dir, self._driver.context.hold).release)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool | None:
@@ -191,7 +191,7 @@ class Run:
         path = self._driver.artifact_folders[0] / name
         if self.rank or (self._driver.repeating and path.exists()):
             return path
-        return artifacts.save(self._driver.artifact_folders[0], name, obj)
+        return artifacts.save(self._driver.artifact_folders[0], name, obj, self._driver.context.hold)
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""

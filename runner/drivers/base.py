@@ -57,7 +57,7 @@ class Driver(abc.ABC):
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes)
         self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
-        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes)
+        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes, context.hold)
         self._lacks_best = False
 
     @abc.abstractmethod

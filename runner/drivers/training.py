@@ -28,12 +28,12 @@ class Training(Driver):
         super().__init__(setup, context, writes=context.ranks.rank == 0)
         self.artifact_folders, self._signals = [setup.folder], context.signals
         self._built, self._mistakes, self._scores = Built(self.state.registry), Mistakes(self), Scores(self)
-        self._display = Display(self, setup.folder, context.sample_every, context.report)
+        self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         self.saving = Saving(self, self._built, self._mistakes.check_variables)
         target = find_target(self)
         self._resuming = Resuming(self, self._built, target, self.saving.jumped, self._arrived) if target else None
         self.resumed = target is not None
-        self.initial = InitialWeights(context.init_from, optional=self.resumed)
+        self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage)
         self.live_since: float | None = None
         """When this process began to do new work."""
         self._stop_asked_in: list[Loop] | None = None

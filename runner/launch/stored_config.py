@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 from runner.config.arguments import key_of, value_of
 from runner.config.identity import COMMAND_KEYS, GROUPS
 from runner.config.template import Config, literal
-from runner.directory.names import CONFIG
-from runner.directory.record import ORIGIN
+from runner.directory.folder import recover
+from runner.directory.names import CONFIG, ORIGIN
 from runner.errors import RunnerError
 from runner.files import read_json
 from runner.results import StoredRun, find_runs, load_run
@@ -63,6 +63,7 @@ def find_run(wanted: Any, root: str) -> StoredRun:
 
 def register(run: StoredRun, overrides: list[str]) -> list[str]:
     """Makes the run's config the primary config `STORED`, and returns the overrides to apply to it."""
+    recover(run.dir)
     template, chosen, kept = stored_template(run.dir), [], []
     for override in overrides:
         key = key_of(override)

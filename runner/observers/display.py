@@ -19,8 +19,16 @@ log = logging.getLogger("runner")
 
 
 class Display:
-    def __init__(self, view: View, folder: Path, sample_every: float | None, report: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        view: View,
+        folder: Path,
+        sample_every: float | None,
+        report: Callable[..., None],
+        lost: Callable[[], object],
+    ) -> None:
         self._view, self._folder, self._sample_every, self._report = view, folder, sample_every, report
+        self._lost = lost
         self._sampler: Sampler | None = None
         self._progress: Progress | None = None
         self._standing: dict[str, Any] = {}
@@ -30,7 +38,7 @@ class Display:
         view = self._view
         if self._sample_every is not None and self._sampler is None:
             self._banner()
-            self._sampler = Sampler(self._folder / SYSTEM, self._counters, view.device, self._sample_every)
+            self._sampler = Sampler(self._folder / SYSTEM, self._counters, view.device, self._sample_every, self._lost)
             self._sampler.start()
         self._progress = Progress(view.loops, self._values, self.report)
         self.report()

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.checkpoint.monitor import doubt_mode
-from runner.directory.names import LOG
-from runner.directory.record import RECORD
+from runner.directory.names import LOG, RECORD
+from runner.errors import UnreadableError
 from runner.files import read_json
 from runner.launch.job import Outcome
 from runner.position import describe
@@ -80,7 +80,10 @@ class Display:
 
         table = Table.grid(padding=(0, 2))
         for number, folder in self._running.items():
-            record = read_json(folder / RECORD) or {}
+            try:
+                record = read_json(folder / RECORD) or {}
+            except UnreadableError:
+                record = {}
             step, total, best = record.get("step") or 0, record.get("total"), record.get("best")
             score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
             progress = f"{record['unit']} {step}/{total}" if total else "starting"
