@@ -248,7 +248,7 @@ class Manager:
         self._hold.check()
         if target is None:
             (self.folder / link).unlink(missing_ok=True)
-        else:
+        elif not (self.folder / link).is_symlink() or os.readlink(self.folder / link) != target:
             point(self.folder / link, self.folder / target)
 
     def _prune(self) -> None:
