@@ -16,6 +16,7 @@ import psutil
 from runner.diagnostics.formats import format_bytes, printable
 from runner.diagnostics.gpu import gpu_memory
 from runner.diagnostics.live import live_tensors
+from runner.seeding import operations
 
 _GPU_OOM = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( driver)?( error:)? out of memory"
@@ -31,7 +32,7 @@ _NO_SHARED_MEMORY = re.compile(
 )
 _KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed")
 _EXITED = re.compile(r"DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly")
-_NONDETERMINISTIC = re.compile(r"does not have a deterministic implementation|is not deterministic because")
+_READY_TWICE = re.compile(r"Expected to mark a variable ready only once")
 
 _SMALLER_STEP = """\
   lower the batch size, and accumulate gradients to make up for it
@@ -42,6 +43,11 @@ _SMALLER_WORKERS = """\
   lower loader.num_workers, or the loader's prefetch_factor
   keep long lists of records in runner.loader.SharedList, so that workers do not copy them
   ask for more memory for the job or the container"""
+_REENTRANT = """\
+Reentrant activation checkpointing hides parameters from run.parallel, which takes them for unused.
+  Call torch.utils.checkpoint.checkpoint with use_reentrant=False. For a Hugging Face model:
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+  Or use run.parallel(model, find_unused_parameters=False), which gives up exact resume on three or more ranks."""
 
 
 def is_oom(error: BaseException) -> bool:
@@ -72,13 +78,28 @@ def explain(error: BaseException) -> tuple[str | None, str]:
         if any(map(_on_cpu, causes)):
             advice = f"{_SMALLER_STEP}\n{_SMALLER_WORKERS}"
             return "oom", _report("The run is out of memory on the CPU.", [_tensors, _host_memory], advice)
-        if any(_says(cause, _NONDETERMINISTIC) for cause in causes):
-            return None, (
-                "torch cannot run this operation deterministically, which seeding=exact asks for.\n"
-                "  Replace the operation, or use seeding=fast: it allows such kernels, and repeated or "
-                "resumed runs may then differ."
-            )
+        for cause in reversed(causes):
+            if isinstance(cause, RuntimeError) and (operation := operations.operation_in(str(cause))):
+                return None, _nondeterministic(operation, cause)
+        if any(_says(cause, _READY_TWICE) and _in_reentrant_checkpoint(cause) for cause in causes):
+            return None, _REENTRANT
     return None, ""
+
+
+def _nondeterministic(operation: str, error: BaseException) -> str:
+    return (
+        f"torch cannot run {operation} deterministically, which seeding=exact asks for."
+        f"{operations.describe(operation, traceback.walk_tb(error.__traceback__))}\n"
+        "Or allow it, as a new run that may end with other bits when it is repeated or resumed:\n"
+        "  seeding=warn    deterministic kernels where they exist, and a warning for each that does not\n"
+        "  seeding=fast    the fastest kernels"
+    )
+
+
+def _in_reentrant_checkpoint(error: BaseException) -> bool:
+    # Only that kind runs a backward pass of its own from there.
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code.co_name == "backward" and "checkpoint" in code.co_qualname.lower() for code in codes)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -3,9 +3,13 @@
 import hashlib
 import os
 import random
+import sys
+import warnings
 from typing import Protocol
 
-__all__ = ["Exact", "Fast", "Seeding", "seed_everything"]
+from runner.seeding.operations import OncePerOperation
+
+__all__ = ["Exact", "Fast", "Seeding", "Warn", "seed_everything"]
 
 
 def derive(*parts: object) -> int:
@@ -32,9 +36,17 @@ class Exact:
     """Deterministic kernels only: an operation that has none raises."""
 
     def apply(self, seed: int) -> None:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
-        _use_deterministic_kernels(True)
+        _choose_kernels("error")
+        seed_everything(seed)
+
+
+class Warn:
+    """Deterministic kernels where they exist, and one warning for each operation that has none."""
+
+    def apply(self, seed: int) -> None:
+        _choose_kernels("warn")
+        if not isinstance(warnings.showwarning, OncePerOperation):
+            warnings.showwarning = OncePerOperation(warnings.showwarning)
         seed_everything(seed)
 
 
@@ -42,16 +54,28 @@ class Fast:
     """Allows nondeterministic kernels, and lets cuDNN pick the fastest."""
 
     def apply(self, seed: int) -> None:
-        _use_deterministic_kernels(False)
+        _choose_kernels("default")
         seed_everything(seed)
 
 
-def _use_deterministic_kernels(wanted: bool) -> None:
+def _tell_libraries() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("FLASH_ATTENTION_DETERMINISTIC", "1")  # Hugging Face's.
+    wanted = os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1") == "1"
+    # The compiler reads its variable on import, which a sweep's launcher or a notebook has done already.
+    compiler = sys.modules.get("torch._inductor.config")
+    if wanted and compiler is not None and hasattr(compiler, "deterministic"):
+        compiler.deterministic = True  # type: ignore[attr-defined]
+
+
+def _choose_kernels(mode: str) -> None:
+    if wanted := mode != "default":
+        _tell_libraries()
     import torch
     import torch.utils.deterministic
 
     # The same switch as `use_deterministic_algorithms`, which spends seconds importing the compiler.
-    torch.set_deterministic_debug_mode("error" if wanted else "default")
+    torch.set_deterministic_debug_mode(mode)
     # Filling every new tensor costs time, and helps only code that reads memory it never wrote.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = wanted

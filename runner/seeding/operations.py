@@ -1,0 +1,86 @@
+"""What to tell the user about an operation that has no deterministic kernel."""
+
+import logging
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_COMPLAINT = re.compile(
+    r"(\S[^\n]*?) (?:does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
+    r"|is not deterministic because it uses (CuBLAS)"
+)
+# By a part of the kernel's name. The first that fits is given.
+_REWRITES = {
+    "nll_loss": 'call the loss with reduction="none" and reduce it yourself: .mean(), or with ignore_index or class\n'
+    "    weights, .sum() over the count or the weights of the targets that are not ignored",
+    "adaptive_avg_pool": "use AvgPool2d of a fixed size, or x.mean((-2, -1)) for one output. Where the input has the\n"
+    "    output's size already, as in VGG at 224 pixels, use nn.Identity()",
+    "adaptive_max_pool": "use MaxPool2d of a fixed size, or x.amax((-2, -1)) for one output",
+    "avg_pool3d": "reshape each window into dimensions of its own, and take their mean",
+    "upsample": 'interpolate with mode="nearest", or on the CPU: F.interpolate(x.cpu(), ...).to(x.device).\n'
+    "    For position embeddings, as in DINOv2, freezing them is enough",
+    "reflection_pad": "pad with zeros, or torch.cat the flipped edges",
+    "ctc_loss": "compute the loss on the CPU: F.ctc_loss(log_probs.cpu(), ...)",
+    "grid_sampler": "sample on the CPU, or detach the input and the grid if they need no gradient",
+    "cumsum": "sum integers, or sum on the CPU: x.cpu().cumsum(dim).to(x.device)",
+    "histc": "count on the CPU: torch.histc(x.cpu())",
+    "bincount": "use index_add_ on a tensor of zeros",
+    "median": "take the middle of x.sort(dim, stable=True)",
+    "put_": "use index_put_, or assign to x.view(-1)[index]",
+    "attention": "call it inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or use seeding=exact",
+    "cublas": "set CUBLAS_WORKSPACE_CONFIG=:4096:8 before the process starts",
+}
+Frames = Iterable[tuple[FrameType, int]]
+
+
+def operation_in(message: str) -> str | None:
+    """The kernel that one of torch's errors or warnings calls nondeterministic."""
+    match = _COMPLAINT.search(message)
+    return match and (match[1] or match[2]).rpartition("Error: ")[2]
+
+
+def _place(frames: Frames) -> str:
+    """The innermost line of the user's own code. `frames` go inwards."""
+    installed = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])]
+    installed += [str(Path(file).parent) for file in [getattr(sys.modules.get("torch"), "__file__", None)] if file]
+    for frame in reversed(traceback.StackSummary.extract(frames)):
+        path = Path(frame.filename)
+        library = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, installed))
+        if not library and not frame.filename.startswith(("<frozen", "<string")):
+            return f"\n  at {os.path.relpath(path)}, line {frame.lineno}: {frame.line}"
+    return ""
+
+
+def describe(operation: str, frames: Frames) -> str:
+    """Where the operation ran, and how else to write it, as lines to follow a headline."""
+    text = _place(frames)
+    if "backward" in operation:
+        text += "\n  It is part of the backward pass. torch.autograd.set_detect_anomaly(True) shows the forward call."
+    rewrite = next((rewrite for part, rewrite in _REWRITES.items() if part in operation.lower()), None)
+    return text + (f"\n  To make it deterministic, {rewrite}." if rewrite else "")
+
+
+class OncePerOperation:
+    """A `warnings.showwarning`. Python's own memory of warnings is wiped whenever a library changes a filter."""
+
+    def __init__(self, others: Callable[..., None]) -> None:
+        self._others = others
+        self._told: set[str] = set()
+
+    def __call__(self, message: Warning | str, *arguments: Any, **keywords: Any) -> None:
+        operation = operation_in(str(message))
+        if operation is None:
+            self._others(message, *arguments, **keywords)
+        elif operation not in self._told:
+            self._told.add(operation)
+            logging.getLogger("runner").warning(
+                "%s is not deterministic, so a repeated or resumed run may end with other bits.%s",
+                operation,
+                describe(operation, reversed(list(traceback.walk_stack(sys._getframe())))),
+            )
