@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ __all__ = ["detach", "map_tensors", "nbytes", "to_cpu", "to_device", "to_numpy"]
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),  # `indices()` refuses a tensor that is not coalesced.
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -31,9 +33,28 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     return _rebuild(data, lambda item: map_tensors(function, item))
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """MPS has none, and nor have some of Intel's GPUs."""
+    if device.type in ("cpu", "cuda", "meta"):
+        return True
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).add_(1)
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        return False
+    return True
+
+
 def to_device(batch: Any, device: torch.device | str | int, non_blocking: bool = False) -> Any:
-    """`batch` with its tensors on `device`. Any other object that has a `to` method is moved by it."""
+    """`batch` with its tensors on `device`. Any other object that has a `to` method is moved by it.
+
+    On a device that has no float64, such tensors become float32.
+    """
     if isinstance(batch, Tensor):
+        if batch.dtype in _SINGLE and not has_float64(torch.device(device)):
+            batch = batch.to(_SINGLE[batch.dtype])
         return batch.to(device, non_blocking=non_blocking)
     kind = type(batch)
     # Every batch of every loader comes through here, so the usual containers skip the general walk.

@@ -1,14 +1,18 @@
+import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import random
+import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from project import assert_same, record, rows
+from project import assert_same, record, rows, wait_for
 from torch.utils import data
 
 from runner import Run, RunnerError
@@ -358,3 +362,64 @@ def test_the_plain_loader_resumes_at_the_same_worker_count(tmp_path, dataset):
         assert_same(resumed.next(), straight.next())
         assert resumed.pass_ended == straight.pass_ended
     straight.close(), resumed.close()
+
+
+def auto_loader(option, dataset, **kw):
+    """The batches of two passes, with the workers that `auto` gives on three CPUs."""
+    source = option().source(Request("a", dataset, 2, True, 0, torch.device("cpu"), 3, options=kw))
+    return [[batch for batch, _ in source.read(number, 0)] for number in range(2)], source.workers
+
+
+def only_here(samples, pid=os.getpid()):  # noqa: B008
+    assert os.getpid() == pid, "not in a worker"
+    return samples
+
+
+@pytest.mark.parametrize("option", [Seeded, Plain])
+@pytest.mark.parametrize(
+    "kw",
+    [
+        {"collate_fn": lambda samples: samples, "multiprocessing_context": "spawn"},
+        {"collate_fn": lambda samples: (sample for sample in samples)},
+        {"collate_fn": only_here},
+    ],
+    ids=["a collate_fn that cannot be pickled", "a batch that cannot", "one that fails in a worker"],
+)
+def test_auto_goes_on_without_workers_where_only_they_fail(option, kw, caplog):
+    batches, workers = auto_loader(option, list(range(6)), **kw)
+    expected, _ = auto_loader(option, list(range(6)), **kw, num_workers=0)
+    assert [list(map(list, each)) for each in batches] == [list(map(list, each)) for each in expected]
+    assert workers == 0 and caplog.text.count("goes on without workers") == 1
+
+
+@pytest.mark.parametrize("option", [Seeded, Plain])
+def test_auto_keeps_its_workers_when_the_fault_is_the_datasets(option, caplog):
+    batches, workers = auto_loader(option, list(range(6)), collate_fn=lambda samples: 1 / 0)
+    assert all(isinstance(batch.error, ZeroDivisionError) for batch in batches[0])
+    assert workers == 2 and not caplog.text
+
+
+def test_workers_that_were_asked_for_are_not_given_up():
+    with pytest.raises(AssertionError, match="not in a worker"):
+        seeded_loader([1, 2], collate_fn=only_here, num_workers=1).next()
+
+
+def test_closed_workers_hold_no_descriptor_even_if_torch_keeps_them():
+    kept, counts, threads = [], [], set(threading.enumerate())
+    for _ in range(4):
+        loader = seeded_loader(Draws(), 2, num_workers=2)
+        loader.next()
+        kept += multiprocessing.active_children()  # As torch 2.6 does for a pinned pool, to join them at exit.
+        loader.close()
+        del loader
+        wait_for(lambda: threads.issuperset(threading.enumerate()))  # Those of its queues close their pipes.
+        gc.collect()
+        counts.append(psutil.Process().num_fds())
+    assert counts[-1] <= counts[0]
+    for process in kept:
+        process.join(0)
+
+
+def test_to_device_takes_only_a_switch():
+    with pytest.raises(RunnerError, match="to_device must be True or False"):
+        seeded_loader([1], to_device="cpu")

@@ -1,5 +1,6 @@
 """One reused copy of the state, which the writer reads while training goes on."""
 
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ def available_memory() -> int:
     """Free bytes of the machine or of this process's control groups, whichever is less."""
     free = [int(psutil.virtual_memory().available)]
     try:
-        lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        lines = [line.split(":", 2) for line in os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()]
     except OSError:
         lines = []
     for _, controllers, group in lines:
@@ -39,6 +40,17 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
+def _cost(tensor: torch.Tensor, pinned: bool) -> int:
+    """The bytes that a copy takes. torch rounds each pinned block up to a power of two."""
+    size = tensor.numel() * tensor.element_size()
+    return 1 << (size - 1).bit_length() if pinned and tensor.is_cuda and size else size
+
+
+def _affordable(tensors: list[torch.Tensor], pinned: bool) -> bool:
+    needed = sum(_cost(tensor, pinned) for tensor in tensors)
+    return needed <= _ALWAYS_AFFORDABLE or 2 * needed <= available_memory()
+
+
 class Staging:
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
@@ -57,8 +69,9 @@ class Staging:
         self._buffers = {}
         if complete:
             spare.clear()
-        needed = sum(t.numel() * t.element_size() for key, t in sources.items() if key not in copies and key[2:])
-        if needed > _ALWAYS_AFFORDABLE and 2 * needed > available_memory():
+        missing = [tensor for key, tensor in sources.items() if key not in copies and key[2:]]
+        pinned = _affordable(missing, pinned=True)
+        if not pinned and not _affordable(missing, pinned=False):
             return None
         try:
             with torch.inference_mode(False):  # A buffer made in inference mode could not be reused outside it.
@@ -67,7 +80,7 @@ class Staging:
                         copies[key] = tensor if rehearsal else tensor.to("cpu", copy=True)
                         continue
                     if key not in copies:
-                        copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                        copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=pinned and tensor.is_cuda)
                     used[key[2:]].append(copies[key])
                     if rehearsal:
                         copies[key].zero_()

@@ -1,6 +1,6 @@
 """The `loader` group: where a run's batches come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import RunnerError
@@ -18,6 +18,8 @@ __all__ = ["Loaders", "Plain", "Request", "Seeded", "SharedList", "Source", "see
 @dataclass
 class _Workers:
     num_workers: int | str = "auto"
+    insists: bool = field(default=True, init=False, repr=False)
+    """Whether a number of workers holds even for a loader that works only without them."""
 
     def __post_init__(self) -> None:
         count = self.num_workers
@@ -33,7 +35,8 @@ class Seeded(_Workers):
         from runner.loader.options import Options, is_stream
         from runner.loader.stream import Stream
 
-        return (Stream if is_stream(request.dataset) else Indexed)(request, Options.of(request, self.num_workers))
+        kind = Stream if is_stream(request.dataset) else Indexed
+        return kind(request, Options.of(request, self.num_workers, self.insists))
 
 
 class Plain(_Workers):
@@ -43,7 +46,7 @@ class Plain(_Workers):
         from runner.loader.options import Options
         from runner.loader.torch_loader import Replayed
 
-        return Replayed(request, Options.of(request, self.num_workers))
+        return Replayed(request, Options.of(request, self.num_workers, self.insists))
 
 
 def seeded_loader(

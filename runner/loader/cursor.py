@@ -47,7 +47,7 @@ class Loader:
         self.pass_ended = False
         """Whether the latest batch was the last of its pass."""
         self._request, self._source, self._usage = request, source, usage or Usage()
-        self._on_cpu = request.device.type == "cpu"
+        self._stays = request.device.type == "cpu" or request.options.get("to_device") is False
         self._passes = passes
         self._running: _Place | None = None
         """Where `next` is."""
@@ -91,7 +91,7 @@ class Loader:
         usage.samples += self.batch_size or 1
         if usage.observe is not None:
             usage.observe(self._request.name, batch)
-        return batch if self._on_cpu else self._move(batch)
+        return batch if self._stays else self._move(batch)
 
     def _open(self, place: _Place) -> Reader:
         reader = self._source.read(place.number, place.index)

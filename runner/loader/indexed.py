@@ -12,7 +12,7 @@ from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
 from runner.loader.order import Order
 from runner.loader.source import Failed, Request, attempt
-from runner.loader.workers import Pool, like_a_worker
+from runner.loader.workers import Pool, like_a_worker, may_be_the_workers, warn_of_no_workers
 from runner.seeding.generators import seed_cpu
 
 # A training step empties the processor's caches, so small work costs several times less in one go.
@@ -98,9 +98,7 @@ class Indexed:
         if self.workers:
             if self._options.persistent_workers is False:
                 self.close()
-            batches: Iterator[Any] = (
-                self._from_workers(order, index, index == start) for index in range(start, order.length)
-            )
+            batches: Iterator[Any] = (self._fetch(order, index, index == start) for index in range(start, order.length))
         else:
             batches = self._gathered(order, start) or self._loaded(order, start)
         ends = itertools.chain(itertools.repeat(False, order.length - start - 1), self._end(number))
@@ -151,6 +149,25 @@ class Indexed:
             return [torch.stack(column) if type(column[0]) is torch.Tensor else collate(column) for column in columns]
         return collate(samples)
 
+    def _load_here(self, order: Order, index: int) -> Any:
+        seed, keys = order.task(index)
+        return attempt(like_a_worker, seed, self._collate, keys)
+
+    def _fetch(self, order: Order, index: int, first: bool) -> Any:
+        if not self.workers:
+            return self._load_here(order, index)
+        if not self._options.optional_workers:
+            return self._from_workers(order, index, first)
+        batch = attempt(self._from_workers, order, index, first)
+        if type(batch) is Failed and self._pool is not None and may_be_the_workers(batch.error, self._options):
+            own = self._load_here(order, index)
+            if type(own) is not Failed:
+                warn_of_no_workers(self._request.name, batch.error)
+                self.close()
+                self.workers = 0
+                return own
+        return batch
+
     def _from_workers(self, order: Order, index: int, first: bool) -> Any:
         if self._changes is None or self._changes.found(thorough=first):
             self.close()
@@ -158,8 +175,7 @@ class Indexed:
             self._restless, self._calm = not first and self._calm < _CALM_BATCHES, 0
         self._calm += 1
         if self._restless and self._calm <= _CALM_BATCHES:  # It changes too often to start new workers each time.
-            seed, keys = order.task(index)
-            return attempt(like_a_worker, seed, self._collate, keys)
+            return self._load_here(order, index)
         runs_on = not self._sampled and self._options.persistent_workers is not False
         if self._pool is None:
             sampler = {"batch_sampler": self._tasks} if self._batched else {"sampler": self._tasks, "batch_size": None}

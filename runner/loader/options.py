@@ -1,7 +1,7 @@
 """The keyword arguments of a loader, checked, with the worker count decided."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 
 from runner.diagnostics import debugger_active
 from runner.errors import MisuseError, RunnerError, require_integer, suggest
+from runner.loader.portable import samples_on_device
 from runner.loader.source import Request
 
 MOST_WORKERS = 8
@@ -48,14 +49,17 @@ class Options:
     worker_init_fn: Callable[[int], None] | None = None
     multiprocessing_context: Any = None
     timeout: float = 0
+    to_device: bool = True
+    optional_workers: bool = field(default=False, init=False)
+    """Whether to go on without workers if they fail where this process does not."""
 
     @classmethod
-    def of(cls, request: Request, workers: int | str) -> "Options":
+    def of(cls, request: Request, workers: int | str, insists: bool = True) -> "Options":
         label, stream = f"Loader {request.name!r}", is_stream(request.dataset)
         given = {key: value for key, value in request.options.items() if value is not None}
         given.pop("generator", None)  # Order comes from the run's seed, whatever the workers do.
         given.pop("in_order", None)
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls) if each.init]
         for key in given.keys() - set(known):
             raise MisuseError(f"{label} has no argument {key}. {suggest(key, known)}")
         ordered_by = ["shuffle"] * bool(request.shuffle) + [key for key in ("sampler", "batch_sampler") if key in given]
@@ -67,13 +71,20 @@ class Options:
             require_integer(f"{label}: batch_size", request.batch_size, 1)
         if not stream and hasattr(request.dataset, "__len__") and len(request.dataset) == 0:
             raise RunnerError(f"{label}: the dataset is empty. Check its path, and any filter or split.")
+        if not isinstance(given.get("to_device", True), bool):
+            raise MisuseError(f"{label}: to_device must be True or False, not {given['to_device']!r}")
         workers = given.get("num_workers", workers)
+        optional = workers == "auto" or not insists
         if workers == "auto":
             idle = stream or debugger_active() or in_memory(request.dataset) is not None
             workers = 0 if idle else min(request.cpus - 1, MOST_WORKERS)  # One CPU is the loop's.
         require_integer(f"{label}: num_workers", workers, 0)
+        if optional and workers and not stream and request.device.type != "cpu" and samples_on_device(request.dataset):
+            workers = 0
         batched = request.batch_size is not None or "batch_sampler" in given
         given.setdefault("collate_fn", default_collate if batched else default_convert)
         pin = given.get("pin_memory", True) and request.device.type == "cuda"
         given.update(num_workers=workers, pin_memory=pin)
-        return cls(**given)
+        options = cls(**given)
+        options.optional_workers = optional
+        return options

@@ -11,7 +11,7 @@ from runner.errors import RunnerError
 from runner.loader.options import Options, is_stream
 from runner.loader.order import seeded_sampler
 from runner.loader.source import Failed, Request, attempt
-from runner.loader.workers import Pool
+from runner.loader.workers import Pool, may_be_the_workers, warn_of_no_workers
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed
 
@@ -50,6 +50,29 @@ class Replayed:
     def __len__(self) -> int:
         return len(DataLoader(self._request.dataset, **self._arguments()))
 
+    def _without_workers(self, arguments: dict[str, Any]) -> Iterator[Any]:
+        return _going_on(iter(DataLoader(self._request.dataset, collate_fn=self._options.collate_fn, **arguments)))
+
+    def _with_workers(self, pool: Pool, arguments: dict[str, Any]) -> Iterator[Any]:
+        """Only a pass's first batch can show that workers do not serve: after it, the draws depend on them."""
+        if not self._options.optional_workers:
+            return _going_on(pool.restart())
+        unused = arguments["generator"].clone_state()
+        started = attempt(pool.restart)
+        batches = iter([started]) if type(started) is Failed else _going_on(started)
+        first = next(batches, _END)
+        if type(first) is Failed and may_be_the_workers(first.error, self._options):
+            with Borrowed():
+                own = next(self._without_workers(arguments | {"generator": unused.clone_state()}))
+            if type(own) is not Failed:
+                warn_of_no_workers(self._request.name, first.error)
+                pool.close()
+                self.workers = 0
+                return self._without_workers(arguments | {"generator": unused})
+        if type(started) is Failed:
+            raise started.error
+        return batches if first is _END else itertools.chain([first], batches)
+
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
         request, arguments = self._request, self._arguments()
         seed = derive(request.seed, request.name, number, request.rank)
@@ -64,9 +87,7 @@ class Replayed:
         pool = Pool(request.dataset, self._options, **arguments) if self.workers else None
         self._pools += [pool] if pool else []
         try:
-            collate = self._options.collate_fn
-            batches = pool.restart() if pool else iter(DataLoader(request.dataset, collate_fn=collate, **arguments))
-            batches = _going_on(batches)
+            batches = self._with_workers(pool, arguments) if pool else self._without_workers(arguments)
             with Borrowed():
                 for _ in itertools.islice(batches, start):
                     pass

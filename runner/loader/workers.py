@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from runner.loader.options import Options
+from runner.loader.portable import check_sendable
 from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
 from runner.seeding.generators import Borrowed, seed_cpu
 
@@ -70,8 +72,33 @@ def _for_sending(batch: Any) -> Any:
     return batch
 
 
-def _collate_for_sending(collate: Callable[[Any], Any], samples: Any) -> Any:
-    return _for_sending(collate(samples))
+class _Collate:
+    """A worker's `collate_fn`. With `checks`, its first batch raises if it could not be sent."""
+
+    def __init__(self, collate: Callable[[Any], Any], checks: bool) -> None:
+        self._collate, self._checks = collate, checks
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if self._checks:
+            check_sendable(batch)
+            self._checks = False
+        return _for_sending(batch)
+
+
+def may_be_the_workers(error: Exception, options: Options) -> bool:
+    """Whether to try a failed batch without workers. What has hung a worker would hang the run."""
+    return options.optional_workers and "DataLoader timed out" not in str(error)
+
+
+def warn_of_no_workers(name: str, error: Exception) -> None:
+    cause = str(error).strip().rpartition("\n")[2] or type(error).__name__  # A worker's comes with its traceback.
+    logging.getLogger("runner").warning(
+        "Loader %r goes on without workers, as it fails only with them: %s\n"
+        "  For workers, keep the dataset and collate_fn on the CPU, and them and the batches picklable.\n"
+        "  num_workers=0 does not try them.",
+        *(name, cause),
+    )
 
 
 def _watch(parent: int) -> None:
@@ -155,6 +182,8 @@ def _stop(iterators: list[Any], processes: list[Any], owner: int) -> None:
         del process.join, process.terminate
         process.kill()
         process.join()
+        # Older torch keeps a pinned pool's processes until exit, and joins them then, which `close` would forbid.
+        process._popen.close()
 
 
 class Pool:
@@ -169,7 +198,7 @@ class Pool:
             self._loader = DataLoader(
                 dataset,
                 num_workers=options.num_workers,
-                collate_fn=functools.partial(_collate_for_sending, options.collate_fn),
+                collate_fn=_Collate(options.collate_fn, options.optional_workers),
                 pin_memory=options.pin_memory,
                 timeout=options.timeout,
                 prefetch_factor=options.prefetch_factor,

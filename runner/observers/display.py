@@ -75,5 +75,5 @@ class Display:
 
     def _values(self) -> str:
         state = self._view.state
-        shown = state.history.latest | combine([(state.means.state_dict(), {})])
+        shown = state.history.latest | combine([(state.means.recent(), {})])
         return format_values({key: value for key, value in shown.items() if isinstance(value, float)})

@@ -94,11 +94,12 @@ class Progress:
         reported = printed = self._began
         while not self._done.wait(0.25 if self._terminal else 1):
             now = time.monotonic()
-            with contextlib.suppress(OSError, RuntimeError):  # A closed terminal, or the loop's own CUDA error.
+            with contextlib.suppress(OSError, RuntimeError):  # A closed terminal, or a dict that the loop is changing.
                 if now - reported >= _REPORT_SECONDS:
                     reported = now
                     self._report()
                 self._look()
+                self._values()  # Asking keeps those on a device fresh for the next line.
                 self._draw()
                 if not self._terminal and now - printed >= min(max(_LINE_SECONDS, (now - self._began) / 10), 300):
                     printed = now

@@ -1,5 +1,6 @@
 """Running means, and one row from those of all ranks."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 
 from runner.errors import MisuseError
+from runner.outputs.glimpse import Glimpse
+from runner.tensors import has_float64
 
 Sums = dict[str, tuple[float, float]]
 
@@ -17,7 +20,7 @@ def _number(name: str, value: Any) -> Any:
             return float(value + 0)
         if value.is_cpu:
             return value.item()
-        return value.detach().reshape(()).to(torch.float32 if value.is_mps else torch.float64)
+        return value.detach().reshape(()).to(torch.float64 if has_float64(value.device) else torch.float32)
     except (TypeError, RuntimeError):
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             raise
@@ -30,6 +33,9 @@ class Means:
 
     def __init__(self) -> None:
         self.sums: dict[str, tuple[Any, Any]] = {}
+        self._wanted = False
+        self._coming: tuple[list[str], Glimpse] | None = None
+        self._seen: Sums = {}
 
     def add(self, weight: Any, values: dict[str, Any]) -> None:
         if type(weight) is not int:
@@ -40,9 +46,29 @@ class Means:
         for name, value in values.items():
             total, count = sums.get(name, (0.0, 0))
             sums[name] = (total + _number(name, value) * weight, count + weight)
+        if self._wanted:
+            self._look()
+
+    def _look(self) -> None:
+        """Starts a copy of the sums, which a later call finds finished."""
+        coming, self._coming, self._wanted = self._coming, None, False
+        with contextlib.suppress(RuntimeError):  # A backend without events shows only what is logged.
+            names, glimpse = coming or (list(self.sums), Glimpse([n for pair in self.sums.values() for n in pair]))
+            if (numbers := glimpse.read()) is None:
+                self._coming, self._wanted = (names, glimpse), True
+            else:
+                self._seen = dict(zip(names, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
+
+    def recent(self) -> Sums:
+        """For any thread, as it touches no device: sums that are kept there are as `add` last saw them."""
+        sums = self.sums.copy()
+        on_host = {name: pair for name, pair in sums.items() if not any(isinstance(n, torch.Tensor) for n in pair)}
+        if len(on_host) < len(sums):
+            self._wanted = True
+        return self._seen | on_host
 
     def load_state_dict(self, state: Sums) -> None:
-        self.sums = dict(state)
+        self.sums, self._coming, self._seen = dict(state), None, {}
 
     def state_dict(self) -> Sums:
         return {name: (float(total), float(count)) for name, (total, count) in self.sums.copy().items()}
