@@ -21,6 +21,7 @@ import pytest
 GIB = 2**30
 PROHIBITED, EXCLUSIVE = 2, 3
 DRIVER_NOT_LOADED, VERSION_MISMATCH = 9, 18
+MPS_SERVER = 4000001
 
 SOURCE = r"""
 #include <stdio.h>
@@ -32,7 +33,7 @@ typedef struct { unsigned pid; unsigned long long memory; unsigned instance[2]; 
 typedef struct {
     char uuid[96], name[96];
     long long total, used;
-    int utilization, mode, lost, count;
+    int utilization, mode, lost, parent, count;
     Process processes[32];
 } Card;
 typedef struct { int status, count; Card cards[16]; } Machine;
@@ -41,8 +42,8 @@ static Machine load(void) {
     Machine m = {0};
     FILE *file = fopen(getenv("FAKE_NVML_CARDS"), "r");
     fscanf(file, "%d", &m.status);
-    for (Card *c = m.cards; fscanf(file, " %95[^|]|%95[^|]|%lld %lld %d %d %d %d", c->uuid, c->name,
-            &c->total, &c->used, &c->utilization, &c->mode, &c->lost, &c->count) == 8; c++, m.count++)
+    for (Card *c = m.cards; fscanf(file, " %95[^|]|%95[^|]|%lld %lld %d %d %d %d %d", c->uuid, c->name,
+            &c->total, &c->used, &c->utilization, &c->mode, &c->lost, &c->parent, &c->count) == 9; c++, m.count++)
         for (int i = 0; i < c->count; i++)
             fscanf(file, "%u %llu", &c->processes[i].pid, &c->processes[i].memory);
     fclose(file);
@@ -91,6 +92,23 @@ int nvmlDeviceGetComputeRunningProcesses_v3(size_t h, unsigned *count, Process *
     for (int i = 0; i < c.count; i++) out[i] = c.processes[i];
     return OK;
 }
+int nvmlDeviceGetMaxMigDeviceCount(size_t h, unsigned *count) { *count = 7; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(size_t h, unsigned index, size_t *handle) {
+    Machine m = load();
+    for (*handle = 1; *handle <= m.count; ++*handle)
+        if (m.cards[*handle - 1].parent == h - 1 && !index--) return OK;
+    return NOT_FOUND;
+}
+int nvmlDeviceGetMigMode(size_t h, unsigned *now, unsigned *pending) {
+    size_t first;
+    *now = *pending = nvmlDeviceGetMigDeviceHandleByIndex(h, 0, &first) == OK;
+    return card(h).uuid[0] == 'G' ? OK : INVALID;
+}
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return OK; }
+int nvmlSystemGetProcessName(unsigned pid, char *out, unsigned n) {
+    strncpy(out, pid == MPS_SERVER ? "/usr/bin/nvidia-cuda-mps-server" : "pyth\xf6n", n);
+    return OK;
+}
 """
 
 
@@ -106,6 +124,8 @@ class FakeCard:
     processes: dict[int, int | None] | None = field(default_factory=dict)
     mode: int = 0
     lost: bool = False
+    parent: int | None = None
+    """For a MIG instance, the place of its card."""
 
 
 class FakeNvml:
@@ -119,7 +139,7 @@ class FakeNvml:
         self.claims = self.folder / "claims"
         self.claims.mkdir(parents=True)
         library = self.folder / "libnvidia-ml.so.1"
-        command = [compiler, "-w", "-shared", "-fPIC", "-o", str(library), "-x", "c", "-"]
+        command = [compiler, "-w", f"-DMPS_SERVER={MPS_SERVER}", "-shared", "-fPIC", "-o", str(library), "-x", "c", "-"]
         subprocess.run(command, input=SOURCE, text=True, check=True)
         self.describe(cards)
 
@@ -132,10 +152,10 @@ class FakeNvml:
         lines = [str(status)]
         for name, card in zip(self.uuids, cards, strict=True):
             count = None if card.processes is None else len(card.processes)
-            numbers = [card.total, card.used, card.utilization, card.mode, int(card.lost), count]
+            numbers = [card.total, card.used, card.utilization, card.mode, int(card.lost), card.parent, count]
             numbers += [number for process in (card.processes or {}).items() for number in process]
             lines.append(f"{name}|{card.name}|" + " ".join(str(-1 if n is None else n) for n in numbers))
-        (self.folder / "cards.new").write_text("\n".join(lines) + "\n")
+        (self.folder / "cards.new").write_text("\n".join(lines) + "\n", errors="surrogateescape")
         (self.folder / "cards.new").replace(self.folder / "cards")
 
     def env(self, **extra: str) -> dict[str, str]:

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_nvml import EXCLUSIVE, GIB, PROHIBITED, VERSION_MISMATCH, FakeCard, FakeNvml
+from fake_nvml import DRIVER_NOT_LOADED, EXCLUSIVE, GIB, MPS_SERVER, PROHIBITED, VERSION_MISMATCH, FakeCard, FakeNvml
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
+from project import record
 
 from runner import RunnerError
 from runner.device import Auto, Cpu, Cuda, Mps, available_cpus, cpus, nvml, parse_device
@@ -433,3 +434,83 @@ def test_a_broken_driver_is_reported_and_counts_no_cards(machine):
     assert "does not answer" in python(machine, "-m", "runner", "gpus")
     assert listing(machine) == []
     assert python(machine, "-c", "import runner; print(runner.device.usable_gpu_count([0]))") == "0"
+
+
+def test_a_card_behind_the_mps_daemon_is_shared_whatever_its_mode(machine, start):
+    machine.describe([FakeCard(mode=EXCLUSIVE, processes={MPS_SERVER: GIB})])
+    assert [line(start()) for _ in range(2)] == machine.uuids * 2
+
+
+def test_names_that_are_not_utf8_are_survived(machine):
+    machine.describe([FakeCard(name="\udcf8\udc95", mode=EXCLUSIVE, processes={7: 1}), FakeCard(name="\udcf8")])
+    assert [card["name"] for card in listing(machine)] == ["NVIDIA GPU"] * 2
+    assert reserve(machine) == machine.uuids[1]
+
+
+@pytest.mark.slow
+def test_a_card_in_mig_mode_stands_for_its_instances(machine):
+    slices = [FakeCard(f"MIG-{name}", total=5 * GIB, utilization=None, parent=1) for name in ("aa", "bb")]
+    machine.describe([FakeCard(), FakeCard(), *slices])
+    assert [card["uuid"] for card in listing(machine)] == ["MIG-aa", "MIG-bb"]
+    assert reserve(machine, CUDA_VISIBLE_DEVICES="1") == "MIG-aa"
+    assert reserve(machine, CUDA_VISIBLE_DEVICES="0") == machine.uuids[0]
+    code = CUDA_TORCH + "with Cuda().acquire() as (device, reason): print(reason)"
+    for known_as in ("MIG-bb", machine.uuids[1]):
+        assert "5.0 GiB free" in python(machine, "-c", code, known_as, CUDA_VISIBLE_DEVICES="MIG-bb")
+
+
+def test_a_slurm_task_may_see_fewer_cards_than_there_are_tasks(torch_cards):
+    os.environ["SLURM_LOCALID"] = "3"
+    with Auto().acquire(3) as (device, _):
+        assert device.type == "cuda"
+
+
+def test_cards_that_report_one_uuid_still_serve_a_rank_each(torch_cards):
+    torch_cards[:] = ["00", "00"]
+    with Auto().acquire(0) as (first, _), Auto().acquire(1) as (second, _):
+        assert {first.index, second.index} == {0, 1}
+
+
+def test_the_recorded_model_is_waited_for_if_it_is_there(machine):
+    machine.describe([FakeCard(name="Fake V100"), FakeCard(used=35 * GIB)])
+    code = """
+import pytest, time
+time.sleep = sys.exit
+for model in ("Fake A100", "Fake H100"):
+    with Auto(recorded=model).acquire() as (device, _): print(device)
+with pytest.raises(SystemExit), Cuda(min_free_gb=20, recorded="Fake A100").acquire(): pass
+"""
+    assert python(machine, "-c", CUDA_TORCH + code, ",".join(machine.uuids)).split() == ["cuda:1", "cuda:0"]
+
+
+@without_driver
+@pytest.mark.slow
+def test_a_card_that_torch_cannot_use_gets_a_warning_with_the_remedy(machine, project):
+    project.experiment("x", "def main(run): pass")
+    for command in (["+exp=x"], ["-m", "+exp=x", "seed=1,2"]):
+        warned = project.run(*command, env=machine.env(), fresh=True).err
+        assert warned.count("Training on the CPU: Fake A100 is visible") == 1 and "CUDA 12.4 or older" in warned
+    assert "Training on" not in project.run("+exp=x", "seed=3", "device=cpu", env=machine.env(), fresh=True).text
+    assert {record(folder)["hardware"]["device"] for folder in project.runs()} == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    ("status", "env", "expected"),
+    [
+        (0, {}, "cannot start CUDA 13.0, as the driver supports only 12.4.\n  Update the driver"),
+        (VERSION_MISMATCH, {}, "Restart the machine"),
+        (DRIVER_NOT_LOADED, {}, ""),
+        (0, {"CUDA_VISIBLE_DEVICES": ""}, ""),
+    ],
+)
+def test_a_driver_that_does_not_fit_is_named_and_a_card_that_is_not_meant_is_not(machine, status, env, expected):
+    machine.describe([FakeCard()], status)
+    code = """
+import logging, sys, torch
+from runner.device import Auto
+logging.basicConfig(stream=sys.stdout)
+torch.backends.cuda.is_built, torch.cuda.is_available, torch.version.cuda = lambda: True, lambda: False, "13.0"
+with Auto().acquire(): pass
+"""
+    said = python(machine, "-c", code, **env)
+    assert expected in said and bool(said) == bool(expected)

@@ -340,3 +340,40 @@ def test_an_optimizer_outside_ddp_gets_a_warning(project):
     lines = run_ranks(project, 2, "+exp=x", "device=cpu")[0].err.splitlines()
     (warning,) = (line for line in lines if "outside run.parallel" in line)
     assert "alone has parameters" in warning
+
+
+@pytest.mark.parametrize(
+    ("seeding", "env", "expected"),
+    [("exact", {}, "^NVLS"), ("fast", {}, None), ("warn", {"NCCL_ALGO": "Ring"}, "Ring")],
+)
+def test_nccl_is_kept_off_nvls_before_the_experiment_can_use_it(project, monkeypatch, seeding, env, expected):
+    monkeypatch.delenv("NCCL_ALGO", raising=False)
+    project.experiment("x", "import os\nALGO = os.environ.get('NCCL_ALGO')\ndef main(run):\n    return ALGO")
+    run_ranks(project, 2, "+exp=x", "device=cpu", f"seeding={seeding}", env=env)
+    assert record(project.only_run())["result"] == expected
+
+
+CHECKPOINTED = """
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Net(torch.nn.Sequential):
+        def forward(self, x, reentrant):
+            return self[2](checkpoint(self[1], self[0](x), use_reentrant=reentrant))
+
+    def main(run):
+        model = Net(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        run.track(model=model)
+        parallel = run.parallel(model, **run.cfg.ddp)
+        for step in run.steps(3):
+            parallel(torch.ones(2, 4), run.cfg.reentrant).sum().backward()
+"""
+
+
+def test_reentrant_checkpointing_is_named_and_both_remedies_work_in_silence(project):
+    project.experiment("x", CHECKPOINTED, "reentrant: true\nddp: {}")
+    failed = run_ranks(project, 2, "+exp=x", "device=cpu", codes=1)
+    assert any("use_reentrant=False" in result.err and "Reentrant activation" in result.err for result in failed)
+    for remedy in ("reentrant=false", "+ddp.find_unused_parameters=false"):
+        for result in run_ranks(project, 2, "+exp=x", "device=cpu", remedy):
+            assert "find_unused_parameters=True" not in result.text

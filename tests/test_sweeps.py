@@ -1,6 +1,8 @@
 import os
 import re
+import shutil
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -187,3 +189,50 @@ def test_on_a_terminal_there_is_one_live_display(jobs):
     wait_for(lambda: re.search(r"1 running, 1 waiting.*\s+#0 job=1 .*step [01]/4", process.text))
     (jobs.dir / "go").touch()
     assert "2 finished" in process.wait().out
+
+
+# Counts devices as the driver does: only once it has been started.
+DRIVER = "int on; int cuInit(int flags) { on = 1; return 0; } int cuDeviceGetCount(int *n) { return on ? 0 : 3; }"
+LAUNCHER = """
+import ctypes, sys
+from runner.cli import main
+driver, sys.forked = ctypes.CDLL("./libcuda.so.1"), True
+if sys.argv.pop(1) == "started":
+    driver.cuInit(0)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
+@pytest.mark.parametrize(("driver", "forked"), [("loaded", True), ("started", False)])
+def test_jobs_are_spawned_once_the_launcher_has_started_the_cuda_driver(project, driver, forked):
+    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1", "-x", "c", "-"]
+    subprocess.run(build, input=DRIVER, text=True, cwd=project.dir, check=True)
+    project.experiment("x", "import sys\ndef main(run):\n    return hasattr(sys, 'forked')")
+    project.run(driver, "-m", "+exp=x", "device=cpu", command=[sys.executable, "-c", LAUNCHER])
+    assert record(project.only_run())["result"] is forked
+
+
+ROCM = """
+import sys, types, torch
+from runner.cli import main
+torch.backends.cuda.is_built = torch.cuda.is_available = lambda: True
+torch.cuda.init, torch.cuda.device_count = lambda: None, lambda: 3
+torch.cuda.get_device_properties = lambda i: types.SimpleNamespace(uuid=i, name="Instinct", total_memory=1)
+sys.exit(main(sys.argv[1:]))
+"""
+MAC = "import sys, torch\nfrom runner.cli import main\ntorch.backends.mps.is_available = lambda: True\n"
+MAC += "torch.accelerator.current_accelerator = lambda: torch.device('mps')\nsys.exit(main(sys.argv[1:]))"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("machine", "count"), [(ROCM, 3), (MAC, 1)], ids=["rocm", "mps"])
+def test_there_is_a_job_for_each_device_that_nvml_does_not_know(jobs, machine, count):
+    jobs.write("own.py", "from runner.device import Cpu")  # The jobs cannot compute on a stand-in.
+    command = ["-m", "+exp=x", "job=range(4)", "device._target_=own.Cpu"]
+    process = jobs.start(*command, env={"HOLD": "all"}, command=[sys.executable, "-c", machine])
+    wait_for(lambda: len(list(jobs.dir.glob("held-*"))) >= count)
+    assert len(psutil.Process(process.pid).children()) == count
+    (jobs.dir / "go").touch()
+    assert process.wait().code == 0

@@ -38,6 +38,11 @@ def narrow(cards: list[Card], selection: Selection) -> list[Card]:
     return list(chosen.values())
 
 
+def of_model(cards: list[Card], model: str | None, min_free_gb: float) -> list[Card]:
+    """The cards of this model that could ever have the room, or all if there is none."""
+    return [c for c in cards if c.name == model and (c.total is None or c.total >= min_free_gb * GIB)] or cards
+
+
 def has_room(card: Card, claims: int, min_free_gb: float) -> bool:
     if card.mode == "prohibited" or (card.mode == "exclusive" and (claims or card.processes)):
         return False

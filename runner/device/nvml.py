@@ -1,8 +1,9 @@
 """NVIDIA cards as the driver reports them. Asking starts no CUDA and creates no context."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,15 @@ __all__ = ["Card", "GpuProcess", "NvmlError", "cards"]
 
 GIB = 2**30
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
+_MPS_SERVER = "nvidia-cuda-mps"  # The kernel keeps 15 characters of a name.
 
 
 class NvmlError(RunnerError):
     """NVML cannot answer: there is no driver, or it does not work."""
+
+
+class MismatchError(NvmlError):
+    """The loaded driver is not the installed one."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,17 @@ def _optional(query: Callable[[Any], Any], argument: Any) -> Any:
 
     try:
         return query(argument)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Some drivers give names that are not UTF-8.
         return None
+
+
+def _is_mps_server(pid: int) -> bool:
+    import pynvml
+
+    name = _optional(pynvml.nvmlSystemGetProcessName, pid)
+    if name is None:  # In a container the pid is the host's, and only the daemon's pipe can be seen.
+        return os.path.exists(os.path.join(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))
+    return bool(os.path.basename(name).startswith(_MPS_SERVER))
 
 
 def _read(index: int, handle: Any) -> Card:
@@ -56,6 +71,9 @@ def _read(index: int, handle: Any) -> Card:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     running = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
+    mode = _MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, handle), "shared")
+    if mode == "exclusive" and any(_is_mps_server(process.pid) for process in running or ()):
+        mode = "shared"  # The daemon's server is the card's one process for good, and runs go through it.
     return Card(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -65,8 +83,19 @@ def _read(index: int, handle: Any) -> Card:
         free=None if memory is None else memory.free,
         utilization=None if rates is None else rates.gpu,
         processes=None if running is None else tuple(GpuProcess(p.pid, p.usedGpuMemory) for p in running),
-        mode=_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, handle), "shared"),
+        mode=mode,
     )
+
+
+def _slices(handle: Any) -> list[Any]:
+    """The MIG instances of a card. One in that mode is no device itself."""
+    import pynvml
+
+    if not (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        return []
+    places = range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    found = (_optional(lambda at: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, at), at) for at in places)
+    return [each for each in found if each is not None]
 
 
 def _visible_handles(visible: str | None) -> list[Any]:
@@ -101,8 +130,8 @@ def _visible_handles(visible: str | None) -> list[Any]:
     return list(chosen.values())
 
 
-def read_cards(visible: str | None) -> list[Card]:
-    """The cards that a value of CUDA_VISIBLE_DEVICES stands for."""
+@contextlib.contextmanager
+def _session() -> Iterator[Any]:
     try:
         import pynvml
     except ImportError as error:
@@ -110,18 +139,37 @@ def read_cards(visible: str | None) -> list[Card]:
     try:
         pynvml.nvmlInit()  # Counted, so the shutdown leaves NVML open for torch and for other threads.
         try:
-            return [_read(index, handle) for index, handle in enumerate(_visible_handles(visible))]
+            yield pynvml
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             raise NvmlError("no NVIDIA driver is installed") from None
-        raise NvmlError(f"the NVIDIA driver does not answer (NVML: {error})") from None
+        kind = MismatchError if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else NvmlError
+        raise kind(f"the NVIDIA driver does not answer (NVML: {error})") from None
+
+
+def whole_cards() -> list[Card]:
+    """Every card of the machine, whatever CUDA_VISIBLE_DEVICES says."""
+    with _session():
+        return [_read(index, handle) for index, handle in enumerate(_visible_handles(None))]
+
+
+def newest_cuda() -> str | None:
+    """The newest CUDA that the driver supports, such as 12.4."""
+    with contextlib.suppress(NvmlError), _session() as pynvml:
+        version = pynvml.nvmlSystemGetCudaDriverVersion()
+        return f"{version // 1000}.{version % 1000 // 10}"
+    return None
 
 
 def cards() -> list[Card]:
     """The visible cards, in the order of CUDA_VISIBLE_DEVICES. Raises `NvmlError` when NVML cannot answer."""
-    return read_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    with _session():
+        handles = _visible_handles(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        # CUDA lists no whole card beside a MIG instance.
+        handles = [each for handle in handles for each in _slices(handle)] or handles
+        return [_read(index, handle) for index, handle in enumerate(handles)]
 
 
 def why_none() -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from runner.device import cuda
+from runner.device import accelerator, cuda
 from runner.device.choice import Gpus, narrow, parse_gpus
 from runner.device.reserve import claim, usable_gpu_count
 from runner.errors import RunnerError, require_integer, require_number, suggest
@@ -26,15 +27,25 @@ class Device(Protocol):
         ...
 
 
+def like_before(node: dict[str, Any], hardware: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The group's config, told what the run has computed on so far. A user's option may not take that."""
+    if not hardware or node.get("_target_") not in ("runner.device.Auto", "runner.device.Cuda"):
+        return node
+    return node | {"recorded": "cpu" if hardware.get("device") == "cpu" else hardware.get("model")}
+
+
 class _Option:
     """Every option takes every key, so an experiment that sets one still runs with `device=cpu`."""
 
-    def __init__(self, threads: int | str = "auto", gpus: Gpus = None, min_free_gb: float = 0) -> None:
+    def __init__(
+        self, threads: int | str = "auto", gpus: Gpus = None, min_free_gb: float = 0, recorded: str | None = None
+    ) -> None:
         if threads != "auto":
             require_integer("device.threads, unless auto,", threads, 1)
         require_number("device.min_free_gb", min_free_gb, 0)
         self._gpus = parse_gpus(gpus)
         self._min_free_gb = min_free_gb
+        self._recorded = recorded
 
 
 class Cpu(_Option):
@@ -76,23 +87,40 @@ class Cuda(_Option):
                 f"device=cuda needs a GPU that torch can use: {problem}.\n"
                 "  device=auto falls back to the CPU; `python -m runner gpus` lists the cards."
             )
-        with claim(lambda: narrow(cuda.cards(), self._gpus), self._min_free_gb, local_rank) as (card, reason):
+        held = claim(lambda: narrow(cuda.cards(), self._gpus), self._min_free_gb, local_rank, self._recorded)
+        with held as (card, reason):
             # Otherwise pinned memory and a bare "cuda" would create a context on card 0.
             torch.cuda.set_device(card.index)
             yield torch.device("cuda", card.index), reason
 
 
 class Auto(_Option):
-    """The least-loaded visible card, else MPS, else the CPU."""
+    """The least-loaded visible card, else another accelerator, else MPS, else the CPU."""
 
     @contextlib.contextmanager
     def acquire(self, local_rank: int | None = None) -> Iterator[tuple[torch.device, str]]:
         import torch
 
         problem = cuda.why_unavailable()
+        kind = None if problem is None else accelerator.kind()
         if problem is None:
-            with Cuda(gpus=self._gpus, min_free_gb=self._min_free_gb).acquire(local_rank) as taken:
+            option = Cuda(gpus=self._gpus, min_free_gb=self._min_free_gb, recorded=self._recorded)
+            with option.acquire(local_rank) as taken:
                 yield taken
+        elif kind and self._recorded == "cpu" and self._gpus is None:
+            yield torch.device("cpu"), f"where the run began; device.gpus=0 moves it to {kind}"
+        elif kind and local_rank is not None and not accelerator.serves_ranks(kind):
+            logging.getLogger("runner").warning(
+                "Training on the CPU: this torch cannot sum %s tensors across ranks.\n"
+                "  Start one process, or install the vendor's backend for torch.distributed.",
+                kind,
+            )
+            yield torch.device("cpu"), f"{kind} cannot serve several ranks"
+        elif kind:
+            offered = narrow(accelerator.cards(kind), self._gpus)
+            with claim(lambda: offered, self._min_free_gb, local_rank, self._recorded) as (card, reason):
+                torch.accelerator.set_device_index(card.index)
+                yield torch.device(kind, card.index), reason
         elif self._gpus is not None and not usable_gpu_count(self._gpus):
             raise RunnerError(
                 f"device.gpus={self._gpus} names a GPU, but {problem}.\n"
@@ -101,6 +129,8 @@ class Auto(_Option):
         elif local_rank is None and torch.backends.mps.is_available():
             yield torch.device("mps"), "this Mac's GPU"
         else:
+            if warning := cuda.idle_card_warning():
+                logging.getLogger("runner").warning("%s", warning)
             yield torch.device("cpu"), problem
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from runner.device import nvml
-from runner.device.choice import Gpus, explain, least_loaded, narrow, parse_gpus
+from runner.device.choice import Gpus, explain, least_loaded, narrow, of_model, parse_gpus
 from runner.device.claim_files import Claims
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError, require_number
@@ -41,7 +41,8 @@ def _too_many_ranks(ranks: int, cards: int) -> RunnerError:
 def _left_for_rank(cards: list[Card], claims: Claims, local_rank: int) -> list[Card]:
     size = os.environ.get("LOCAL_WORLD_SIZE", "")
     ranks = max(local_rank + 1, int(size) if size.isdecimal() else 0)
-    bound = len(cards) == 1 and "SLURM_LOCALID" in os.environ  # Slurm can show each task its own card alone.
+    # With --gpus-per-task or --gpu-bind, Slurm shows each task its own cards alone.
+    bound = "SLURM_LOCALID" in os.environ and (len(cards) == 1 or not size)
     if ranks > len(cards) and not bound:
         raise _too_many_ranks(ranks, len(cards))
     if not claims.working:
@@ -67,9 +68,12 @@ def _worth_waiting_for(cards: list[Card], min_free_gb: float) -> list[Card]:
 
 @contextlib.contextmanager
 def claim(
-    survey: Callable[[], list[Card]], min_free_gb: float, local_rank: int | None = None
+    survey: Callable[[], list[Card]], min_free_gb: float, local_rank: int | None = None, model: str | None = None
 ) -> Iterator[tuple[Card, str]]:
-    """Holds the least-loaded of the cards that `survey` reads, and gives it with the reason."""
+    """Holds the least-loaded of the cards that `survey` reads, and gives it with the reason.
+
+    If there are cards of `model`, it waits for one of them rather than take another.
+    """
     with contextlib.closing(Claims()) as claims:
         waiting = False
         settles: dict[tuple[str, int], float] = {}
@@ -78,6 +82,7 @@ def claim(
             with claims.turn():
                 if local_rank is not None:
                     cards = _left_for_rank(cards, claims, local_rank)
+                others, cards = len(cards), of_model(cards, model, min_free_gb)
                 holders = {card.uuid: claims.holders(card.uuid) for card in cards}
                 # The room that a newcomer has taken shows only once it allocates. Without a pause, every
                 # waiting run would rush into that same room.
@@ -93,6 +98,8 @@ def claim(
                     break
             if not waiting:
                 wanted = f"with {min_free_gb:g} GiB free" if min_free_gb else "in exclusive mode to fall idle"
+                if len(cards) < others:
+                    wanted += f", of the model that the run began on ({model}; device.gpus can name another)"
                 logging.getLogger("runner").warning(
                     "Waiting for a GPU %s. `python -m runner gpus` shows who is using them.", wanted
                 )

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from runner.config import pieces
 from runner.config.template import Config, literal, place
 from runner.device import available_cpus
+from runner.device.options import like_before
 from runner.drivers.context import Context
 from runner.errors import RunnerError, suggest
 from runner.launch import environment
+from runner.loader import Plain, Seeded
 from runner.snapshot.sources import Sources
 
 if TYPE_CHECKING:
@@ -73,7 +75,10 @@ def prepared(
     path = folder.absolute()  # Before the experiment's module can change the working directory.
     config, ranks = place(config, str(path)), context.ranks
     groups = pieces.group_nodes(config)
+    groups["device"] = like_before(groups["device"], record.get("hardware"))
     built = {key: pieces.build(key, node) for key, node in groups.items() if key not in ("directory", "snapshot")}
+    if context.probe and isinstance(built["loader"], Seeded | Plain):
+        built["loader"].insists = False  # The count is `verify`'s, and not the user's.
     nodes = pieces.logger_nodes(config) if ranks.rank == 0 else {}
     loggers = [pieces.build(key, node) for key, node in nodes.items()]
     context.signals.grace_seconds = built["checkpoint"].grace_seconds
@@ -82,6 +87,7 @@ def prepared(
     # Only rank 0's count is recorded, so a node with other CPUs would have another one after a resume.
     torch.set_num_threads(ranks.gather("the start", torch.get_num_threads())[0])
     built["seeding"].apply(config["seed"])
+    ranks.fix_order_of_sums()
     with built["device"].acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
         function = find_entry(config["entry"], sources)
         drivers: list[Driven] = []

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runner
+from runner.device import accelerator
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +52,7 @@ def git_state(project: Path) -> dict[str, Any] | None:
 
 def _processor() -> str:
     try:
-        with open("/proc/cpuinfo") as lines:
+        with open("/proc/cpuinfo", errors="replace") as lines:
             return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     except (OSError, StopIteration):
         return platform.machine()
@@ -79,11 +80,16 @@ def describe(device: "torch.device", world_size: int) -> dict[str, dict[str, Any
     if device.type == "cuda":
         versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
         model = torch.cuda.get_device_name(device)
+    elif device.type not in ("cpu", "mps") and hasattr(torch, device.type):
+        model = accelerator.model(device.type, device.index or 0)
     hardware = {"device": device.type, "model": model, "threads": torch.get_num_threads(), "world_size": world_size}
     return {"versions": versions, "hardware": hardware}
 
 
 def warn_of_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> None:
+    before = record.get("hardware") or {}
+    if before.get("device") not in (None, "cpu", "cuda") and before.get("model") == _processor():
+        record = record | {"hardware": before | {"model": now["hardware"]["model"]}}  # Its own was not recorded.
     changes = [
         f"{key} {record[part][key]} -> {value}"
         for part, values in now.items()

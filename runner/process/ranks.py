@@ -42,6 +42,18 @@ def _meeting_place() -> dict[str, str]:
     return {"MASTER_ADDR": address, "MASTER_PORT": str(15000 + zlib.crc32(job.encode()) % 15000)}
 
 
+def _other_backend() -> str:
+    """gloo, with the library of an accelerator such as XPU if this torch has it."""
+    import torch
+    import torch.distributed as dist
+
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    library = dist.Backend.default_device_backend_map.get(device.type, "gloo") if device else "gloo"
+    if device is None or library == "gloo" or not dist.is_backend_available(library):
+        return "gloo"
+    return f"cpu:gloo,{device.type}:{library}"
+
+
 @dataclass
 class Ranks:
     rank: int = 0
@@ -82,7 +94,7 @@ class Ranks:
         # NCCL connects at its first use, by which time each rank has taken its card.
         nccl = dist.is_nccl_available() and torch.cuda.device_count() > 0
         self._store = self._meet()
-        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if nccl else _other_backend()
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size)
         # A group of its own keeps the runner's messages off the GPU and out of the gradients' order.
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -92,6 +104,16 @@ class Ranks:
             self._group = None
             if not (nccl and self._failed):  # NCCL would wait for ranks that are waiting for this one.
                 dist.destroy_process_group()
+
+    def fix_order_of_sums(self) -> None:
+        """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use.
+
+        torch does this only for a group that is made in that mode. Ours is made before the config is agreed on.
+        """
+        import torch
+
+        if self.world_size > 1 and torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("NCCL_ALGO", "^NVLS")
 
     def _meet(self) -> Any:
         import torch.distributed as dist

@@ -1,5 +1,6 @@
 """Parts of every run's state that are nobody's object."""
 
+import warnings
 from typing import Any, Protocol
 
 import torch
@@ -25,11 +26,30 @@ class GlobalGenerators:
         generators.set_global_states(state, self._device)
 
 
+def _use_up_ddp_warning() -> None:
+    """DDP advises once in a process against `find_unused_parameters`, which exact resume needs.
+
+    It prints that from C++, out of reach of Python's filters, unless a torch function such as `apply_` is running.
+    """
+
+    def provoke(number: float) -> float:
+        with torch.device("cpu"), torch.enable_grad():
+            model = nn.parallel.DistributedDataParallel(nn.PReLU(), find_unused_parameters=True, init_sync=False)
+            model(torch.zeros(1))
+        return number
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, device="cpu").apply_(provoke)
+
+
 class Wrappers(list[nn.parallel.DistributedDataParallel]):
     """What `run.parallel` has made. Each knows whether its next forward pass broadcasts the buffers."""
 
     def wrap(self, model: nn.Module, options: dict[str, Any], replaces: bool) -> nn.Module:
         """With `replaces`, a wrapper of the same model from an earlier phase is let go."""
+        if not self and options.get("find_unused_parameters"):
+            _use_up_ddp_warning()
         self[:] = [wrapper for wrapper in self if not (replaces and wrapper.module is model)]
         self.append(nn.parallel.DistributedDataParallel(model, **options))
         return self[-1]

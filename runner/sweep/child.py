@@ -9,14 +9,14 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
+from runner.device.started import driver_started
 from runner.launch.environment import import_torch
 from runner.launch.output import silence
 from runner.process.signals import STOP_SIGNALS, blocked, catchable, die_with_parent
 
 
 def safe_start_method() -> str:
-    cuda = sys.modules.get("torch.cuda")
-    unsafe = sys.platform != "linux" or threading.active_count() > 1 or (cuda is not None and cuda.is_initialized())
+    unsafe = sys.platform != "linux" or threading.active_count() > 1 or driver_started()
     return "spawn" if unsafe else "fork"
 
 

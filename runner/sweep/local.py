@@ -17,7 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.template import register_resolvers
-from runner.device import available_cpus, usable_gpu_count
+from runner.device import available_cpus
 from runner.directory.names import LOG
 from runner.errors import RunnerError, require_choice, require_integer
 from runner.launch import output
@@ -29,6 +29,7 @@ from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
 from runner.sweep.display import Display
 from runner.sweep.jobs import Jobs
+from runner.sweep.slots import count_slots
 
 _RETRY_SECONDS = 2.0
 
@@ -65,16 +66,20 @@ class Local(Launcher):
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self._jobs = Jobs(hydra_context, task_function, config)
+
+    def _start_method(self) -> str:
+        return safe_start_method() if self._method == "auto" else self._method
+
+    def _most_jobs(self) -> int:
+        """Asked only once a job has to start, as a sweep that has finished never imports torch."""
         if not isinstance(self._n_jobs, int) or self._n_jobs < 0:
-            on_cpu = OmegaConf.select(config, "device._target_") == "runner.device.Cpu"
-            gpus = OmegaConf.select(config, "device.gpus")
-            cards = 0 if on_cpu else usable_gpu_count(list(gpus) if OmegaConf.is_list(gpus) else gpus)
-            self._n_jobs = cards or available_cpus()
+            option, gpus = (OmegaConf.select(self._jobs.master, f"device.{key}") for key in ("_target_", "gpus"))
+            self._n_jobs = count_slots(option, list(gpus) if OmegaConf.is_list(gpus) else gpus, self._start_method())
+        return self._n_jobs
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         task, count = self._jobs.task, len(job_overrides)
-        slots = max(min(int(self._n_jobs), count), 1)
-        task.cpus, task.quiet = max(available_cpus() // slots, 1), True
+        slots, task.quiet = 1, True
         waiting = deque((number, 0.0) for number in range(count))
         outcomes: dict[int, Outcome] = {}
         halted = False
@@ -101,6 +106,8 @@ class Local(Launcher):
                     if known is not None:
                         settle(number, known)
                     elif plan is not None:
+                        slots = min(self._most_jobs(), count)
+                        task.cpus = max(available_cpus() // slots, 1)
                         self._start(number, config, plan)
                         display.started(number, plan.folder)
                     continue
@@ -118,7 +125,7 @@ class Local(Launcher):
         return returns
 
     def _start(self, number: int, config: DictConfig, plan: Plan) -> None:
-        method = safe_start_method() if self._method == "auto" else self._method
+        method = self._start_method()
         context = self._jobs.context if method == "fork" else None
         self._running[number] = Child(method, _run_job, self._jobs.task, config, context), plan
         if self._signal:  # It came while the process was starting.

@@ -9,6 +9,8 @@ from typing import Any
 
 from runner.config.identity import COMMAND_KEYS
 from runner.config.template import literal
+from runner.device.options import like_before
+from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.launch.attempt import launch
 from runner.launch.job import Job, Outcome
@@ -30,6 +32,12 @@ class Trial:
         return next((b for b in reversed(self.boundaries) if b.position == position and not b.restored), None)
 
 
+def _hardware_so_far(scratch: Path) -> dict[str, Any] | None:
+    """What the trials beside this one ran on. Two models of card would differ through no fault of the experiment."""
+    records = (read_record(run) or {} for run in sorted(scratch.glob("*/run")))
+    return next((record["hardware"] for record in records if record.get("hardware")), None)
+
+
 def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     template = job.template | COMMAND_KEYS
     template["seed"] = template["seed"] or 0
@@ -37,6 +45,7 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     template["directory"] = {"_target_": "runner.directory.Named", "root": literal(str(folder))}
     template["snapshot"] = {"_target_": "runner.snapshot.Nothing"}
     template["logger"] = {}
+    template["device"] = like_before(template["device"], _hardware_so_far(folder.parent))
     template["diagnostics"] = template["diagnostics"] | {"enabled": False}
     if "num_workers" in template["loader"]:
         template["loader"] = template["loader"] | {"num_workers": workers}
