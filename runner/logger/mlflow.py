@@ -1,10 +1,12 @@
 """`logger=mlflow`."""
 
+import json
 import logging
 import os
 import re
 import shlex
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +16,9 @@ from runner.errors import RunnerError
 from runner.logger.sender import Feed, Sender, require
 
 __all__ = ["MLflow"]
+
+# What every MLflow store takes, in bytes. A request may have 1 MB, some of which goes to its frame.
+_KEY, _PARAMETER, _TAG, _EXPERIMENT, _REQUEST = 250, 6000, 5000, 500, 900_000
 
 
 class MLflow(Sender):
@@ -49,7 +54,7 @@ def _send(feed: Feed) -> None:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     from mlflow import MlflowClient
-    from mlflow.entities import Metric, Param
+    from mlflow.entities import Metric, Param, RunTag
 
     uri = feed.options["uri"] or _address(Path(feed.options["folder"], "mlflow.db"))
     if uri.startswith("sqlite:///") and "?" not in uri:
@@ -61,8 +66,12 @@ def _send(feed: Feed) -> None:
         feed.say(logging.INFO, f"mlflow ui --backend-store-uri {shlex.quote(uri)}")
     client.update_run(run_id, status="RUNNING")
     # MLflow refuses to change a parameter, and a resume may change one such as the number of workers.
-    params = {_key(key): str(value)[:6000] for key, value in _flatten(feed.config)}
-    client.log_batch(run_id, params=[Param(k, v) for k, v in params.items() if k not in run.data.params])
+    params = {_key(key): _cut(str(value), _PARAMETER) for key, value in _flatten(feed.config)}
+    for part in _requests([Param(k, v) for k, v in params.items() if k not in run.data.params]):
+        client.log_batch(run_id, params=part)
+    tags = {_key(key): _cut(str(value), _TAG) for key, value in feed.options["tags"].items()}
+    for part in _requests([RunTag(k, v) for k, v in tags.items() if k not in run.data.tags]):
+        client.log_batch(run_id, tags=part)
 
     # Points cannot be deleted, so those that a crash left past the checkpoint stand for their repeats.
     stored = Counter((key, point.step) for key in run.data.metrics for point in client.get_metric_history(run_id, key))
@@ -80,9 +89,24 @@ def _send(feed: Feed) -> None:
                     stored[_key(key), step] -= 1
                 else:
                     points.append(Metric(_key(key), float(value), stamp, step))
-        if points:
-            client.log_batch(run_id, metrics=points)
+        for part in _requests(points):
+            client.log_batch(run_id, metrics=part)
     client.set_terminated(run_id, {"finished": "FINISHED", "failed": "FAILED"}.get(feed.status, "KILLED"))
+
+
+def _requests(entries: list[Any]) -> Iterator[list[Any]]:
+    """Splits by size. MLflow's client splits only by number."""
+    part: list[Any] = []
+    room = _REQUEST
+    for entry in entries:
+        size = len(json.dumps([entry.key, entry.value])) + 150  # The fields' names, a time and a step.
+        if size > room:
+            yield part
+            part, room = [], _REQUEST
+        part.append(entry)
+        room -= size
+    if part:
+        yield part
 
 
 def _address(path: Path) -> str:
@@ -116,7 +140,7 @@ def _create_database(uri: str) -> None:
 def _find_or_create_run(client: Any, feed: Feed) -> Any:
     from mlflow.exceptions import MlflowException
 
-    name = str(feed.options["experiment"] or feed.name)
+    name = _cut(str(feed.options["experiment"] or feed.name), _EXPERIMENT)
     if client.get_experiment_by_name(name) is None:
         try:
             client.create_experiment(name)
@@ -126,8 +150,7 @@ def _find_or_create_run(client: Any, feed: Feed) -> Any:
     experiment = client.get_experiment_by_name(name).experiment_id
     for run in client.search_runs([experiment], f"tags.runner_uid = '{feed.uid}'"):
         return run
-    tags = {_key(key): str(value) for key, value in feed.options["tags"].items()} | {"runner_uid": feed.uid}
-    return client.create_run(experiment, tags=tags, run_name=feed.folder.parent.name)
+    return client.create_run(experiment, tags={"runner_uid": feed.uid}, run_name=_cut(feed.folder.parent.name, _KEY))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -138,7 +161,13 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + key, value
 
 
+def _cut(text: str, size: int) -> str:
+    return text.encode(errors="replace")[:size].decode(errors="ignore")
+
+
 def _key(name: str) -> str:
     """The nearest name that MLflow takes. One that it refuses would lose the whole batch."""
-    parts = re.sub(r"[^/\w.\- ]", "_", name)[:250].split("/")
-    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)[:250]
+    parts = re.sub(r"[^/\w.\- ]", "_", name).split("/")
+    key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
+    # Long names tend to differ at their ends, and two that were cut alike would share a curve.
+    return key if len(key.encode()) <= _KEY else f"{_cut(key, _KEY - 9)}_{zlib.crc32(key.encode()):08x}"

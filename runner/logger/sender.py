@@ -162,7 +162,9 @@ class Feed:
         if text not in self._said:
             self._said.add(text)
             # Short enough for a pipe to carry in one piece, however it is escaped.
-            os.write(self._messages, json.dumps([level, text[:600]], ensure_ascii=False).encode() + b"\n")
+            os.write(
+                self._messages, json.dumps([level, text[:600]], ensure_ascii=False).encode(errors="replace") + b"\n"
+            )
 
     def _follow(self) -> Iterator[list[Any]]:
         position, rest = 0, b""
