@@ -4,7 +4,6 @@ import contextlib
 import operator
 import os
 import sys
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +23,7 @@ from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders, Request, Seeded
 from runner.loader.cursor import Loader, Pass
 from runner.logger import Logger
+from runner.logger.uid import folder_uid
 from runner.loop.feeds import Feed, Items, Numbered, as_sequence
 from runner.loop.iterations import Iterations
 from runner.outputs import artifacts
@@ -71,8 +71,7 @@ class Run:
         self.dir.mkdir(parents=True, exist_ok=True)
         pieces = (Seeded() if loader is None else loader, checkpoint or BestAndLatest(), storage or SingleFile())
         setup = Setup(self.dir, to_json(self.cfg), seed, self.device, *pieces, loggers)
-        alone = Context(uid=uuid.uuid5(uuid.NAMESPACE_URL, str(self.dir)).hex)
-        self._driver = Training(setup, alone) if _drive is None else _drive(setup)
+        self._driver = Training(setup, Context(uid=folder_uid(self.dir))) if _drive is None else _drive(setup)
         self.rank, self.world_size = self._driver.ranks.rank, self._driver.ranks.world_size
         (seeding or Exact()).apply(seed)
 

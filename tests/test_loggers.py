@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import random
+import shutil
 import signal
 import socket
 import sqlite3
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -24,6 +26,7 @@ import pytest
 from project import is_alive, record, wait_for
 from project import rows as stored_rows
 
+from runner import Run
 from runner.errors import RunnerError
 from runner.logger import RunInfo
 from runner.logger.mlflow import MLflow
@@ -401,3 +404,66 @@ def test_a_failing_logger_stops_neither_training_nor_the_others(counter):
     assert text.count("no route") == text.count("logger wandb: failed") == 1
     assert record(counter.only_run())["status"] == "finished"
     assert len(tensorboard_curve(dashboard(counter.only_run()), "half")) == 8
+
+
+class Ids(list):
+    def open(self, run):
+        self.append(run.uid)
+
+    def log(self, step, values):
+        pass
+
+    def close(self, status):
+        pass
+
+
+def test_a_notebook_folder_keeps_its_id_until_it_is_deleted(folder):
+    def uid():
+        with Run(folder, loggers=[ids := Ids()]) as run:
+            run.log(loss=1)
+        return ids[0]
+
+    first = uid()
+    assert uid() == first
+    shutil.rmtree(folder)
+    assert uid() != first
+    (folder / ".uid").unlink()  # As an earlier release left it.
+    assert uid() == uuid.uuid5(uuid.NAMESPACE_URL, str(folder)).hex
+
+
+class Tracking(BaseHTTPRequestHandler):
+    """As much of MLflow's REST interface as a new run needs. It keeps the bodies of the batches."""
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path.endswith("log-batch"):
+            self.server.batches.append(body)
+        info = {"run_id": UID, "run_uuid": UID, "experiment_id": "1", "status": "RUNNING", "lifecycle_stage": "active"}
+        answer = json.dumps({"experiment": {"experiment_id": "1"}, "run": {"info": info}, "run_info": info}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_POST = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.slow
+def test_mlflow_gets_nothing_over_its_documented_limits(folder, caplog):
+    config = {f"text{number}": "é" * 6000 for number in range(150)}
+    row = {"step": 0} | {f"{'é' * 200}{number}": 1.0 for number in range(1500)}
+    tags = {f"tag{number}": "é" * 6000 for number in range(30)}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tracking) as server:
+        server.batches = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        attempt(MLflow(f"http://127.0.0.1:{server.server_port}", tags=tags), folder, [], [row], config=config)
+        server.shutdown()
+    assert not warnings(caplog) and max(map(len, server.batches)) <= 10**6
+    for kind, count, most, size in (("metrics", 1500, 1000, 9), ("params", 150, 100, 6000), ("tags", 30, 100, 5000)):
+        batches = [json.loads(batch).get(kind, []) for batch in server.batches]
+        sent = {entry["key"]: str(entry["value"]) for batch in batches for entry in batch}
+        assert len(sent) == count and max(map(len, batches)) <= most
+        assert all(len(key.encode()) <= 250 and len(value.encode()) <= size for key, value in sent.items())

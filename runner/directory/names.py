@@ -8,6 +8,7 @@ from runner.files import PARTIAL
 
 ARTIFACTS = ".artifacts"
 FINISHED = ".finished"
+UID = ".uid"
 CODE = "code"
 CONFIG = "config.yaml"
 IMPORTS = "imports.jsonl"
