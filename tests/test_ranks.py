@@ -266,7 +266,7 @@ def test_only_rank_0_logs_and_writes(subject):
     """
     subject.write("witness.py", code)
     subject.edit(
-        "experiments/subject.py", "    run.load_best()", "    run.save('rank.json', run.rank)\n    run.load_best()"
+        "experiments/subject.py", "    return validate()", "    run.save('rank.json', run.rank)\n    return validate()"
     )
     first, second = run_ranks(subject, 2, *SUBJECT, "+logger.witness._target_=witness.Witness")
     folder = subject.only_run()

@@ -102,7 +102,7 @@ class Ranks:
             yield
         finally:
             self._group = None
-            if not (nccl and self._failed):  # NCCL would wait for ranks that are waiting for this one.
+            if backend == "gloo" or not self._failed:  # NCCL would wait for ranks that are waiting for this one.
                 dist.destroy_process_group()
 
     def fix_order_of_sums(self) -> None:
