@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= +exp=foo
 
-.PHONY: run test test-slurm lint bench
+.PHONY: run test test-gpu test-slurm lint bench
 
 run: .venv/installed-run
 	$(BIN)/python -m runner $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-gpu: .venv/installed-run
+	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
 
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.
 test-slurm: .venv/installed-test

@@ -1,4 +1,4 @@
-"""What only a real card can show. Every test skips without one."""
+"""What only a real card can show, besides `make test-gpu`. Every test skips without one."""
 
 import json
 
@@ -49,11 +49,6 @@ def uuids(project):
 def test_the_stock_trainer_resumes_exactly_at_each_precision(project, precision):
     command = ["+exp=digits", "model=cnn", f"precision={precision}", "batch_size=64", "accumulate=2"]
     assert "Exact: " in project.run("verify", *command, "clip_grad_norm=1", "device=cuda", fresh=True).out
-
-
-@pytest.mark.parametrize("name", ["char_lm", "gan"])
-def test_a_bundled_experiment_resumes_exactly(project, name):
-    assert "Exact: " in project.run("verify", f"+exp={name}", "device=cuda", fresh=True).out
 
 
 def test_cudnn_lstm_dropout_resumes_exactly(project):

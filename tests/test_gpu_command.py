@@ -1,0 +1,30 @@
+"""`make test-gpu`, as far as it goes without a card."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "benchmarks.gpu", *arguments]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(line, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True)
+
+
+def test_without_a_card_it_says_so_fails_and_gives_no_figure():
+    done = command()
+    assert (done.returncode, done.stdout) == (2, "") and "There is no card" in done.stderr
+
+
+@pytest.mark.timeout(600)
+def test_the_same_code_runs_on_the_cpu():
+    done = command("--cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" exact\n") == 9
+    for part in ("none of this is a GPU's figure", "hand-written", "conv net", "transformer", "Pause"):
+        assert part in done.stdout
