@@ -127,7 +127,7 @@ DATASETS = """
         }
         loaders = {name: run.loader(name, data, 4) for name, data in sets.items()}
         total, forked = torch.zeros(4, device=run.device), {}
-        run.track(total=total)
+        run.track(total=total, forked=forked)
         for step in run.steps(2):
             for name, loader in loaders.items():
                 values, pids = loader.next()
@@ -169,8 +169,9 @@ PROGRESS = """
         loss = torch.tensor(0.625, device=run.device)
         shown = lambda: (run.dir / "run.log").read_text()
         torch.toy.set_figure("busy", 1)
-        waits = torch.toy.figure("waits")
         for step in run.steps(10_000):
+            if step <= 8:  # The first boundaries may look at the state.
+                waits = torch.toy.figure("waits")
             run.average(loss=loss)
             if torch.toy.figure("busy") and shown().count("/10000") >= 2:
                 assert "loss=" not in shown(), "it was read before the device had got there"
