@@ -4,7 +4,7 @@ ARGS ?= +exp=foo
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 CORE := run nesting phases passes tracking check resume releases signals verify
 
-.PHONY: run test test-all test-python313 test-slurm lint bench
+.PHONY: run test test-all test-python313 test-gpu test-slurm lint bench
 
 run: .venv/installed-run
 	$(BIN)/python -m runner $(ARGS)
@@ -19,6 +19,9 @@ test-all: .venv/installed-test
 # The core tests on Python 3.13, whose frames and bytecode differ. It needs micromamba, for conda-forge's CPU torch.
 test-python313: .venv313/installed
 	.venv313/bin/python $(PYTEST) $(CORE:%=tests/test_%.py) -m 'not slow and not slurm'
+
+test-gpu: .venv/installed-run
+	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
 
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.
 test-slurm: .venv/installed-test

@@ -26,6 +26,7 @@ from runner.directory.names import (
     OURS,
     RECORD,
     REPLACED,
+    UID,
     listing,
 )
 from runner.directory.record import read_record
@@ -36,7 +37,7 @@ log = logging.getLogger("runner")
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (ARTIFACTS, FINISHED, LOCK, LEASE, REPLACED)
+    hidden = (ARTIFACTS, FINISHED, UID, LOCK, LEASE, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 
