@@ -148,7 +148,9 @@ class Sampler:
     def _read_gpu(self) -> tuple[int | None, int | None]:
         import torch
 
-        if self._device.type != "cuda":  # MPS can abort when two threads use it.
+        if self._device.type == "mps":
+            return torch.mps.driver_allocated_memory(), None
+        if self._device.type != "cuda":
             return None, None
         index, started = self._device.index or 0, torch.cuda.is_initialized()
         try:
