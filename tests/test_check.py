@@ -273,6 +273,28 @@ def test_a_resume_that_is_known_to_differ_goes_on_and_says_so_in_its_record(proj
     assert cause.startswith("seen (experiments/x.py") and record(project.only_run())["status"] == "finished"
 
 
+def test_what_a_finished_loop_on_the_way_has_lost_marks_the_resume_too(project):
+    code = """
+        import os
+        def total(run):
+            count = 0
+            for _ in run.steps(4):
+                count += 1
+            return count
+
+        def main(run):
+            run.track(a=[])
+            first = total(run)
+            for _ in run.steps(3):
+                run.log(first=first)
+                if "STOP" in os.environ:
+                    run.stop()
+    """
+    project.experiment("x", code, "checkpoint: {every_steps: 1}")
+    project.run("+exp=x", env={"STOP": 1}, code=75)
+    assert "count (experiments/x.py, in total)" in project.run("+exp=x").err and record(project.only_run())["inexact"]
+
+
 def test_a_constant_that_comes_out_otherwise_on_a_resume_is_named(project):
     project.experiment("x", script("mixing = np.random.default_rng().random(3)", "run.log(m=mixing.sum())"))
     assert "not be exact" not in project.run("+exp=x", env={"STOP": 1}, code=143).err

@@ -243,20 +243,21 @@ def test_with_checkpoints_off_no_message_claims_a_save(phases):
 
 def test_a_replay_leaves_an_artifact_that_a_later_epoch_wrote(project):
     code = """
-        import os
+        import os, torch
         def main(run):
             run.track(a=[])
             for phase in range(2):
                 for epoch in run.epochs(2):
                     if epoch == 1 - phase:
                         run.save("newest.json", phase)
+                        torch.save(phase, run.dir / "by-hand.pt")
                     if phase and "STOP" in os.environ:
                         run.stop()
-            return run.load("newest.json")
+            return [run.load("newest.json"), torch.load(run.dir / "by-hand.pt")]
     """
     project.experiment("x", code)
     project.run("+exp=x", env={"STOP": 1}, code=75)
-    assert "result: 1" in project.run("+exp=x").out
+    assert "result: [1, 1]" in project.run("+exp=x").out
 
 
 STORAGE = """

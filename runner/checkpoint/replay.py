@@ -29,6 +29,10 @@ class Replay:
         """Whether a loop has stops on the way."""
         return loop in self._way
 
+    def passes_earlier_work(self) -> bool:
+        """Whether it runs iterations again that lie far behind the target."""
+        return self.position[0] > 0 or bool(self.saved["births"])
+
     def length(self, loop: Position) -> int | None:
         """How far a loop had come."""
         if loop in self.ended:

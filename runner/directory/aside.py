@@ -12,6 +12,7 @@ from runner.directory.lock import is_locked
 from runner.directory.names import (
     ARTIFACTS,
     CHECKPOINTS,
+    KEPT,
     LOG,
     OLD_CODE,
     ORIGIN,
@@ -34,7 +35,7 @@ RENAMED = ".aside"
 def own_files(folder: Path, everything: bool) -> list[Path]:
     """What the runner made. Short of `everything`, the log and the artifacts are left out."""
     names = [name for name in OURS if everything or name != LOG]
-    names += [name for name in listing(folder) if OLD_CODE.fullmatch(name) or name.endswith(PARTIAL)]
+    names += [KEPT, *(name for name in listing(folder) if OLD_CODE.fullmatch(name) or name.endswith(PARTIAL))]
     names += [name for name in listing(folder) if os.path.exists(folder / name / OWNED)]
     if everything and exists(folder / ARTIFACTS):
         saved = dict.fromkeys(patiently(Path.read_bytes, folder / ARTIFACTS).decode(errors="replace").splitlines())

@@ -19,6 +19,7 @@ from runner.directory.names import (
     CODE,
     FINISHED,
     IMPORTS,
+    KEPT,
     LEASE,
     LOCK,
     LOG,
@@ -37,7 +38,7 @@ log = logging.getLogger("runner")
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (ARTIFACTS, FINISHED, UID, LOCK, LEASE, REPLACED)
+    hidden = (ARTIFACTS, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 

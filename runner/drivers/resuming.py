@@ -12,6 +12,7 @@ from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
 from runner.errors import RunnerError
 from runner.loop.stack import Exit, Loop
+from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
 from runner.state.settings import Built, NewSettings
@@ -39,14 +40,17 @@ def _agree(driver: Driver, found: Payload | None) -> None:
 
 
 class Resuming:
-    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last."""
+    """`jumped` is told of each checkpoint that is restored, and whether the iteration around it is still open.
+
+    `arrived` is told of the last.
+    """
 
     def __init__(
         self,
         driver: Driver,
         built: Built,
         target: Payload,
-        jumped: Callable[[dict[str, Any]], None],
+        jumped: Callable[[dict[str, Any], bool], None],
         arrived: Callable[[dict[str, Any]], None],
     ) -> None:
         self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
@@ -68,6 +72,9 @@ class Resuming:
 
     def enter(self, loop: Loop) -> None:
         self._replay.enter(loop.key, loop.unit, loop.total)
+        if loop.key == (0,) and self._replay.passes_earlier_work() and self._driver.ranks.rank == 0:
+            self._driver.context.hold.check()
+            own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1 and loop.unit != "batch":
             self._compare_length(loop)
         if not self._announced and self._replay.is_open(loop.key):
@@ -127,7 +134,7 @@ class Resuming:
             self._restore(loop, self._replay.skip_to_end(loop.position))
         elif loop.position == self._replay.position:  # Code below the loop has run, and a restore would undo it.
             self._take_records(self._replay.saved)
-            self._arrived(self._replay.saved)
+            self._arrive(self._replay.saved)
 
     def _restore(self, loop: Loop, payload: Payload | None) -> bool:
         """Says whether the run has arrived."""
@@ -156,10 +163,18 @@ class Resuming:
         self._take_records(saved)
         if saved["seed"] != driver.setup.seed:
             seed_everything(derive(driver.setup.seed, driver.ranks.rank, saved["step"]) % 2**63)
-        self._jumped(saved)
+        self._jumped(saved, self._replay.is_open(loop.key[:-1]))
         if final:
-            self._arrived(saved)
+            self._arrive(saved)
         return final
+
+    def _arrive(self, saved: dict[str, Any]) -> None:
+        self.close()
+        self._arrived(saved)
+
+    def close(self) -> None:
+        if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():
+            own_files.put_back(self._driver.setup.folder)
 
     def _take_records(self, saved: dict[str, Any]) -> None:
         driver = self._driver

@@ -36,7 +36,7 @@ class Training(Driver):
         self.saving = Saving(self, self._built, self._mistakes.check_variables, self._checker.at_save)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)
-        self._resuming = Resuming(self, self._built, target, self.saving.jumped, self._arrived) if target else None
+        self._resuming = Resuming(self, self._built, target, self._jumped, self._arrived) if target else None
         self.resumed = target is not None
         self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage)
         self.live_since: float | None = None
@@ -93,11 +93,18 @@ class Training(Driver):
         signals.saves = not leaving and self.saving.enabled and not self._resuming
         signals.deferred = signals.saves or self.ranks.world_size > 1 or signals.raised
 
+    def _is_same_code(self, saved: dict[str, Any]) -> bool:
+        return bool(saved["id"] == self.context.id and saved["code"] == self.context.code)
+
+    def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
+        self.saving.jumped(saved)
+        if lasts:
+            self._exactness.jump(saved, self._is_same_code(saved))
+
     def _arrived(self, saved: dict[str, Any]) -> None:
         self._resuming, self._signals.deferred = None, True
         self.saving.arrived(saved)
-        same_code = saved["id"] == self.context.id and saved["code"] == self.context.code
-        self._exactness.arrive(saved, self.setup.folder / METRICS if same_code else None)
+        self._exactness.arrive(saved, self.setup.folder / METRICS if self._is_same_code(saved) else None)
         self._go_live(saved)
         self._defer_signals()
 
@@ -277,4 +284,6 @@ class Training(Driver):
 
     def close(self, status: str) -> None:
         self._display.close()
+        if self._resuming:
+            self._resuming.close()
         super().close(status)

@@ -28,7 +28,7 @@ FACTORIES = ("int", "float", "list", "dict", "set", "str")
 
 class Unsavable(MisuseError):
     def __init__(self, place: str, why: str, remedy: str = "") -> None:
-        usual = "Keep tensors, arrays, numbers, strings, containers and plain objects there, or give the object that\n  holds it state_dict() and load_state_dict() methods that do."
+        usual = "Keep plain data there, or give the object that holds it state_dict() and load_state_dict()."
         super().__init__(f"{place} {why}.\n  {remedy or usual}")
         self.finding = f"{place} {why}"
 
@@ -300,8 +300,8 @@ class Encoder:
         if now.keys() != before.keys() and self._complete:
             keys = ", ".join(sorted(now.keys() ^ before.keys())[:3])
             self.lost[self.spell(address)] = (
-                f"{self.spell(address)} has gained or lost entries inside the loop ({keys}), so the checkpoint will not\n"
-                "    fit the module that the code above the loop builds. Change its layers between two top-level loops"
+                f"{self.spell(address)} has gained or lost entries inside the loop ({keys}), so the checkpoint\n"
+                "    will not fit on a resume. Change its layers between two top-level loops"
             )
         self.notes[address]["refit"] = [key for key in now if before.get(key) not in (None, now[key])]
 

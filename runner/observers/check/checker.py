@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from torch import nn
+
 from runner.loop.frames import LoopCode
 from runner.loop.stack import Loop
 from runner.observers.check.findings import Finding, Watched, describe, is_clock_name, is_ignored, show
@@ -101,7 +103,8 @@ class Checker:
             lines = {scope.key: scope.frame.f_lineno for scope in snapshot.frames if scope.frame}
             self._starts[loop] = _Start(snapshot.stamps(), snapshot.owners, lines, scope.key)
             if not site.looked and (found := find_wrapper(self._project, snapshot.frames[-1])):
-                problem = f"{found[0]} around the loop ({scope.place}, line {loop.frame.f_lineno}) keeps its own count, which a resume does not restore"
+                place = f"{scope.place}, line {loop.frame.f_lineno}"
+                problem = f"{found[0]} around the loop ({place}) keeps its own count, which a resume does not restore"
                 site.wrapper = Finding(found[0], problem, found[1])
                 self._warn([site.wrapper])
 
@@ -153,7 +156,11 @@ class Checker:
                 finding = describe(slot, leaf, ..., snapshot)
                 self.foreseen[leaf.path] = finding._replace(problem=f"{finding.problem} (line {line})")
         arrays = (leaf for slot, leaf in snapshot.leaves.items() if slot in carried and not slot[1])
-        constant = (leaf for leaf in arrays if isinstance(leaf.value, kinds.ARRAYS) and leaf.route not in site.judged)
+        constant = (
+            leaf
+            for leaf in arrays
+            if isinstance(leaf.value, (nn.Module, *kinds.ARRAYS)) and leaf.route not in site.judged
+        )
         site.constants = [leaf._replace(value=None, above=None) for leaf in constant][:_MOST_CONSTANTS]
 
     def _is_excused(self, slot: Slot, leaf: Leaf, uses: Uses) -> bool:
@@ -243,7 +250,7 @@ class Checker:
         """Compares what has come back with what was there. Gives what is known to differ."""
         found = [Finding(*each) for each in record.get("lost", ())]
         watched = [Watched(*each[:3], Finding(*each[3]), each[4]) for each in record.get("watched", ())]  # type: ignore[call-arg]
-        reordered = self._view.state.registry.reordered
+        reordered, before = self._view.state.registry.reordered, len(self.differences)
         if self._enabled and (watched or reordered):
             with self._looking():
                 snapshot = self._snapshot()
@@ -255,7 +262,7 @@ class Checker:
                         self.differences.append((was, show(value) if reached else "not set"))
                 found += self._out_of_order(reordered, snapshot)
         self.foreseen |= {finding.path: finding for finding in found}
-        for was, now in (each for each in self.differences if each[0].matters):
+        for was, now in (each for each in self.differences[before:] if each[0].matters):
             found.append(was.finding._replace(problem=f"{was.finding.problem}: it was {was.shown}, and is now {now}"))
         found = [finding for finding in found if not is_ignored(finding.path, self.ignored)]
         self._said.update(finding.fix + _root(finding) for finding in found)

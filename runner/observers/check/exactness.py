@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.observers.check.checker import Checker
+from runner.observers.check.findings import Finding
 from runner.observers.check.repeats import Repeats
 
 log = logging.getLogger("runner")
@@ -17,10 +18,16 @@ class Exactness:
         """`causes` are those that earlier resumes found."""
         self._checker, self._causes, self._report = checker, list(causes), report
         self._repeats: Repeats | None = None
+        self._found: dict[str, Finding] = {}
+
+    def jump(self, saved: dict[str, Any], same_code: bool) -> None:
+        """After each restore whose outcome lasts: what a loop on the way has lost, the code below it may have read."""
+        for finding in self._checker.on_resume(saved.get("check", {}), same_code):
+            self._found.setdefault(finding.path, finding)
 
     def arrive(self, saved: dict[str, Any], rows: Path | None) -> None:
         """`rows` is the metrics file, before it is cut back, if the same code wrote it."""
-        found = self._checker.on_resume(saved.get("check", {}), same_code=rows is not None)[:_MOST_CAUSES]
+        found = list(self._found.values())[:_MOST_CAUSES]
         if found:
             self._say("\n  ".join(map(str, found)), [f"{each.problem}, at step {saved['step']}." for each in found])
         elif rows is not None:

@@ -123,7 +123,7 @@ def describe(slot: Slot, leaf: Leaf, first: Any, snapshot: Snapshot) -> Finding:
     start = max((n + 1 for n, each in enumerate(holders) if isinstance(each.value, _CODE)), default=0)
     trackable = next((each for each in holders[start:] if not is_opaque(each.value)), None)
     if not slot[1] and is_opaque(value):
-        fix = f"a checkpoint cannot hold a {type(value).__name__}. Use loader.next() or the loop's counter, or an object with state_dict()"
+        fix = f"no checkpoint can hold a {type(value).__name__}. Use the loop's counter, loader.next() or plain data"
     elif trackable is not None and not (slot[1] and isinstance(value, torch.optim.Optimizer)):
         fix = f"above the loop, {_track(trackable)}"
     elif kinds.has_state(value) and not isinstance(value, GENERATORS):
