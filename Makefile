@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= +exp=foo
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-CORE := run nesting phases passes tracking check resume releases signals verify
+CORE := run nesting passes tracking check resume releases verify
 
 .PHONY: run test test-all test-python313 test-gpu test-slurm lint bench
 
@@ -45,5 +45,5 @@ $(BIN)/python:
 
 .venv313/installed: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=*=cpu*' pip
-	.venv313/bin/python -m pip install -q -e '.[dqn]' hypothesis pytest pytest-timeout pytest-xdist torchmetrics
+	.venv313/bin/python -m pip install -q -e '.[dqn]' hypothesis pandas pytest pytest-timeout pytest-xdist torchmetrics
 	touch $@

@@ -195,10 +195,15 @@ class Run:
     def save(self, name: str | Path, obj: Any) -> Path:
         """Writes an artifact into the run's folder, in the format of its suffix. Only rank 0 writes."""
         path = self._driver.artifact_folders[0] / name
-        if self.rank or (self._driver.repeating and path.exists()):
+        if self._driver.repeating and path.exists():
+            return path
+        if self._driver.loops.phases and not self._driver.repeating:
+            self._driver.loaded.renewed.add(str(name))
+        if self.rank:
             return path
         return artifacts.save(self._driver.artifact_folders[0], name, obj, self._driver.context.hold)
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""
-        return artifacts.load(self._driver.artifact_folders, name)
+        path = artifacts.find(self._driver.artifact_folders, name)
+        return artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)

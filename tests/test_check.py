@@ -159,6 +159,39 @@ LOST = {
         "run.state(late=0)",
         script("late = 0", "if epoch >= 1:\n    late += 1\nrun.log(late=late)"),
     ),
+    "torch's generator": (
+        "own",
+        "run.track(own=own)",
+        script("own = torch.Generator().manual_seed(0)", "run.log(draw=torch.rand(1, generator=own))"),
+    ),
+    "config": (
+        "cfg.tau",
+        "run.track(cfg=cfg)",
+        script("cfg = OmegaConf.create({'tau': 1.0})", "run.log(tau=cfg.tau); cfg.tau *= 0.5"),
+    ),
+    "table": (
+        "table",
+        "run.track(table=table)",
+        script(
+            "import pandas; table = pandas.DataFrame(columns=['a'])",
+            "table.loc[len(table)] = [loss.item()]; run.log(least=table.a.min())",
+        ),
+    ),
+    "a bar's count": (
+        "bar.n",
+        "the loop's counter",
+        script("bar = tqdm(total=5)", "run.log(done=bar.n); bar.update()"),
+    ),
+    "another function": (
+        "shape",
+        "in every iteration",
+        script("shape = abs", "if epoch == 1:\n    shape = lambda x: -x\nrun.log(y=shape(loss))"),
+    ),
+    "another loader": (
+        "train",
+        "in every iteration",
+        script("hard = run.loader('hard', torch.ones(4, 2))", "if epoch == 1:\n    train = hard"),
+    ),
     "zip": (
         "zip",
         "rates[epoch]",
@@ -235,6 +268,19 @@ HARMLESS = {
         "seen = {}; model.register_forward_hook(lambda m, i, out: keep(seen, out))",
         "run.log(out=seen['out'].sum())",
         "def keep(table, out):\n    table['out'] = out",
+    ),
+    "a hook that updates": script(
+        "seen = {}; model.register_forward_hook(lambda m, i, out: seen.update(out=out))",
+        "run.log(out=seen['out'].sum())",
+    ),
+    "a counter that only delays a timing": script(
+        "own_steps, speed = 0, 0.0", "if own_steps >= 1:\n    speed = 1 / time.time()\nown_steps += 1"
+    ),
+    "a config that is set anew": script(
+        "cfg = OmegaConf.create({'tau': 1.0, 'k': 2})", "cfg.tau = epoch / 2; run.log(tau=cfg.tau * cfg.k)"
+    ),
+    "a tracked generator": script(
+        "own = torch.Generator(); run.track(own=own)", "run.log(draw=torch.rand(1, generator=own))"
     ),
     "never read": script("log = []", "log.append(loss.item())"),
     "display and config": script(
@@ -328,6 +374,31 @@ def test_verify_names_a_replacement_that_it_does_not_reach_and_is_not_blinded_by
     assert "stats.n, after epoch 0" in project.run("verify", "+exp=x", code=1).out
 
 
+def test_verify_passes_meters_of_time_that_each_epoch_makes_and_tracks(project):
+    inside = """
+    clock, losses = Meter(), Meter()
+    run.track(clock=clock, losses=losses)
+    for _ in run.steps(3):
+        clock.update(time.time() - began), losses.update(loss.item())
+    """
+    project.experiment("x", script("began = time.time()", inside))
+    assert "Exact: " in project.run("verify", "+exp=x", "--steps", 2).out
+
+
+def test_a_gradient_into_a_restored_tensor_that_lost_its_graph_is_named(project):
+    inside = """
+    for _ in run.steps(2):
+        model.kept.append(model(x).sum())
+        if os.environ.get("STOP") == "1":
+            run.stop()
+    sum(model.kept).backward(), model.kept.clear()
+    """
+    project.experiment("x", script("model.kept = []", inside))
+    project.run("+exp=x", env={"STOP": 1}, code=75)
+    assert "model.kept was saved with an autograd graph" in project.run("+exp=x").err
+    assert record(project.only_run())["inexact"]
+
+
 HOLDERS = {
     "attribute": ("types.SimpleNamespace(part={})", "{}.part"),
     "slots": ("Slots({})", "{}.part"),
@@ -416,6 +487,7 @@ def test_a_bundled_experiment_raises_no_alarm(project, name):
 
 
 @pytest.mark.parametrize(("name", "tracked", "source"), [each for name in BUNDLED for each in without_each_name(name)])
+@pytest.mark.slow
 def test_a_bundled_experiment_with_one_name_left_out_names_it(project, name, tracked, source):
     project.write("text.txt", "The quick brown fox. " * 40)
     project.write(f"experiments/{name}.py", source)

@@ -81,6 +81,7 @@ def test_an_edit_to_a_file_that_was_never_imported_blocks_nothing(coded):
 
 
 @pytest.mark.parametrize(("how", "start"), [("code=saved", "fork"), ("resume=latest", "spawn")])
+@pytest.mark.slow
 def test_the_saved_code_really_runs_in_workers_too(coded, how, start):
     coded.run("+exp=x", env={"STOP": 1}, code=143)
     coded.edit("tools/amounts.py", "1", "2")

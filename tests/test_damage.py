@@ -166,6 +166,7 @@ CRASHING = """
 """
 
 
+@pytest.mark.slow
 def test_a_crash_at_each_file_operation_of_saving_and_pruning_resumes_exactly(project):
     project.experiment(
         "x", CRASHING, "checkpoint: {every_steps: 1, keep_last: 1, monitor: score}\ndiagnostics: {enabled: false}"

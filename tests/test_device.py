@@ -155,6 +155,7 @@ def test_a_forked_worker_does_not_keep_the_claim_alive(machine, start):
     assert claims(machine) == [[], [], [], []]
 
 
+@pytest.mark.slow
 def test_a_job_suspended_while_choosing_does_not_block_others(machine, start):
     job = start(before=BEFORE_CLAIMING.format("os.kill(os.getpid(), signal.SIGSTOP)"))
     assert os.WSTOPSIG(os.waitpid(job.pid, os.WUNTRACED)[1]) == signal.SIGSTOP

@@ -606,6 +606,7 @@ def test_a_run_that_lacks_memory_fails_with_that_reason_and_a_report(tmp_path):
     assert "Memory is the likely cause" in (worker / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_switching_diagnostics_off_changes_no_bit(tmp_path):
     on, off = run_together(tmp_path, 0, loud="noisy", quiet="noisy diagnostics.enabled=false")
     results = [json.loads((folder / "run.json").read_text())["result"] for folder in (on, off)]
@@ -615,6 +616,7 @@ def test_switching_diagnostics_off_changes_no_bit(tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_slow_loading_and_copy_on_read_each_get_one_hint_and_shared_list_gets_none(tmp_path):
     folders = run_together(tmp_path, 0, slow="slow", leak="leak", shared="shared")
     logs = [(folder / "run.log").read_text() for folder in folders]

@@ -48,6 +48,7 @@ def files(project):
     ],
     ids=lambda command: command[0][5:],
 )
+@pytest.mark.slow
 def test_verify_passes_each_offline_experiment(files, command):
     assert "Exact: " in files.run("verify", *command, *ONE_THREAD).out
 
@@ -84,6 +85,7 @@ def test_each_window_goes_on_where_the_last_of_its_lane_ended():
     assert len(x) == 24 and torch.equal(y, x + 1) and torch.equal(x[3:, 0], y[:-3, -1])
 
 
+@pytest.mark.slow
 def test_char_lm_carries_its_hidden_state_across_a_kill(files):
     files.write("text.txt", (files.dir / "text.txt").read_text() * 8)  # One pass outlasts the run.
     command = [*SMALL_LM, "steps=600", "eval_every=50"]
@@ -103,6 +105,7 @@ def test_char_lm_carries_its_hidden_state_across_a_kill(files):
     assert record(killed)["result"] < rows(killed)[0]["val_bpc"] - 0.5
 
 
+@pytest.mark.slow
 def test_dqn_resumes_with_its_environment_and_a_long_buffer(project):
     command = ["+exp=dqn", "steps=4400", "batch_size=4350", "width=8", "eval_every=1100", "episodes=1", *ONE_THREAD]
     project.run(*command, "directory.root=unstopped")

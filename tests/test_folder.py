@@ -75,6 +75,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_a_filesystem_without_locks_or_links_still_has_one_writer(subject, reference):
     command = [sys.executable, "-c", WITHOUT_LOCKS_OR_LINKS]
     first = subject.start("+exp=subject", "checkpoint.every_steps=2", env={"HOLD": 7}, command=command)
@@ -207,6 +208,7 @@ def test_a_result_that_is_not_finite_is_strict_json_and_comes_back(project):
     assert 'result: {"a": NaN}' in project.run("+exp=x").out
 
 
+@pytest.mark.slow
 def test_on_a_terminal_the_bar_shows_the_means_and_a_rate_of_this_process_alone(subject):
     subject.run("+exp=subject", "length=308", "loader.num_workers=0", env={"STOP": "SIGTERM@299"}, code=143)
     spawner = "import pty, sys; pty.spawn([sys.executable, '-m', 'runner', *sys.argv[1:]])"
@@ -216,6 +218,7 @@ def test_on_a_terminal_the_bar_shows_the_means_and_a_rate_of_this_process_alone(
     assert "%|" not in (subject.only_run() / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_off_a_terminal_progress_is_plain_periodic_lines(subject):
     process = subject.start("+exp=subject", env={"HOLD": 3})
     wait_for(lambda: re.search(r"^step 3/12 \[.*loss=", process.text, re.MULTILINE))

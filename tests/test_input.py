@@ -154,4 +154,4 @@ def test_init_writes_a_working_starter_and_overwrites_nothing(project):
     project.edit("configs/exp/mine.yaml", "epochs: 20", "epochs: 2")
     assert project.run("init", "--name", "mine").out.count("kept") == 2
     project.run("+exp=mine")
-    assert record(project.only_run())["step"] == 2
+    assert record(project.only_run())["position"] == [{"unit": "epoch", "count": 2, "total": 2}]

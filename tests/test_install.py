@@ -1,5 +1,7 @@
 """The package as users get it: from a wheel or a git URL, in a folder outside the checkout."""
 
+import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -7,7 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from project import record
+from project import record, wait_for
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,4 +51,10 @@ def test_an_installed_runner_runs_its_own_and_a_users_experiments(project, sourc
     project.run("+exp=foo", command=command, env=env)
     project.run("+exp=x", command=command, env=env)
     bundled, own = (record(folder)["result"] for folder in project.runs())
+    assert "2 finished" in project.run("-m", "+exp=foo", "epochs=1", "seed=1,2", command=command, env=env).out
+    longer = ["+exp=foo", "epochs=40", "directory.root=stopped"]
+    process = project.start(*longer, command=command, env=env)
+    wait_for(lambda: "val_acc" in process.text)
+    os.kill(process.pid, signal.SIGTERM)
+    assert process.wait().code == 143 and "Resuming at epoch" in project.run(*longer, command=command, env=env).out
     assert bundled >= 0.95 and own == str(tmp_path / "site/runner/__init__.py")

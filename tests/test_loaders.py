@@ -239,6 +239,7 @@ def test_auto_workers_follow_the_cpus(dataset, cpus, workers):
     assert Seeded().source(Request("a", dataset, 1, False, 0, torch.device("cpu"), cpus)).workers == workers
 
 
+@pytest.mark.slow
 def test_auto_is_no_workers_under_a_debugger(project):
     project.experiment("x", "def main(run):\n    run.track(a=[])\n    run.loader('a', [1])\n    list(run.steps(1))")
     import sys

@@ -155,6 +155,7 @@ def test_tensorboard_takes_text_and_values_that_are_not_finite(folder):
     assert "width: 8" in config and "secret" not in config
 
 
+@pytest.mark.slow
 def test_offline_wandb_keeps_one_whole_run(folder, caplog):
     attempt(WandB(), folder, [], ROWS[:9], "stopped")
     attempt(WandB(tags=["a"]), folder, ROWS[:5], ROWS[5:])
@@ -213,6 +214,7 @@ def test_online_wandb_gets_each_row_once(folder, monkeypatch, caplog):
     assert [curve(rows, key) for key in ("loss", "val/acc")] == [curve(ROWS, "loss"), curve(ROWS, "val/acc")]
 
 
+@pytest.mark.slow
 def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog):
     store = tmp_path / "é 50%" / ".mlflow"
     odd = {"step": 5, "acc@5": 0.5, "../up": 1, "loss_nan": math.nan, "text": "hi", "list": [1]}
@@ -338,6 +340,7 @@ def count_points(database):
         return connection.execute("select count(*) from metrics").fetchone()[0]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_into_one_history_in_every_logger(counter):
     loggers, database = "logger=[console,tensorboard,wandb,mlflow]", counter.dir / "runs/.mlflow/mlflow.db"
     process = held(counter, loggers)

@@ -84,6 +84,7 @@ def test_a_plain_range_in_place_of_the_runs_loop_gets_a_warning(counter):
     assert "no run.epochs or run.steps loop" in counter.run("+exp=x").err
 
 
+@pytest.mark.slow
 def test_a_search_takes_a_dicts_monitored_key_and_refuses_a_result_with_no_objective(project):
     code = "def main(run):\n    return {'size': -run.cfg.lr, 'val_acc': run.cfg.lr}"
     project.write("scored.py", code)

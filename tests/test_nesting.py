@@ -62,6 +62,7 @@ def steps_on_disk(folder):
 
 
 @pytest.mark.parametrize(("how", "every"), [("stop", None), ("crash", 1), ("crash", 4)])
+@pytest.mark.slow
 def test_two_phases_stopped_at_any_one_batch_end_as_an_unstopped_run(tmp_path, how, every):
     ran = []
     expected = ending(tmp_path / "whole", attempt(tmp_path / "whole", phases.main, ran=ran, monitor="val_loss"))
@@ -77,6 +78,7 @@ def test_two_phases_stopped_at_every_batch_in_a_row_end_as_an_unstopped_run(tmp_
 
 
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
+@pytest.mark.slow
 def test_without_the_checkpoints_on_the_way_a_resume_is_longer_and_still_exact(tmp_path, fault):
     options = {"monitor": "val_loss", "every_steps": 1}
     expected = ending(tmp_path / "whole", attempt(tmp_path / "whole", phases.main, **options))
@@ -141,6 +143,7 @@ def program_of(shape):
     st.sampled_from([None, 1, 2, 5]),
     st.sampled_from([1, 2]),
 )
+@pytest.mark.slow
 def test_random_shapes_of_loops_resume_exactly(tmp_path_factory, shape, stops, every, keep):
     folder, main, ran = tmp_path_factory.mktemp("shape"), program_of(shape), []
     options = {"monitor": "score", "every_steps": every, "keep_last": keep}
@@ -193,7 +196,7 @@ def test_long_iterations_get_the_checkpoints_that_spare_a_resume_their_replay(tm
         assert ran == [*repeated, *range(stop + 1, 18)]
 
 
-def test_what_is_tracked_in_one_epoch_for_the_later_ones_is_made_again(tmp_path):
+def test_what_is_tracked_in_one_epoch_for_the_later_ones_is_made_again(tmp_path, caplog):
     def main(run, tick):
         model, teacher = torch.nn.Linear(2, 1), None
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -216,6 +219,7 @@ def test_what_is_tracked_in_one_epoch_for_the_later_ones_is_made_again(tmp_path)
         return model.weight.tolist()
 
     assert_resumes_everywhere(tmp_path, main)
+    assert not caplog.text
 
 
 def test_a_container_that_only_the_run_holds_is_still_saved(tmp_path):
@@ -233,6 +237,7 @@ def test_a_container_that_only_the_run_holds_is_still_saved(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["stream", "sampler", "workers"])
+@pytest.mark.slow
 def test_each_kind_of_loader_goes_on_inside_its_pass_also_around_another_loop(tmp_path, kind):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -375,6 +380,32 @@ def test_loops_that_no_longer_lead_to_the_checkpoint_are_refused_and_nothing_is_
     with pytest.raises(RunnerError, match="saved at epoch 1, step 2, and the experiment's loops do not lead there"):
         attempt(tmp_path, lambda run, tick: main(run, tick, inner=False))
     assert steps_on_disk(tmp_path) == before and attempt(tmp_path, main) == 1
+
+
+def test_a_replay_loads_the_artifact_that_each_fold_loaded_the_first_time(tmp_path):
+    def main(run, tick):
+        run.track(weight=torch.zeros(1))
+        scores = []
+        for fold in range(2):
+            for epoch in run.epochs(2):
+                run.save("best.json", 10 * fold + epoch)
+                tick(run)
+            scores.append(run.load("best.json"))
+        return scores
+
+    assert assert_resumes_everywhere(tmp_path, main) == [1, 11]
+
+
+def test_a_best_state_from_before_a_new_head_is_refused_with_the_remedy(tmp_path):
+    def main(run, tick):
+        for width in (1, 2):
+            run.track(model=torch.nn.Linear(1, width))
+            for _ in run.epochs(1):
+                run.log(score=width)
+        run.load_best()
+
+    with pytest.raises(RunnerError, match="in that phase only"):
+        attempt(tmp_path, main, monitor="score")
 
 
 def test_namespaces_with_the_same_keys_stay_apart(tmp_path):

@@ -178,6 +178,26 @@ def test_eval_takes_a_checkpoint_from_inside_an_epoch(phases):
     assert scored["result"]["final"] == rows(phases.only_run())[0]["val_loss"]
 
 
+def test_eval_finds_a_run_whose_best_row_came_after_its_last_loop(project):
+    code = """
+        import torch
+        def main(run):
+            model = torch.nn.Linear(1, 1)
+            run.track(model=model)
+            for score in (3, 2, 1):
+                for _ in run.enumerate("ab"):
+                    model.bias.data.fill_(score)
+                run.log(score=score)
+            run.load_best()
+            return model.bias
+    """
+    project.experiment("x", code, "checkpoint: {monitor: score}")
+    project.run("+exp=x")
+    result = project.run("eval", project.only_run())
+    assert "result: 1.0" in result.out and not result.err
+
+
+@pytest.mark.slow
 def test_verify_kills_it_at_every_boundary_and_names_a_meter_that_is_not_tracked(phases):
     command = ["verify", "+exp=x", "first=1", "second=1"]
     assert "Exact: " in phases.run(*command).out
@@ -186,6 +206,7 @@ def test_verify_kills_it_at_every_boundary_and_names_a_meter_that_is_not_tracked
     assert "in train_one_epoch" in out and "run.track(losses=losses)" in out
 
 
+@pytest.mark.slow
 def test_each_open_loop_has_a_bar_and_the_outer_one_an_estimate_before_its_first_end(project):
     code = """
         import time

@@ -157,6 +157,7 @@ def test_rows_logged_within_one_epoch_are_all_drawn():
     assert np.array_equal(curve.mean, [[0, 0.5, 1, 1.5], [4, 9, 2, 1]])
 
 
+@pytest.mark.slow
 def test_a_hundred_noisy_runs_with_many_metrics_stay_under_10_mb():
     # Past 300 rows a curve is thinned, so more rows add nothing. benchmarks/results.py uses 100,000.
     rng = random.Random(0)
@@ -205,6 +206,7 @@ def test_without_matplotlib_the_report_gives_the_install_command():
     assert done.returncode == 2 and "pip install 'exact-runner[report]'" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_real_sweep_is_listed_ranked_reproduced_and_reported():
     import torch
 

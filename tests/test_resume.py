@@ -27,6 +27,7 @@ def test_stopping_at_every_iteration_at_changing_worker_counts_changes_no_bit(su
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_that_are_not_forked_give_the_same_bits(subject, reference, method):
     subject.run("+exp=subject", "loader.num_workers=0", env={"STOP": "SIGTERM@6"}, code=143)
     subject.run("+exp=subject", "loader.num_workers=1", env={"START": method}, fresh=True)
@@ -125,6 +126,7 @@ def test_a_drawn_seed_is_recorded_and_resumes(subject, reference):
     assert_same_run(subject.only_run(), reference(f"seed={seed}"))
 
 
+@pytest.mark.slow
 def test_a_set_of_strings_has_one_order_in_every_process(project, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     project.experiment("x", "def main(run):\n    return list(set('abcdefghijklmnop'))")

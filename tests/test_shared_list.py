@@ -277,6 +277,7 @@ def test_running_out_of_room_names_the_remedy(start, count):
 
 
 @linux
+@pytest.mark.slow
 def test_memory_does_not_grow_with_workers(start):
     """A million records. The plain list shows that the measurement would see a copy."""
     body = """

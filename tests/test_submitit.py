@@ -8,6 +8,8 @@ import yaml
 from project import LOOPBACK, assert_same_run, record, run_ranks, wait_for
 from test_ranks import SUBJECT
 
+pytestmark = pytest.mark.slow
+
 SWEEP = ("-m", "hydra/launcher=submitit_local", *SUBJECT)
 SEARCH = ("-m", "+exp=foo_search", "epochs=1", "device=cpu")
 

@@ -131,6 +131,7 @@ def test_a_job_sees_nothing_of_the_one_before(project):
     [[ONE_AT_A_TIME], ["hydra/launcher=basic"], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]],
     ids=["local", "basic", "joblib"],
 )
+@pytest.mark.slow
 def test_waiting_jobs_run_the_code_and_config_that_were_submitted(jobs, launcher):
     process = jobs.start("-m", "+exp=x", "job=1,2,3", *launcher, env={"HOLD": "all"}, fresh="joblib" in launcher[0])
     wait_for((jobs.dir / "held-1").exists)
@@ -144,6 +145,7 @@ def test_waiting_jobs_run_the_code_and_config_that_were_submitted(jobs, launcher
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_job_has_the_bits_of_the_same_run_alone(subject, reference, method):
     options = ["device.threads=1", "loader.num_workers=1", f"hydra.launcher.start_method={method}"]
     subject.run("-m", "+exp=subject", "seed=0,1", *options, fresh=method == "spawn")
@@ -151,6 +153,7 @@ def test_a_job_has_the_bits_of_the_same_run_alone(subject, reference, method):
         assert_same_run(folder, reference(f"seed={seed}", "device.threads=1"))
 
 
+@pytest.mark.slow
 def test_two_launchers_on_one_folder_split_the_work(jobs):
     command = ["-m", "+exp=x", "job=range(6)", ONE_AT_A_TIME]
     processes = [jobs.start(*command, env={"HOLD": "all"}) for _ in range(2)]
@@ -181,6 +184,7 @@ def test_a_sweep_over_groups_and_over_children_of_a_run(project):
     assert [record(folder)["parent"]["step"] for folder in project.runs("children")] == [38, 38]
 
 
+@pytest.mark.slow
 def test_on_a_terminal_there_is_one_live_display(jobs):
     spawner = "import pty, sys; pty.spawn([sys.executable, '-m', 'runner', *sys.argv[1:]])"
     process = jobs.start(

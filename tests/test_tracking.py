@@ -12,9 +12,11 @@ import types
 
 import gymnasium
 import numpy as np
+import pandas
 import pytest
 import torch
 import torchmetrics
+from omegaconf import OmegaConf
 from project import rows
 from test_nesting import attempt
 from test_run import assert_resumes, run_with
@@ -174,6 +176,49 @@ def test_objects_that_swap_places_or_are_shared_stay_the_same_objects(tmp_path):
         return [first, second, pair.lists]
 
     assert assert_resumes(tmp_path, main, 5)[2] == [[0, 1, 2, 3, 4]] * 2
+
+
+@pytest.mark.parametrize("length", [0, 5000])
+@pytest.mark.parametrize("first", ["state", "episodes"])
+def test_what_two_names_hold_stays_one_object(tmp_path, length, first):
+    def main(run, tick):
+        episodes = [[n] for n in range(length)]
+        run.track(**{"episodes": episodes} if first == "episodes" else {})
+        s = run.state(episode=None)
+        run.track(episodes=episodes)
+        for step in run.steps(4):
+            tick(step)
+            if step % 3 == 0:
+                s.episode = []
+                episodes.append(s.episode)
+            s.episode.append(step)
+        return episodes[length:]
+
+    assert assert_resumes(tmp_path, main, 4) == [[0, 1, 2], [3]]
+
+
+def test_a_config_a_table_and_a_state_dict_kept_without_a_copy_resume(tmp_path, caplog):
+    def main(run, tick):
+        model, cfg = nn.Linear(1, 1), OmegaConf.create({"tau": 1.0, "inner": {"n": 0}, "same": "${tau}"})
+        table, inner = pandas.DataFrame(columns=["step", "name"]), cfg.inner
+        run.track(model=model, cfg=cfg, table=table)
+        s = run.state(weights=None, joined=pandas.DataFrame({"a": [0.5]}))
+        for step in run.steps(4):
+            tick(step)
+            cfg.tau, inner.n, s.weights = cfg.tau / 2, inner.n + 1, s.weights or model.state_dict()
+            table.loc[len(table)] = [step, f"row {step}"]
+            s.joined = pandas.concat([s.joined, s.joined.tail(1) * 2])
+            model.bias.data += 1
+        return [
+            cfg.same,
+            cfg.inner.n,
+            table.to_csv(),
+            s.joined.to_csv(),
+            str(s.joined.dtypes),
+            s.weights["bias"] - model.bias.data,
+        ]
+
+    assert assert_resumes(tmp_path, main, 4)[:2] == [1 / 16, 4] and not caplog.text
 
 
 Step = collections.namedtuple("Step", "state action next_state")

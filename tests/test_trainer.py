@@ -117,6 +117,7 @@ def test_clipping_bounds_the_unscaled_gradient(project, precision):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_mixed_precision_is_near_float32_and_resumes_exactly(project, precision):
     mixed = resumes_exactly(project, f"precision={precision}", "accumulate=2", "clip_grad_norm=1", "model.dropout=0")
     full = train(project, "full", "accumulate=2", "clip_grad_norm=1", "model.dropout=0")
@@ -126,6 +127,7 @@ def test_mixed_precision_is_near_float32_and_resumes_exactly(project, precision)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.slow
 def test_a_compiled_model_resumes_exactly_and_saves_clean_keys(project):
     code = """
         from runner.models import mlp
@@ -167,6 +169,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("scheduler/*.yaml")))
+@pytest.mark.slow
 def test_each_scheduler_sets_the_logged_rate_and_resumes_exactly(project, name):
     overrides, expected = SCHEDULES[name]
     folder = resumes_exactly(project, f"scheduler={name}", "lr=0.01", *overrides)

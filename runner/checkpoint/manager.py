@@ -223,7 +223,7 @@ class Manager:
         catalog = kept(trained or self.catalog, self._policy.keep_last, resumable)
         last = catalog[max(catalog)].position[:1]
         unneeded = [] if resumable else [step for step, entry in catalog.items() if entry.position[:1] == last]
-        self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded}
+        self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded if step != max(catalog)}
         self._link(LATEST, step_file(self.folder, max(catalog)).name)
         self._prune()
 

@@ -13,6 +13,7 @@ from runner.directory.names import (
     ARTIFACTS,
     CHECKPOINTS,
     KEPT,
+    LOADED,
     LOG,
     OLD_CODE,
     ORIGIN,
@@ -35,7 +36,7 @@ RENAMED = ".aside"
 def own_files(folder: Path, everything: bool) -> list[Path]:
     """What the runner made. Short of `everything`, the log and the artifacts are left out."""
     names = [name for name in OURS if everything or name != LOG]
-    names += [KEPT, *(name for name in listing(folder) if OLD_CODE.fullmatch(name) or name.endswith(PARTIAL))]
+    names += [KEPT, LOADED, *(name for name in listing(folder) if OLD_CODE.fullmatch(name) or name.endswith(PARTIAL))]
     names += [name for name in listing(folder) if os.path.exists(folder / name / OWNED)]
     if everything and exists(folder / ARTIFACTS):
         saved = dict.fromkeys(patiently(Path.read_bytes, folder / ARTIFACTS).decode(errors="replace").splitlines())

@@ -21,6 +21,7 @@ from runner.directory.names import (
     IMPORTS,
     KEPT,
     LEASE,
+    LOADED,
     LOCK,
     LOG,
     OLD_CODE,
@@ -38,7 +39,7 @@ log = logging.getLogger("runner")
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (ARTIFACTS, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
+    hidden = (ARTIFACTS, LOADED, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 

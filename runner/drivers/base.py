@@ -17,13 +17,14 @@ from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
-from runner.errors import MisuseError
+from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders
 from runner.loader.cursor import Usage
 from runner.loader.named import NamedLoaders
 from runner.logger import Logger
 from runner.loop.stack import Exit, Loop, Stack
 from runner.outputs.history import History
+from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
 from runner.state.registry import NAMESPACE
 from runner.state.run_state import RunState
@@ -49,6 +50,7 @@ class Setup:
 
 class Driver(abc.ABC):
     resumed: bool
+    _trains = True
     initial: InitialWeights
     artifact_folders: list[Path]
 
@@ -61,7 +63,7 @@ class Driver(abc.ABC):
         self.history = History(setup.folder, setup.loggers if writes else (), writes)
         self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
         self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes, context.hold)
-        self._lacks_best = False
+        self.loaded, self._lacks_best = Loaded(setup.folder), False
 
     @abc.abstractmethod
     def enter(self, loop: Loop) -> None: ...
@@ -89,6 +91,19 @@ class Driver(abc.ABC):
     def repeating(self) -> bool:
         """Whether the code that runs has run before, and what it wrote may have been written over since."""
         return False
+
+    def version_to_load(self, name: str, path: Path) -> Path:
+        """What an artifact was when the run first read it here."""
+        self.loops.settle()
+        if not self.loops.phases or not (self.repeating or self._trains):
+            return path
+        link = self.loaded.link(name, self.loops.here)
+        if link.exists() and name not in self.loaded.renewed:
+            return link
+        if self._trains and self.ranks.rank == 0 and not self.repeating:
+            self.context.hold.check()
+            self.loaded.note(link, self.loops.here, path)
+        return path
 
     def ignore(self, names: Sequence[str]) -> None:  # noqa: B027
         pass
@@ -126,4 +141,13 @@ class Driver(abc.ABC):
                 log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
         if payload["_runner"].get("id") != self.context.id:  # The parent's, whose schedule may be of another kind.
             tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
-        registry.restore(tracked, complete=False)
+        try:
+            registry.restore(tracked, complete=False)
+        except RunnerError as error:
+            if self.loops.phases < 2:
+                raise
+            raise MisuseError(
+                f"The best state, from step {payload['_runner']['step']}, does not fit now: {error.__cause__}\n"
+                "  The best is one for the whole run. If a later phase changes the model's shape, log\n"
+                "  checkpoint.monitor in that phase only, and give the earlier scores another name."
+            ) from None

@@ -21,6 +21,8 @@ class Evaluation(Driver):
     """A top-level loop that trains runs no iteration. Above the checkpoint's own, it leaves the state that it ended
     with, and from there on the checkpoint's. A `run.enumerate` that only scores runs as usual."""
 
+    _trains = False
+
     def __init__(self, setup: Setup, context: Context, wanted: str) -> None:
         """`wanted` is `best`, `latest` or a step."""
         super().__init__(setup, context, writes=False)
@@ -32,6 +34,10 @@ class Evaluation(Driver):
         self._best: list[dict[str, Any]] | None = None
         self._from_training: dict[str, Any] = {}
         self._weights: object = None
+
+    @property
+    def repeating(self) -> bool:
+        return not self._arrived and self.loops.phases > 0
 
     def enter(self, loop: Loop) -> None:
         self.state.registry.enter()
@@ -46,6 +52,8 @@ class Evaluation(Driver):
         if key < replay.position[:1]:
             if end := replay.skip_to_end(loop.position):
                 self._restore(end)
+            elif key in replay.ended and replay.ended[key].length:
+                log.warning("The end of loop %d is no longer kept, so the code below it sees no training.", key[0] + 1)
             return
         self._restore(replay.target, complete=replay.is_open(key))
         self._arrived, self.metrics = True, {}

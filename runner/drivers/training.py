@@ -31,8 +31,9 @@ class Training(Driver):
         super().__init__(setup, context, writes=context.ranks.rank == 0)
         self.artifact_folders, self._signals = [setup.folder], context.signals
         self._built, self._mistakes, self._scores = Built(self.state.registry), Mistakes(self), Scores(self)
-        self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0)
+        self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
         self._exactness = Exactness(self._checker, context.inexact, context.report)
+        self.state.registry.on_cut = self._exactness.cut
         self.saving = Saving(self, self._built, self._mistakes.check_variables, self._checker.at_save)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)

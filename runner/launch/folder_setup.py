@@ -28,6 +28,7 @@ from runner.directory.names import (
     DAMAGED,
     IMPORTS,
     LATEST,
+    LOADED,
     METRICS,
     ORIGIN,
     UNFINISHED,
@@ -195,5 +196,7 @@ def _inherit(plan: Plan, parent: Path, record: Record) -> None:
         if (parent / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             retried(partial(shutil.copyfile, parent / name, path / name))
+    if (parent / LOADED).is_dir():
+        duplicate(parent / LOADED, path / LOADED)
     if (parent / CODE).is_dir():
         shutil.copytree(parent / CODE, path / CODE, dirs_exist_ok=True, copy_function=shutil.copyfile)

@@ -47,6 +47,9 @@ class NamedLoaders:
         self.workers[name] = getattr(source, "workers", "?")
         return self.loaders[name]
 
+    def made_inside(self) -> list[Loader]:
+        return [loader for name, loader in self.loaders.items() if len(self._born[name]) > 1]
+
     def births(self) -> list[Position]:
         """Where a resume has to pass to make the loaders that later iterations may use."""
         held = (name for name in self.loaders if sys.getrefcount(self.loaders[name]) > 2)

@@ -54,20 +54,24 @@ def save(folder: Path, name: str | Path, value: Any, hold: Hold) -> Path:
     return path
 
 
-def load(folders: list[Path], name: str | Path) -> Any:
+def find(folders: list[Path], name: str | Path) -> Path:
     relative = _checked(name)
     path = next((folder / relative for folder in folders if (folder / relative).is_file()), None)
     if path is None:
         listing = folders[-1] / ARTIFACTS
         known = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
         raise FileNotFoundError(f"{folders[-1]} has no artifact {relative}. {suggest(str(relative), known)}")
-    return retried(lambda: _read(path))
+    return path
 
 
-def _read(path: Path) -> Any:
-    if path.suffix == ".json":
+def load(path: Path, suffix: str) -> Any:
+    return retried(lambda: _read(path, suffix))
+
+
+def _read(path: Path, suffix: str) -> Any:
+    if suffix == ".json":
         return revive(json.loads(path.read_bytes()))
-    if path.suffix in (".pt", ".pth"):
+    if suffix in (".pt", ".pth"):
         return torch.load(path, map_location="cpu", weights_only=False)
-    with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
+    with gzip.open(path) if suffix == ".gz" else open(path, "rb") as file:
         return pickle.load(file)

@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.seeding import generators
-from runner.state import kinds, leaves, modules, packing
+from runner.state import foreign, kinds, leaves, modules, packing
 from runner.state.encoding import FACTORIES, optimizer_kinds
 from runner.state.kinds import SCALARS, Address
 from runner.state.survey import Baseline, Survey, holders
@@ -36,16 +36,18 @@ class Decoder:
         device: torch.device,
         survey: Survey | None = None,
         baseline: Baseline | None = None,
-        roots: Mapping[str, Any] | None = None,
+        made: dict[Address, Any] | None = None,
         spared: Container[Address] = (),
+        on_cut: Callable[[str], None] = lambda path: None,
     ) -> None:
-        """What stands at the addresses `spared` stays as it is."""
+        """`made` is shared with the decoders of other names. What stands at the addresses `spared` stays as it is."""
         self.reordered: list[set[Any]] = []
         """The sets that now have their members in another order."""
         self._tags, self._notes, self._device, self._spared = entry["tags"], entry.get("notes", {}), device, spared
         self._survey, self._baseline = survey or Survey(), baseline or Baseline()
-        self._made: dict[Address, Any] = {(name,): value for name, value in (roots or {}).items()}
+        self._made, self._twins = {} if made is None else made, entry.get("twins", {})
         self._filled: set[int] = set()
+        self._on_cut = on_cut
 
     def visit(self, value: Any, address: Address) -> Any:
         tag, note = self._tags.get(address), self._notes.get(address)
@@ -53,11 +55,23 @@ class Decoder:
             return self._survey.at.get(address, _ABSENT)
         if tag is None and note is None and type(value) in SCALARS:
             return value
+        if (twin := self._twins.get(address)) is not None and (twin in self._made or twin in self._survey.at):
+            return self._made.get(twin, self._survey.at.get(twin))
         match tag:
             case ("same", first):
                 return self._made.get(first, value)
             case ("kept", origin):
                 return self._survey.at.get(origin, _ABSENT)
+            case ("foreign", origin):
+                return foreign.load(self._survey.at.get(origin), unpack(value, self._device))
+            case ("entry", module, key) if isinstance(self._survey.at.get(module), nn.Module):
+                return self._made.setdefault(address, modules.clean_state(self._survey.at[module])[key])
+            case ("graph", path, moved):
+                # No checkpoint holds a graph. That matters only if a gradient is sent back through it.
+                with torch.enable_grad():
+                    cut = (value.to(self._device) if moved else value).detach().requires_grad_()
+                    cut.register_hook(lambda _: self._on_cut(path))
+                    return self._made.setdefault(address, cut.clone())
         live = None if note is None or note.get("new") else self._survey.at.get(note.get("origin", address))
         if live is not None and id(live) in self._filled:  # A best checkpoint may be from when these were two.
             live = None

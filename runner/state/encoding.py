@@ -6,7 +6,7 @@ object is to be restored in place.
 
 import builtins
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from runner.errors import MisuseError
 from runner.seeding import generators
-from runner.state import kinds, leaves, modules, packing
+from runner.state import foreign, kinds, leaves, modules, packing
 from runner.state.kinds import SCALARS, Address
 from runner.state.marks import mark
 from runner.state.survey import Baseline, Survey, is_opaque
@@ -49,14 +49,20 @@ class Encoder:
         baseline: Baseline | None = None,
         roots: Mapping[int, str] | None = None,
         complete: bool = True,
+        elsewhere: Mapping[int, tuple[Address, Any]] | None = None,
+        weights: Callable[[], Mapping[Any, tuple[Address, str]]] = dict,
     ) -> None:
+        """`elsewhere` is what the encoders of other names have `seen`, and `weights` gives the modules' entries."""
+        self._weights = weights
         self.tags: Tags = {}
         self.notes: dict[Address, dict[str, Any]] = {}
+        self.twins: dict[Address, Address] = {}
+        """For an object that another name holds too, its address there."""
         self.lost: dict[str, str] = {}
         """What has changed and a resume could not take back, by its path."""
         self._survey, self._baseline, self._roots = survey or Survey(), baseline or Baseline(), roots or {}
-        self._complete = complete
-        self._seen: dict[int, tuple[Address, Any]] = {}
+        self._complete, self._elsewhere = complete, elsewhere or {}
+        self.seen: dict[int, tuple[Address, Any]] = {}
         self._open: set[int] = set()
         self._dotted: set[Address] = set()
 
@@ -76,11 +82,13 @@ class Encoder:
             return self.visit(OmegaConf.to_container(value, resolve=True), address)
         if is_opaque(value):
             return self._opaque(value, address, origin)
+        if origin is None and id(value) in self._elsewhere and id(value) not in self._roots:
+            self.twins[address] = self._elsewhere[id(value)][0]
         first = (self._roots[id(value)],) if id(value) in self._roots and len(address) > 1 else None
-        first = first or self._seen.setdefault(id(value), (address, value))[0]
+        first = first or self.seen.setdefault(id(value), (address, value))[0]
         if first != address:
             # Data is stored again, which costs nothing for a tensor, for those who read the file by hand.
-            again = isinstance(value, torch.Tensor) or (
+            again = (isinstance(value, kinds.ARRAYS) and not kinds.is_container(value)) or (
                 kind in (list, dict) and id(value) not in self._open and len(value) < 64
             )
             plain = Encoder()._shallow(value) if again else None
@@ -95,7 +103,7 @@ class Encoder:
             self._open.discard(id(value))
 
     def _shallow(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, kinds.ARRAYS):
             return self._leaf(value, ("",))
         keys, items = kinds.items_of(value)
         if not set(map(type, items)) <= SCALARS or (isinstance(value, dict) and keys is None):
@@ -112,7 +120,16 @@ class Encoder:
         if isinstance(value, (*kinds.ARRAYS, bytearray)):
             if origin is not None and self._complete:
                 self._note_parameters(value, address)
-            return self._leaf(value, address)
+            plain = self._leaf(value, address)
+            if (
+                origin is None
+                and type(value) is torch.Tensor
+                and (entry := self._weights().get(modules.memory_of(value)))
+            ):
+                self.tags[address] = ("entry", *entry)  # As a state dict that was kept without a copy has.
+            elif origin is None and self._survey.at and isinstance(value, torch.Tensor) and value.grad_fn is not None:
+                self.tags[address] = ("graph", self.spell(address), not value.is_cpu)
+            return plain
         if origin is not None and kinds.saves_only_changes(value):
             self.tags[address] = ("changes",)
             return self._changes(value, address)
@@ -133,14 +150,18 @@ class Encoder:
             self.spell(address), f"is a {kind.__module__}.{kind.__qualname__}, which a checkpoint cannot hold"
         )
 
-    def _opaque(self, value: Any, address: Address, origin: Address | None) -> None:
-        """It is left out, and what the code above the loop makes takes its place."""
+    def _opaque(self, value: Any, address: Address, origin: Address | None) -> Any:
+        """Until it changes it is left out, and what the code above the loop makes takes its place."""
+        if foreign.is_known(value) and (origin is None or self._baseline.opaque.get(origin) != mark(value)):
+            self.tags[address] = ("foreign", origin)
+            return pack(foreign.export(value), self.spell(address))
         origin = origin or address
         if not kinds.is_inert(value) and self._baseline.opaque.get(origin) != mark(value):
             if origin not in self._survey.at:
                 raise self._unsavable(value, address)
             self.lost[self.spell(address)] = self._unsavable(value, address).finding
         self.tags[address] = ("kept", origin)
+        return None
 
     def _container(self, value: Any, address: Address) -> Any:
         kind, (keys, items) = type(value), kinds.items_of(value)
@@ -194,10 +215,13 @@ class Encoder:
         held = (
             {origin for name, origin in self._survey.origin if name == address[0]}
             | self._roots.keys()
-            | self._seen.keys()
+            | self.seen.keys()
+            | self._elsewhere.keys()
         )
         apart = [index for index, each in enumerate(map(id, items)) if each in held]
-        rest = list(items)
+        # The newest may be held by a name that is encoded later, as an episode is while it grows.
+        newest = range(len(items) - 8, len(items))
+        apart, rest = sorted({*apart, *newest}), list(items)
         for index in apart:
             rest[index] = None
         try:
@@ -230,7 +254,7 @@ class Encoder:
         return {str(key): self._attribute(item, (*address, key)) for key, item in parts.items()}
 
     def _attribute(self, value: Any, address: Address) -> Any:
-        count = len(self._seen)
+        count = len(self.seen)
         try:
             return self.visit(value, address)
         except (Unsavable, RecursionError) as error:
@@ -243,10 +267,10 @@ class Encoder:
             return None
 
     def _forget(self, address: Address, seen: int) -> None:
-        for table in (self.tags, self.notes):
+        for table in (self.tags, self.notes, self.twins):
             for below in [each for each in table if each[: len(address)] == address]:
                 del table[below]
-        self._seen = dict(list(self._seen.items())[:seen])
+        self.seen = dict(list(self.seen.items())[:seen])
 
     def _changes(self, value: Any, address: Address) -> dict[str, Any]:
         changed = self._baseline.changed_parts(value) if self._complete else {}

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from runner.seeding.generators import GENERATORS, get_state
+from runner.state import foreign
 from runner.state.kinds import CONTAINERS, NATIVE, SCALARS, VALUES, attributes, is_inert, is_plain_class
 
 _WHOLE = 2**14
@@ -125,6 +126,8 @@ def mark(value: Any, depth: int = 4) -> int:
         return array_mark(value)
     elif isinstance(value, GENERATORS):
         return 0 if isinstance(value, random.SystemRandom) else fingerprint(get_state(value))
+    elif foreign.is_known(value):
+        seen = foreign.summary(value)
     elif depth == 0 or is_inert(value):
         return 0
     elif isinstance(value, list | tuple | deque | dict) and len(value) <= _WHOLE and _is_flat(value):

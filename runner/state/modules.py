@@ -60,6 +60,13 @@ def named_modules(module: nn.Module) -> dict[str, nn.Module]:
     return {clean(name): child for name, child in module.named_modules()}
 
 
+def memory_of(tensor: Any) -> tuple[Any, ...] | None:
+    """Equal for tensors that are one another's `detach()`."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
     """Each entry's shape and type, or None for one that has none yet."""
     known = {key: v for key, v in state.items() if isinstance(v, torch.Tensor) and not nn.parameter.is_lazy(v)}

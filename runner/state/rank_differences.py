@@ -22,6 +22,7 @@ def differences(ranks: Ranks, registry: Registry, tracked: Tracked, parallel: Se
     for name, entry in tracked.items():
         value = registry.objects[name]
         parts[name, "tags"], parts[name, "notes"] = entry["tags"], entry["notes"]
+        parts[name, "twins"] = entry["twins"]
         # DDP keeps parameters, and so their optimizers, equal. They are too large to compare at each save.
         if isinstance(value, nn.Module):
             same = {key for key, p in modules.named_parameters(value).items() if id(p) in synchronised}

@@ -1,7 +1,8 @@
 """The tracked objects, by name."""
 
+import functools
 import itertools
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from runner.errors import MisuseError, RunnerError
 from runner.position import Position
 from runner.seeding.generators import GENERATORS
-from runner.state import kinds
+from runner.state import foreign, kinds, modules
 from runner.state.decoding import Decoder
 from runner.state.encoding import Encoder
 from runner.state.holders import is_only_held_by
@@ -30,7 +31,9 @@ def _check_trackable(name: str, value: Any) -> None:
         raise MisuseError(f"The name {name} is taken. Track this object under another name.")
     if isinstance(value, kinds.VALUES):
         remedy = f"Use s = run.state({name}={value!r}), and then s.{name}."
-    elif is_opaque(value) and not (kinds.has_state(value) or kinds.is_inert(value)):
+    elif isinstance(value, torch.utils.data.DataLoader) and not kinds.has_state(value):
+        remedy = f'Make it with run.loader("{name}", dataset, batch_size), whose place is saved without being asked.'
+    elif is_opaque(value) and not (kinds.has_state(value) or kinds.is_inert(value) or foreign.is_known(value)):
         remedy = "Give it state_dict() and load_state_dict() methods, or keep its data in a list or dict."
     else:
         return
@@ -52,6 +55,8 @@ class Registry:
         """What the latest capture had to leave out although it has changed, by its path."""
         self.reordered: list[set[Any]] = []
         """The sets that the latest restore could not give their order."""
+        self.on_cut: Callable[[str], None] = lambda path: None
+        """Told when a gradient reaches a restored tensor that has lost its graph."""
         self._device = device
         self._ever: set[str] = set()
         self._surveys = [Survey()]
@@ -143,7 +148,7 @@ class Registry:
         if fresh:
             self._check_owners(fresh)
             for name in fresh:
-                self._capture(name, complete=False)
+                self._capture(name, False, {})
         return fresh if self._depth > 1 else list(self.objects)
 
     def leave(self) -> None:
@@ -171,17 +176,29 @@ class Registry:
         """The state of every name. It shares tensors with the live objects. A best state is not `complete`."""
         self._take_in()
         self.lost = {} if complete else self.lost
-        return {name: self._capture(name, complete) for name in self.objects}
+        at = self._surveys[-1].at.items() if complete and len(self.objects) > 1 else ()
+        seen = {id(value): (address, value) for address, value in at}
+        weights = functools.cache(self._weights) if complete else dict
+        return {name: self._capture(name, complete, seen, weights) for name in self.objects}
 
-    def _capture(self, name: str, complete: bool) -> dict[str, Any]:
+    def _weights(self) -> dict[Any, tuple[Address, str]]:
+        found = ((address, each) for address, each in self._surveys[-1].at.items() if isinstance(each, nn.Module))
+        entries = ((address, key, v) for address, module in found for key, v in modules.clean_state(module).items())
+        return {memory: (address, key) for address, key, value in entries if (memory := modules.memory_of(value))}
+
+    def _capture(
+        self, name: str, complete: bool, seen: dict[int, tuple[Address, Any]], weights: Any = dict
+    ) -> dict[str, Any]:
         roots = {id(value): other for other, value in self.objects.items()}
-        encoder = Encoder(self._surveys[-1 if complete else 0], self._baseline, roots, complete)
+        encoder = Encoder(self._surveys[-1 if complete else 0], self._baseline, roots, complete, seen, weights)
         try:
             value = encoder.visit(self.objects[name], (name,))
         except RecursionError:
             raise MisuseError(f"{name} is nested too deeply to save. Keep its parts in a flat list.") from None
         self.lost |= encoder.lost if complete else {}
-        return {"value": value, "tags": encoder.tags, "notes": encoder.notes, "born": self.born[name]}
+        seen.update({key: each for key, each in encoder.seen.items() if key not in seen} if complete else {})
+        parts = {"tags": encoder.tags, "notes": encoder.notes, "twins": encoder.twins}
+        return {"value": value, **parts, "born": self.born[name]}
 
     def fitting(self, saved: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """The entries that are of today's objects. A module also takes that of the one that it replaced."""
@@ -207,12 +224,13 @@ class Registry:
     ) -> None:
         self._take_in()
         survey, self.reordered = self._surveys[-1 if complete else 0], []
+        made: dict[Address, Any] = {(name,): value for name, value in self.objects.items()}
         for name, entry in saved.items():
-            decoder = Decoder(entry, self._device, survey, self._baseline, self.objects, spared)
+            decoder = Decoder(entry, self._device, survey, self._baseline, made, spared, self.on_cut)
             try:
-                made = decoder.visit(entry["value"], (name,))
-                if made is not self.objects[name] and not isinstance(made, tuple):
-                    raise TypeError(f"it was a {type(made).__name__}, not a {type(self.objects[name]).__name__}")
+                value = decoder.visit(entry["value"], (name,))
+                if value is not self.objects[name] and not isinstance(value, tuple):
+                    raise TypeError(f"it was a {type(value).__name__}, not a {type(self.objects[name]).__name__}")
             except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from runner.config.keys import leaves
-from runner.observers.check.findings import is_clock_name, is_ignored
+from runner.observers.check.findings import UNSET, is_clock_name, is_ignored
 from runner.position import Position
 from runner.verify.trial import Trial
 
@@ -24,6 +24,8 @@ def first_difference(first: Trial, second: Trial) -> Difference | None:
         return is_clock_name(key) or is_ignored(key, first.boundaries[-1].excused)
 
     last = first.boundaries[-1].position
+    clocks = {path for trial in (first, second) for each in trial.boundaries for path in each.clocks}
+    clocks |= first.boundaries[-1].excused
     for mine in first.boundaries:
         at, when, theirs = mine.position, mine.after, second.at(mine.position)
         if theirs is None and second.error:
@@ -34,7 +36,7 @@ def first_difference(first: Trial, second: Trial) -> Difference | None:
             if one != other:
                 return Difference("batches", at, f"batch {index} of {when}, from loader {(one or other)[0]!r}")
         for key in {**mine.state, **theirs.state}:
-            if mine.state.get(key) != theirs.state.get(key):
+            if mine.state.get(key) != theirs.state.get(key) and not is_ignored(key, clocks):
                 return Difference("state", at, f"{key}, after {when}")
     if second.error:
         return Difference("error", last, f"the run failed:\n{second.error}")
@@ -69,7 +71,7 @@ def causes_of(reference: Trial, again: Trial, killed: Trial, difference: Differe
             break
         one, other = (each.unsaved if (each := trial.at(restored.position)) else {} for trial in (reference, again))
         for was, now in restored.differences:
-            if one.get(was.route) == other.get(was.route):
+            if one.get(was.route) == other.get(was.route) and (was.matters or now != UNSET):
                 values = f"unstopped:       {was.shown}\n    after restoring: {now}   (at {restored.where})"
                 text = f"{was.finding.problem}.\n    {values}\n    fix: {was.finding.fix}"
                 (sure if was.matters else unsure).setdefault(was.finding.fix, text)

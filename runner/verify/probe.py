@@ -11,7 +11,7 @@ from typing import Any
 from runner.loop.stack import Loop
 from runner.observers.check.checker import Checker
 from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored
-from runner.observers.check.snapshot import FEW, Route, item_name
+from runner.observers.check.snapshot import FEW, Route, Slot, item_name
 from runner.observers.view import View
 from runner.position import Position, describe
 from runner.seeding.generators import global_states
@@ -47,6 +47,8 @@ class Boundary:
     """What no resume can get right, whether or not it has come to that."""
     excused: set[str]
     """The metrics that come from a clock, and the names given to `run.ignore`."""
+    clocks: set[str]
+    """The leaves of `state` that come from a clock."""
 
     @property
     def where(self) -> str:
@@ -84,9 +86,9 @@ class Probe:
     def boundary(self, view: View, loop: Loop, checker: Checker) -> bool:
         restored, self._first = self._first and view.resumed, False
         registry = view.state.registry
-        state = dict(
-            leaf for name, entry in registry.capture().items() for leaf in _leaves(entry, name, registry, checker)
-        )
+        slots, entries = checker.clocks(), registry.capture()
+        found = [leaf for name, entry in entries.items() for leaf in _leaves(entry, name, registry, slots)]
+        state = {path: check for path, check, _ in found}
         state |= {f"the global {name} generator": fingerprint(s) for name, s in global_states(view.device).items()}
         record = checker.at_save(thorough=True) if loop.count and not restored else {}
         findings = [*checker.foreseen.values(), *(Finding(*each) for each in record.get("lost", ()))]
@@ -103,6 +105,7 @@ class Probe:
             differences=checker.differences if restored else [],
             findings=[finding for finding in findings if not is_ignored(finding.path, checker.ignored)],
             excused=checker.timed_metrics | checker.ignored,
+            clocks={path for path, _, timed in found if timed},
         )
         with open(self._trace, "ab") as file:
             pickle.dump(boundary, file)
@@ -112,8 +115,8 @@ class Probe:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _leaves(entry: dict[str, Any], name: str, registry: Registry, checker: Checker) -> Iterator[tuple[str, int]]:
-    """A checksum for each leaf of a tracked object, but for its clocks and what is ignored."""
+def _leaves(entry: dict[str, Any], name: str, registry: Registry, clocks: set[Slot]) -> Iterator[tuple[str, int, bool]]:
+    """Each leaf of a tracked object: its path, its checksum, and whether it comes from a clock."""
     waiting: list[tuple[Address, str, Any]] = [((name,), name, entry["value"])]
     while waiting:
         address, path, value = waiting.pop()
@@ -123,7 +126,8 @@ def _leaves(entry: dict[str, Any], name: str, registry: Registry, checker: Check
         timed = all(type(each) is float for each in numbers) and (
             is_clock_name(path.rpartition(")")[2]) or is_timestamp(numbers[-1])
         )
-        if timed or is_ignored(path, checker.ignored) or not checker.clocks.isdisjoint(slots):
+        if timed or not clocks.isdisjoint(slots):
+            yield path, 0, True
             continue
         changes = entry["notes"].get(address, {}).get("changes", {})
         waiting += [((*address, (key,)), f"{path}.{key}", item) for key, item in changes.items()]
@@ -132,11 +136,11 @@ def _leaves(entry: dict[str, Any], name: str, registry: Registry, checker: Check
         elif isinstance(value, list) and any(isinstance(item, dict) for item in value[:1]) and len(value) <= FEW:
             waiting += reversed([((*address, index), f"{path}[{index}]", item) for index, item in enumerate(value)])
         elif entry["tags"].get(address, ("",))[0] in ("set", "frozenset"):
-            yield path, sum(map(fingerprint, value))
+            yield path, sum(map(fingerprint, value)), False
         elif entry["tags"].get(address, ("",))[0] == "packed" and live is not None:
-            yield path, mark(live)  # How it is packed depends on what else refers to its items.
+            yield path, mark(live), False  # How it is packed depends on what else refers to its items.
         else:
-            yield path, fingerprint(value)
+            yield path, fingerprint(value), False
 
 
 def read_trace(path: Path) -> list[Boundary]:

@@ -7,14 +7,14 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 from runner.loop.frames import LoopCode
 from runner.loop.stack import Loop
-from runner.observers.check.findings import Finding, Watched, describe, is_clock_name, is_ignored, show
+from runner.observers.check.findings import UNSET, Finding, Watched, describe, is_clock_name, is_ignored, show
 from runner.observers.check.reading import read_on
 from runner.observers.check.scopes import Project
 from runner.observers.check.snapshot import Leaf, Route, Saved, Slot, Snapshot
@@ -57,7 +57,6 @@ class Checker:
     def __init__(self, view: View, maker: CodeType | None, enabled: bool) -> None:
         self.ignored: set[str] = set()
         self.timed_metrics: set[str] = set()
-        self.clocks: set[Slot] = set()
         self.foreseen: dict[str, Finding] = {}
         """What the source shows will be lost, and may not have happened yet."""
         self.differences: list[tuple[Watched, str]] = []
@@ -66,7 +65,6 @@ class Checker:
         self._starts: dict[Loop, _Start] = {}
         self._sites: dict[LoopCode, _Site] = {}
         self._said: set[str] = set()
-        self._has_read = False
         self._began, self._spent = time.monotonic(), 0.0
 
     @contextlib.contextmanager
@@ -144,9 +142,7 @@ class Checker:
 
     def _read(self, start: _Start, snapshot: Snapshot) -> Uses:
         uses = read_on(snapshot, start.lines, start.scope)
-        self._has_read = True
         self.timed_metrics |= uses.timed_metrics
-        self.clocks |= uses.clocked
         return uses
 
     def _foresee(self, site: _Site, snapshot: Snapshot, uses: Uses, carried: set[Slot]) -> None:
@@ -166,6 +162,14 @@ class Checker:
     def _is_excused(self, slot: Slot, leaf: Leaf, uses: Uses) -> bool:
         name, holder = leaf.route[-1].lstrip("."), type(leaf.above.value) if leaf.above else object
         remembered = isinstance(getattr(holder, name, None), functools.cached_property)
+        registry = self._view.state.registry
+        # A resume passes through the iteration that made a loader, or tracked something.
+        tracked = (registry.objects[name] for name, born in registry.born.items() if len(born) > 1)
+        value = vars(leaf.value) if type(leaf.value) is SimpleNamespace else leaf.value
+        if slot[1] and any(
+            each is value or each is leaf.value for each in (*tracked, *self._view.loaders.made_inside())
+        ):
+            return True
         return slot in uses.clocked or remembered or bool(_CACHE.search(leaf.path)) or kinds.is_timestamp(leaf.value)
 
     def _ignores(self, route: Route, snapshot: Snapshot) -> bool:
@@ -259,7 +263,7 @@ class Checker:
                     if (snapshot.mark(value) != was.mark if reached else same_code) and not self._ignores(
                         was.route, snapshot
                     ):
-                        self.differences.append((was, show(value) if reached else "not set"))
+                        self.differences.append((was, show(value) if reached else UNSET))
                 found += self._out_of_order(reordered, snapshot)
         self.foreseen |= {finding.path: finding for finding in found}
         for was, now in (each for each in self.differences[before:] if each[0].matters):
@@ -279,15 +283,21 @@ class Checker:
                 )
                 yield Finding(path, problem, "take its members from sorted(...), or use a dict or a list")
 
-    def read_source(self) -> None:
-        """Learns which metrics come from a clock, if no look has yet."""
-        for loop in self._view.loops.open if self._enabled and not self._has_read else ():
-            with self._looking():
-                if loop in self._starts:
-                    self._read(self._starts[loop], self._snapshot())
+    def clocks(self) -> set[Slot]:
+        """The slots that the open loops fill from a clock. It also learns which metrics come from one."""
+        found: set[Slot] = set()
+        with self._looking():
+            starts = [self._starts[loop] for loop in self._view.loops.open if loop in self._starts and self._enabled]
+            snapshot = self._snapshot() if starts else None
+            for start in starts:
+                found |= self._read(start, snapshot).clocked if snapshot else set()
+        return found
 
     def may_differ(self, metric: str) -> bool:
-        return metric in self.timed_metrics or is_clock_name(metric) or is_ignored(metric, self.ignored)
+        if metric not in self.timed_metrics and not is_clock_name(metric) and not is_ignored(metric, self.ignored):
+            self.clocks()
+            return metric in self.timed_metrics
+        return True
 
 
 def _root(finding: Finding) -> str:

@@ -34,13 +34,19 @@ class Exactness:
             self._repeats = Repeats(rows, saved["history"]["length"])
 
     def compare(self, step: int, row: dict[str, Any]) -> None:
-        if self._repeats is not None and self._repeats.rows:
-            self._checker.read_source()
-            if difference := self._repeats.difference({"step": step, **row}, self._checker.may_differ):
-                advice = (
-                    "`python -m runner verify` looks for the cause. If the metric may differ, name it in run.ignore."
-                )
-                self._say(f"{difference}.\n  {advice}", [f"{difference}."])
+        if self._repeats is None or not self._repeats.rows:
+            return
+        if difference := self._repeats.difference({"step": step, **row}, self._checker.may_differ):
+            advice = "`python -m runner verify` looks for the cause. If the metric may differ, name it in run.ignore."
+            self._say(f"{difference}.\n  {advice}", [f"{difference}."])
+
+    def cut(self, path: str) -> None:
+        name = path.partition("[")[0]
+        problem = f"{name} was saved with an autograd graph, which no checkpoint holds, and a gradient flows into it"
+        if name not in self._checker.foreseen:
+            fix = "use a plain `for` for the loop that builds the graph, or keep the inputs and run the model again"
+            self._checker.foreseen[name] = finding = Finding(name, problem, fix)
+            self._say(str(finding), [f"{problem}."])
 
     def _say(self, text: str, causes: list[str]) -> None:
         log.warning("This resume is not exact. The run goes on, and is marked so:\n  %s", text)

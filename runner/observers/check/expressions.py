@@ -18,7 +18,7 @@ from runner.loader.cursor import Loader, parts_of
 from runner.observers.check.scopes import Scope, holder_of
 from runner.observers.check.snapshot import FEW, Slot, Snapshot, hooks_of, item_name
 from runner.observers.check.uses import CLOCK, UNKNOWN, VARIES, Read, Uses, Value
-from runner.state import kinds
+from runner.state import foreign, kinds
 
 _CLOCKS = (
     time.time,
@@ -92,6 +92,8 @@ class Expressions(abc.ABC):
         if isinstance(live, Method | types.FunctionType | types.MethodType | functools.partial):
             with self.uses.perhaps():
                 return self.apply(value, [], {}).taint
+        if kinds.is_inert(live) and not foreign.is_config(live):
+            return value.taint
         return value.taint | self.uses.read_all(live, how)
 
     def _load_from(self, loader: Loader) -> None:
@@ -144,6 +146,8 @@ class Expressions(abc.ABC):
             taint |= self.used(child, place) if isinstance(child, ast.expr) else 0
         if taint & CLOCK and isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv | ast.Mult):
             self.uses.reclassify(since, Read.RATE)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not isinstance(node.left, ast.Constant):
+            return Value(UNKNOWN, VARIES if taint else 0)  # The clock's last digits are a draw, not a time.
         return Value(UNKNOWN, taint)
 
     def _inner_scope(self, node: ast.AST, place: Place) -> Value:
@@ -169,6 +173,8 @@ class Expressions(abc.ABC):
         if isinstance(live, kinds.ARRAYS):
             return holder if name == "data" else Value() if name in _FORM else Value(Method(live, name, None))
         own = dict(vars(live)) if isinstance(live, type) else kinds.attributes(live)
+        if foreign.is_config(live):
+            own = {key[1:]: item for key, item in self.snapshot.parts(live).items()}
         for table in ("_modules", "_parameters", "_buffers") if isinstance(live, nn.Module) else ():
             own |= own.get(table, {})
         if isinstance(live, nn.Module) and name in own:
@@ -336,6 +342,8 @@ class Expressions(abc.ABC):
             uses.write_all(live, generators=name in (*_SEEDS, "load_state_dict") or "seed" in named)
         if isinstance(live, kinds.CONTAINERS) and name in _ADDS:
             uses.write((id(live), ""), Value(UNKNOWN, taint), surely=False)
+            for key, value in named.items() if isinstance(live, dict) else ():
+                uses.write((id(live), item_name(key)), value)
             return Value()
         if (
             taint & CLOCK

@@ -15,7 +15,7 @@ from torch import nn
 from runner.loader.cursor import Loader
 from runner.observers.check.snapshot import Leaf, Route, Slot, Snapshot
 from runner.seeding.generators import GENERATORS, get_state
-from runner.state import kinds
+from runner.state import foreign, kinds
 from runner.state.marks import fingerprint
 from runner.state.survey import is_opaque
 
@@ -24,6 +24,7 @@ _CLOCK = re.compile(
     r"|per_s|[sf]ps|mem|memory|dt|mfu)($|[^a-z])",
     re.IGNORECASE,
 )
+UNSET = "not set"
 _CODE = (type, types.FunctionType, types.MethodType, functools.partial, Loader)
 
 
@@ -121,9 +122,15 @@ def describe(slot: Slot, leaf: Leaf, first: Any, snapshot: Snapshot) -> Finding:
     problem = f"{path} ({leaf.place}) changes in the loop and is not tracked"
     # The outermost object below any function or class, since that also covers this leaf's neighbours.
     start = max((n + 1 for n, each in enumerate(holders) if isinstance(each.value, _CODE)), default=0)
-    trackable = next((each for each in holders[start:] if not is_opaque(each.value)), None)
-    if not slot[1] and is_opaque(value):
+    trackable = next(
+        (each for each in holders[start:] if not is_opaque(each.value) or foreign.is_known(each.value)), None
+    )
+    if slot[1] and isinstance(value, _CODE):
+        fix = f"choose it in every iteration, as in `{path} = first if epoch < 5 else second`"
+    elif not slot[1] and is_opaque(value) and not foreign.is_known(value):
         fix = f"no checkpoint can hold a {type(value).__name__}. Use the loop's counter, loader.next() or plain data"
+    elif slot[1] and holders and kinds.is_inert(holders[-1].value) and trackable is None:
+        fix = "use the loop's counter, or run.step"
     elif trackable is not None and not (slot[1] and isinstance(value, torch.optim.Optimizer)):
         fix = f"above the loop, {_track(trackable)}"
     elif kinds.has_state(value) and not isinstance(value, GENERATORS):

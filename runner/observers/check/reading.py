@@ -194,8 +194,10 @@ class _Reader(Expressions):
         return after if reached else None
 
     def _branches(self, node: ast.If, place: Place, jumps: _Jumps) -> bool:
-        test, text = self.evaluate(node.test, place), ast.dump(node.test)
-        self.use(test)
+        since, text = len(self.uses.reads), ast.dump(node.test)
+        self.used(node.test, place)
+        if self.uses.clocked and self._only_times([*node.body, *node.orelse], place):
+            self.uses.reclassify(since, Read.RATE)
         then = self._path(node.body, place, jumps, self._under.get(text))
         otherwise = self._path(node.orelse, place, jumps)
         self._under[text] = then or {}
@@ -206,6 +208,13 @@ class _Reader(Expressions):
         joined = self.uses.join([then, otherwise])
         self.uses.written = self.uses.written if joined is None else joined
         return joined is not None
+
+    def _only_times(self, block: list[ast.stmt], place: Place) -> bool:
+        """Whether it does nothing but set variables that come from a clock."""
+        targets = (each.targets[0] if isinstance(each, ast.Assign) else getattr(each, "target", None) for each in block)
+        return all(
+            isinstance(each, ast.Name) and self.variable(each.id, place)[0] in self.uses.clocked for each in targets
+        )
 
     def _note_cache(self, test: ast.expr, written: Written, place: Place) -> None:
         """`if key not in table:` and `if table is None:`, where what is then built is always the same."""

@@ -14,11 +14,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from runner.loader.cursor import Loader, parts_of
 from runner.observers.check.scopes import Project, Scope, holder_of, module_scope
 from runner.seeding.generators import GENERATORS
-from runner.state import kinds
+from runner.state import foreign, kinds
 from runner.state.marks import array_mark, mark
 from runner.state.registry import Registry
 
@@ -59,7 +60,13 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 def _is_whole(value: Any) -> bool:
     """Whether it is taken as one leaf, though it has attributes."""
-    return isinstance(value, nn.Module) or (kinds.has_state(value) and type(value).__module__.startswith("torch."))
+    is_torchs = type(value).__module__.startswith("torch.") and not isinstance(value, GENERATORS)
+    return isinstance(value, nn.Module) or (is_torchs and kinds.has_state(value))
+
+
+def _nodes(config: Any) -> Iterator[Any]:
+    for inner in filter(foreign.is_config, dict(config.items_ex(resolve=False)).values()):
+        yield from (inner, *_nodes(inner))
 
 
 class Saved:
@@ -73,6 +80,8 @@ class Saved:
         for value in registry.originals.values():
             if isinstance(value, nn.Module):
                 self.ids.update(map(id, (*value.modules(), *value.parameters(), *value.buffers())))
+            elif foreign.is_config(value):
+                self.ids.update(map(id, _nodes(value)))
             elif isinstance(value, Optimizer):
                 self.ids.update(map(id, (value.param_groups, *value.param_groups, value.state, *value.state.values())))
             self.ids.update(map(id, vars(value).get("_schedulers", ()) if _is_whole(value) else ()))
@@ -92,7 +101,8 @@ class Snapshot:
             self._add_scope(scope)
         self._add_scope(Scope("loaders", "given to run.loader", {f"loader {name!r}": v for name, v in loaders.items()}))
         while self._waiting and len(self.below) + len(self.leaves) < _MOST_LEAVES:
-            self._take_apart(*self._waiting.popleft())
+            with contextlib.suppress(Exception):  # An object that cannot be read must not hide the others.
+                self._take_apart(*self._waiting.popleft())
 
     def _add_scope(self, scope: Scope) -> None:
         if self.scopes.setdefault(scope.key, scope) is not scope:
@@ -154,6 +164,10 @@ class Snapshot:
     def parts(self, value: Any) -> dict[str, Any]:
         if isinstance(value, Loader):
             return {f".{name}": part for name, part in parts_of(value).items()}
+        if foreign.is_config(value):
+            return {f".{key}": item for key, item in value.items_ex(resolve=False)}
+        if isinstance(value, tqdm):
+            return {".n": value.n}
         if isinstance(value, DataLoader):
             return {f".{name}": getattr(value, name) for name in ("dataset", "sampler", "generator", "collate_fn")}
         if isinstance(value, types.FunctionType):
@@ -209,12 +223,18 @@ class Snapshot:
         return {slot: self.stamp(slot, leaf.value) for slot, leaf in self.leaves.items()}
 
     def stamp(self, slot: Slot, value: Any) -> Any:
+        try:
+            return self._stamp(slot, value)
+        except Exception:
+            return None
+
+    def _stamp(self, slot: Slot, value: Any) -> Any:
         if slot[1]:
             if isinstance(value, kinds.VALUES):
                 return value if type(value) in kinds.SCALARS and value == value else ("value", mark(value))
             if isinstance(value, tuple | types.FunctionType | types.MethodType):  # An equal one may take its place.
                 return "value", mark(value, 2)
-            return "object", None if kinds.is_inert(value) else id(value)
+            return "object", None if kinds.is_inert(value) and not isinstance(value, Loader) else id(value)
         if isinstance(value, nn.Module):
             return self.module_mark(value), sum(t._version for t in self._unsaved(value) if not t.is_inference())
         if isinstance(value, torch.Tensor):
@@ -250,6 +270,8 @@ class Snapshot:
         """Holds in any process."""
         if isinstance(value, nn.Module):
             return self.module_mark(value)
+        if isinstance(value, Loader):
+            return mark(parts_of(value))
         return mark(value.state_dict() if _is_whole(value) else value)
 
     def follow(self, route: Route) -> tuple[bool, Any]:
