@@ -20,7 +20,7 @@ test-all: .venv/installed-test
 test-python313: .venv313/installed
 	.venv313/bin/python $(PYTEST) $(CORE:%=tests/test_%.py) -m 'not slow and not slurm'
 
-test-gpu: .venv/installed-run
+test-gpu: .venv/installed-dqn
 	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
 
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.

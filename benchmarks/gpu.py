@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import logging
 import os
 import subprocess
@@ -36,6 +37,8 @@ MIXED = """
             return importlib.import_module(f"experiments.{run.cfg.module}").main(run)
 """
 OWN_LOOPS = {"foo": [], "gan": ["sample_every=2"], "char_lm": ["eval_every=2"]}
+if importlib.util.find_spec("gymnasium"):
+    OWN_LOOPS["dqn"] = ["batch_size=2", "eval_every=2", "episodes=1"]
 CHECKS = {
     **{f"{name}, float32": [f"+exp={name}", *keys] for name, keys in OWN_LOOPS.items()},
     **{
@@ -54,6 +57,7 @@ def resumes_exactly(device: str, steps: int) -> bool:
 
     def verify(name: str) -> bool:
         command = [sys.executable, "-m", "runner", "verify", *CHECKS[name], f"device={device}", f"--steps={steps}"]
+        command.append(f"--inner={steps}")
         try:
             done = subprocess.run(
                 command, cwd=project, capture_output=True, text=True, timeout=max(deadline - time.monotonic(), 1)

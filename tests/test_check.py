@@ -399,6 +399,22 @@ def test_a_gradient_into_a_restored_tensor_that_lost_its_graph_is_named(project)
     assert record(project.only_run())["inexact"]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("tokenizers"), reason="needs tokenizers")
+def test_verify_passes_a_tokenizer_that_pads_a_timing_counter_and_a_config(project):
+    above = """
+    from tokenizers import Tokenizer, models
+    tokenizer, cfg = Tokenizer(models.WordLevel({"a": 0}, unk_token="a")), OmegaConf.create({"a": {"b": 1}})
+    began, tokens = time.time(), 0
+    """
+    inside = """
+    tokenizer.enable_padding(length=4)
+    tokens += len(tokenizer.encode("a").ids) * cfg.a.b
+    run.log(rate=tokens / (time.time() - began))
+    """
+    project.experiment("x", script(above, inside))
+    assert "Exact: " in project.run("verify", "+exp=x", "--steps", 2).out
+
+
 HOLDERS = {
     "attribute": ("types.SimpleNamespace(part={})", "{}.part"),
     "slots": ("Slots({})", "{}.part"),
@@ -465,6 +481,7 @@ def test_state_hidden_anywhere_is_restored_or_named_by_the_run_and_by_verify(
 
 
 BUNDLED = {
+    "digits": ["epochs=2", "+patience=3", "+accumulate=2"],
     "foo": ["epochs=2"],
     "gan": ["steps=4", "sample_every=2"],
     "char_lm": ["steps=4", "eval_every=2", "width=8", "length=8", "batch_size=4", "text=text.txt"],
@@ -473,11 +490,13 @@ BUNDLED = {
 
 
 def without_each_name(name):
-    source = (Path(__file__).parents[1] / f"experiments/{name}.py").read_text()
+    file = "runner/trainer.py" if name == "digits" else f"experiments/{name}.py"
+    source = (Path(__file__).parents[1] / file).read_text()
     for call in re.findall(r"run\.track\(.*\)", source):
         for tracked in re.findall(r"(\w+)=", call):
             shorter = re.sub(rf"\b{tracked}=\w+(, )?", "", call)
-            yield pytest.param(name, tracked, source.replace(call, shorter), id=f"{name}-{tracked}")
+            if tracked != "scaler":  # It is switched off in float32.
+                yield pytest.param(name, tracked, source.replace(call, shorter), id=f"{name}-{tracked}")
 
 
 @pytest.mark.parametrize("name", BUNDLED)
@@ -491,5 +510,6 @@ def test_a_bundled_experiment_raises_no_alarm(project, name):
 def test_a_bundled_experiment_with_one_name_left_out_names_it(project, name, tracked, source):
     project.write("text.txt", "The quick brown fox. " * 40)
     project.write(f"experiments/{name}.py", source)
-    said = project.run(f"+exp={name}", *BUNDLED[name], "checkpoint.every_steps=3", "device=cpu", code=None).err
+    command = [f"+exp={name}", f"entry=experiments.{name}:main", *BUNDLED[name], "checkpoint.every_steps=3"]
+    said = project.run(*command, "device=cpu", code=None).err
     assert f"run.track({tracked}={tracked})" in said or "untracked parameters" in said

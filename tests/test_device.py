@@ -504,6 +504,7 @@ def test_a_card_that_torch_cannot_use_gets_a_warning_with_the_remedy(machine, pr
         (0, {"CUDA_VISIBLE_DEVICES": ""}, ""),
     ],
 )
+@pytest.mark.slow
 def test_a_driver_that_does_not_fit_is_named_and_a_card_that_is_not_meant_is_not(machine, status, env, expected):
     machine.describe([FakeCard()], status)
     code = """

@@ -33,6 +33,8 @@ from runner.logger.mlflow import MLflow
 from runner.logger.tensorboard import TensorBoard
 from runner.logger.wandb import WandB
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 UID = "ab" * 16
 CONFIG = {"lr": 0.01, "model": {"width": 8}, "logger": {"mlflow": {"tracking_uri": "secret"}}}
@@ -155,7 +157,6 @@ def test_tensorboard_takes_text_and_values_that_are_not_finite(folder):
     assert "width: 8" in config and "secret" not in config
 
 
-@pytest.mark.slow
 def test_offline_wandb_keeps_one_whole_run(folder, caplog):
     attempt(WandB(), folder, [], ROWS[:9], "stopped")
     attempt(WandB(tags=["a"]), folder, ROWS[:5], ROWS[5:])
@@ -214,7 +215,6 @@ def test_online_wandb_gets_each_row_once(folder, monkeypatch, caplog):
     assert [curve(rows, key) for key in ("loss", "val/acc")] == [curve(ROWS, "loss"), curve(ROWS, "val/acc")]
 
 
-@pytest.mark.slow
 def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog):
     store = tmp_path / "é 50%" / ".mlflow"
     odd = {"step": 5, "acc@5": 0.5, "../up": 1, "loss_nan": math.nan, "text": "hi", "list": [1]}
@@ -340,7 +340,6 @@ def count_points(database):
         return connection.execute("select count(*) from metrics").fetchone()[0]
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_into_one_history_in_every_logger(counter):
     loggers, database = "logger=[console,tensorboard,wandb,mlflow]", counter.dir / "runs/.mlflow/mlflow.db"
     process = held(counter, loggers)
@@ -454,7 +453,6 @@ class Tracking(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.slow
 def test_mlflow_gets_nothing_over_its_documented_limits(folder, caplog):
     config = {f"text{number}": "é" * 6000 for number in range(150)}
     row = {"step": 0} | {f"{'é' * 200}{number}": 1.0 for number in range(1500)}

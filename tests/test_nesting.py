@@ -73,6 +73,7 @@ def test_two_phases_stopped_at_any_one_batch_end_as_an_unstopped_run(tmp_path, h
         assert_same(ending(folder, attempt(folder, phases.main, **options)), expected)
 
 
+@pytest.mark.slow
 def test_two_phases_stopped_at_every_batch_in_a_row_end_as_an_unstopped_run(tmp_path):
     assert_resumes_everywhere(tmp_path, phases.main, monitor="val_loss")
 
@@ -406,6 +407,24 @@ def test_a_best_state_from_before_a_new_head_is_refused_with_the_remedy(tmp_path
 
     with pytest.raises(RunnerError, match="in that phase only"):
         attempt(tmp_path, main, monitor="score")
+
+
+def test_a_logger_hears_each_row_once_and_none_of_a_replay(tmp_path):
+    class Listener:
+        def open(self, run):
+            heard[:] = [row["step"] for row in run.history()]
+
+        def log(self, step, values):
+            heard.append(step)
+
+        def close(self, status):
+            endings.append(status)
+
+    heard, endings = [], []
+    for stop in (7, 18, None):
+        with Run(tmp_path, CONFIG, loggers=[Listener()], checkpoint=BestAndLatest(monitor="val_loss")) as run:
+            phases.main(run, lambda run: run.step == stop and run.stop())  # noqa: B023
+    assert heard == [5, 10, 15, 20, 25, 29] and endings == ["stopped", "stopped", "finished"]
 
 
 def test_namespaces_with_the_same_keys_stay_apart(tmp_path):

@@ -24,6 +24,8 @@ import runner
 from runner import Run, RunnerError
 from runner.checkpoint import BestAndLatest
 
+pytestmark = pytest.mark.slow
+
 COUNTER = """
     import os, threading, time, torch
     from pathlib import Path
@@ -209,7 +211,6 @@ def test_a_stopped_run_is_free_for_any_host(counter, grace):
     assert not leases(counter.only_run())
 
 
-@pytest.mark.slow
 def test_a_slurm_job_is_not_refused_for_a_job_that_was_killed_on_another_node(counter):
     counter.run("+exp=x", env={"KILL": 2, "SLURM_JOB_ID": 7}, code=-9, **ON_ANOTHER_HOST)
     folder = counter.only_run()

@@ -44,6 +44,7 @@ def ran(project):
 
 
 @pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.slow
 def test_kills_in_each_part_of_the_program_and_twice_in_a_row_change_no_bit(phases, whole, every):
     command = ["+exp=x", f"checkpoint.every_steps={every}"]
     for number, step in enumerate([0, 2, 4, 9, 10, 10, 16, 17, 24, 26, 28]):
@@ -99,7 +100,8 @@ def test_stop_leaves_the_run_stopped_and_a_sweep_goes_on_with_its_other_jobs(pha
     assert_same_run(phases.only_run(), whole)
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.slow
 def test_ranks_stop_and_resume_inside_an_epoch(phases, count):
     command = ["+exp=x", "batch_size=2", "checkpoint.every_steps=2"]
     run_ranks(phases, count, *command, "directory.root=whole")

@@ -18,6 +18,7 @@ def guide(project):
     return project
 
 
+@pytest.mark.slow
 def test_the_experiment_scores_as_the_script_does_and_verifies(guide):
     before = float(guide.run("train.py", command=[sys.executable], env={"OMP_NUM_THREADS": 1}).out.split()[-1])
     commands = re.findall(r"^python -m runner (.*)$", GUIDE, re.MULTILINE)

@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 
+pytestmark = pytest.mark.slow
+
 import pytest
 import torch
 from project import (
@@ -49,7 +51,6 @@ def unstopped(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("count", "form"), [(2, ()), (3, ()), (3, ("form=epochs", "length=8"))], ids=str)
-@pytest.mark.slow
 def test_ranks_that_are_killed_and_resumed_end_with_the_unstopped_bits(subject, unstopped, count, form):
     command = [*SUBJECT, *form, "checkpoint.every_steps=1"]
     for step, victim, workers in ((1, 0, 0), (4, count - 1, 1), (7, 1, 0)):
@@ -71,7 +72,6 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(subject, unstopped, rank)
     assert_same_run(subject.only_run(), unstopped(3))
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_stopped_ranks_and_they_resume(subject, unstopped):
     process = torchrun(subject, 3, *SUBJECT, "overwrite=true", env={"HOLD": 3}, restarts=1)
 
@@ -87,7 +87,6 @@ def test_torchrun_restarts_stopped_ranks_and_they_resume(subject, unstopped):
     assert_same_run(subject.only_run(), unstopped(3))
 
 
-@pytest.mark.slow
 def test_a_signal_to_torchrun_saves_the_run(subject, unstopped):
     process = torchrun(subject, 2, *SUBJECT, "loader.num_workers=1", env={"HOLD": 6})
     wait_for(lambda: len(list(subject.dir.glob("held-*"))) == 2)
@@ -101,7 +100,6 @@ def test_a_signal_to_torchrun_saves_the_run(subject, unstopped):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "none"])
-@pytest.mark.slow
 def test_a_failure_on_one_rank_is_the_runs_failure(subject, unstopped, launcher):
     command, env = [*SUBJECT, "checkpoint.every_steps=2"], {"STOP": "raise@5@1"}
     if launcher == "torchrun":  # Which sends the other ranks a SIGTERM, that must not hide the cause.
@@ -174,7 +172,6 @@ def test_every_sample_counts_once_in_a_pass_and_in_an_average(project, count):
     assert record(project.only_run())["result"] == {"rank": (count - 1) / 2, "same": "text"}
 
 
-@pytest.mark.slow
 def test_ranks_share_weights_draw_apart_and_each_get_their_own_state_back(project):
     code = """
         import os, random, numpy, torch
@@ -210,7 +207,6 @@ def test_ranks_share_weights_draw_apart_and_each_get_their_own_state_back(projec
     assert_same(tracked(project.only_run() / "checkpoints/latest.pt")["model"], endings[0]["model"])
 
 
-@pytest.mark.slow
 def test_the_stock_trainer_accumulates_and_resumes_on_three_ranks(project):
     code = """
         import os, torch

@@ -235,6 +235,7 @@ ITEMS = {
 
 @pytest.mark.parametrize("kind", ITEMS)
 @pytest.mark.parametrize("container", ["deque", "dict", "array"])
+@pytest.mark.slow
 def test_a_long_buffer_comes_back_item_for_item(tmp_path, kind, container):
     def main(run, tick):
         items = [ITEMS[kind](n) for n in range(4200)]

@@ -124,6 +124,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize(("changes", "expected"), BROKEN.values(), ids=BROKEN)
+@pytest.mark.slow
 def test_verify_names_the_cause(project, changes, expected):
     out = verify(project, 1, **changes)
     assert [text for text in expected if text not in out] == [] and out.count("Cause:") == 1, out

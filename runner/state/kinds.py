@@ -52,14 +52,15 @@ def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
 
 
 def is_inert(value: Any) -> bool:
-    kind = type(value)
+    return _is_inert_class(cast(Any, type(value)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_inert_class(kind: type) -> bool:
     if issubclass(kind, (nn.Module, *CONTAINERS, *ARRAYS)) or callable(getattr(kind, "state_dict", None)):
         return _is_from(kind, ("runner.loader",))
-    return kind is types.ModuleType or any(
-        _is_from(base, _INERT)
-        for base in kind.__mro__
-        if base.__module__ not in ("typing", "contextlib") or base is kind
-    )
+    bases = (base for base in kind.__mro__ if base is kind or base.__module__ not in ("typing", "contextlib"))
+    return kind is types.ModuleType or any(_is_from(base, _INERT) for base in bases)
 
 
 def has_state(value: Any) -> bool:
@@ -73,6 +74,7 @@ def has_state(value: Any) -> bool:
         return False
 
 
+@functools.lru_cache(maxsize=1024)
 def is_plain_class(kind: type) -> bool:
     """Whether an instance is nothing but its attributes."""
     if kind is types.SimpleNamespace:

@@ -108,7 +108,9 @@ class Checker:
 
     def boundary(self, loop: Loop) -> None:
         """Worth calling after iterations 1, 2, 4, 8 and so on, and after each that held loops."""
-        if self._enabled and loop in self._starts and (not self._sites[loop.code].looked or self._affords(_SHARE)):
+        # A top-level loop gets its look at a save at the latest. An inner one may never hold a save.
+        first = len(loop.key) > 1 and not self._sites[loop.code].looked
+        if self._enabled and loop in self._starts and (first or self._affords(_SHARE)):
             with self._looking():
                 self._warn(self._look(loop, self._snapshot()))
 
