@@ -9,8 +9,6 @@ import signal
 import socket
 import sys
 
-pytestmark = pytest.mark.slow
-
 import pytest
 import torch
 from project import (
@@ -25,6 +23,8 @@ from project import (
     tracked,
     wait_for,
 )
+
+pytestmark = pytest.mark.slow
 
 SUBJECT = ("+exp=subject", "device=cpu", "device.threads=1", "loader.num_workers=0")
 

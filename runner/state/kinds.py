@@ -74,9 +74,13 @@ def has_state(value: Any) -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=1024)
-def is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: Any) -> bool:
     """Whether an instance is nothing but its attributes."""
+    return _is_plain_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(kind: type) -> bool:
     if kind is types.SimpleNamespace:
         return True
     for base in kind.__mro__[:-1]:
