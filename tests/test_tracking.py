@@ -197,6 +197,17 @@ def test_what_two_names_hold_stays_one_object(tmp_path, length, first):
     assert assert_resumes(tmp_path, main, 4) == [[0, 1, 2], [3]]
 
 
+def test_a_list_from_a_config_and_a_deleted_key_resume(tmp_path):
+    def main(run, tick):
+        s = run.state(sizes=OmegaConf.create([1]), table=OmegaConf.create({"a": 1, "b": 2}))
+        for step in run.steps(3):
+            tick(step)
+            s.sizes.append(s.table.pop("a", step))
+        return [list(s.sizes), dict(s.table)]
+
+    assert assert_resumes(tmp_path, main, 3) == [[1, 1, 1, 2], {"b": 2}]
+
+
 def test_a_config_a_table_and_a_state_dict_kept_without_a_copy_resume(tmp_path, caplog):
     def main(run, tick):
         model, cfg = nn.Linear(1, 1), OmegaConf.create({"tau": 1.0, "inner": {"n": 0}, "same": "${tau}"})

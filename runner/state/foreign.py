@@ -20,12 +20,12 @@ def is_table(value: Any) -> bool:
 
 
 def is_known(value: Any) -> bool:
-    return is_config(value) or is_table(value)
+    return is_table(value) or (OmegaConf.is_config(value) and not OmegaConf.is_readonly(value))
 
 
 def summary(value: Any) -> Any:
     """Changes when the value does."""
-    if is_config(value):
+    if not is_table(value):
         return OmegaConf.to_container(value)
     rows = value.iloc[:: len(value) // _HASHED_ROWS + 1]
     try:
@@ -36,7 +36,7 @@ def summary(value: Any) -> Any:
 
 
 def export(value: Any) -> dict[str, Any]:
-    if is_config(value):
+    if not is_table(value):
         return {"config": OmegaConf.to_container(value)}
     columns = [value.iloc[:, number] for number in range(value.shape[1])]
     return {
@@ -51,6 +51,8 @@ def export(value: Any) -> dict[str, Any]:
 def load(live: Any, state: dict[str, Any]) -> Any:
     """Into `live`, or into a new one if that is none."""
     if "config" in state:
+        for key in [key for key in live if key not in state["config"]] if is_config(live) else ():
+            del live[key]
         live.merge_with(state["config"])
         return live
     pandas = sys.modules.get("pandas")
