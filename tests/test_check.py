@@ -481,7 +481,7 @@ def test_state_hidden_anywhere_is_restored_or_named_by_the_run_and_by_verify(
 
 
 BUNDLED = {
-    "digits": ["epochs=2", "+patience=3", "+accumulate=2"],
+    "digits": ["epochs=2", "++patience=3", "++accumulate=2"],
     "foo": ["epochs=2"],
     "gan": ["steps=4", "sample_every=2"],
     "char_lm": ["steps=4", "eval_every=2", "width=8", "length=8", "batch_size=4", "text=text.txt"],
