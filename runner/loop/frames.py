@@ -116,10 +116,6 @@ class LoopCode:
         """Whether a later iteration, or the code below the loop, may read the value that `name` has now."""
         return "LOAD" in self._first_uses(name, self._head)
 
-    def carries(self, name: str) -> bool:
-        """Whether the loop sets `name`, and never without having read it: a counter, or a best so far."""
-        return name in self.assigned and self._first_uses(name, self._head + 1) == {"LOAD"}
-
     def leaks_locals(self) -> bool:
         """Whether the code below the loop reads a variable that the loop sets."""
         return any("LOAD" in self._first_uses(name, self._exit) for name in self.assigned)
