@@ -7,6 +7,7 @@ from project import Project
 os.environ.update(
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",  # `load_dataset` counts its uses at the hub, local files too.
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",

@@ -1,7 +1,6 @@
 """The bundled experiments."""
 
 import gzip
-import importlib.util
 import json
 import os
 import signal
@@ -14,7 +13,6 @@ from project import assert_same, assert_same_run, record, rows, tracked, wait_fo
 from experiments.char_lm import windows
 from runner.datasets import digits, fashion_mnist
 
-HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
 ONE_THREAD = ["device=cpu", "device.threads=1"]
 SMALL_LM = ["+exp=char_lm", "width=16", "length=8", "batch_size=4", "text=text.txt", *ONE_THREAD]
 
@@ -135,12 +133,12 @@ def test_gan_saves_a_grid_at_each_score_and_one_of_the_best(project):
     assert not torch.equal(saved["ema"]["module.0.weight"], saved["generator"]["0.weight"])
 
 
-@pytest.mark.skipif(HAS_TRANSFORMERS, reason="transformers is installed")
 def test_finetune_says_what_to_install(project):
+    project.write("transformers.py", "raise ModuleNotFoundError('No module named transformers', name='transformers')")
     assert "pip install transformers" in project.run("+exp=finetune", code=2).err
 
 
-@pytest.mark.skipif(not HAS_TRANSFORMERS, reason="needs the finetune extra")
+@pytest.mark.slow
 def test_finetune_warms_up_and_verifies_on_a_tiny_model_from_a_folder(project):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
