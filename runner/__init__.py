@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import RunnerError
 
 if TYPE_CHECKING:
+    from runner.cli.decorator import main
     from runner.config.pieces import build_node as build
     from runner.results import find_runs, load_run
     from runner.run import Run
 
-__all__ = ["Run", "RunnerError", "build", "find_runs", "load_run"]
+__all__ = ["Run", "RunnerError", "build", "find_runs", "load_run", "main"]
 __version__ = "0.1.0"
 
 
@@ -18,6 +19,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds to load, and most commands never need it.
     if name == "Run":
         return import_module("runner.run").Run
+    if name == "main":
+        return import_module("runner.cli.decorator").main
     if name == "build":
         return import_module("runner.config.pieces").build_node
     if name in ("find_runs", "load_run"):

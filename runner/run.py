@@ -188,6 +188,7 @@ class Run:
         """The model under DDP when there are several ranks, else the model itself. `kw` are DDP's."""
         if self.world_size == 1:
             return model
+        self._driver.ranks.make_default_group()
         # Without this DDP regroups its buckets after one step, and a resumed run would sum in another order.
         kw.setdefault("find_unused_parameters", True)
         return cast(Model, self._driver.state.parallel.wrap(model, kw, replaces=self._driver.loops.phases > 0))

@@ -9,6 +9,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -27,7 +28,7 @@ SERVER.set_forkserver_preload(["torch", "torch._dynamo", "hydra", "runner.run", 
 SUBJECT = Path(__file__).with_name("subject.py")
 
 
-def _forked(folder, arguments, environment, out, err):
+def _forked(folder, arguments, environment, out, err, script):
     from runner.cli import main
 
     os.setsid()
@@ -41,7 +42,12 @@ def _forked(folder, arguments, environment, out, err):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     atexit._clear()
     try:
-        sys.exit(main(arguments))
+        if script:
+            os.environ.setdefault("PYTHONHASHSEED", "0")  # The server's holds, and a script is not started again.
+            sys.argv, sys.path[0] = [script, *arguments], str((folder / script).parent)
+            runpy.run_path(str(folder / script), run_name="__main__")
+        else:
+            sys.exit(main(arguments))
     finally:
         atexit._run_exitfuncs()
 
@@ -74,7 +80,7 @@ class Result:
 class Process:
     """Leads a session of its own, so `os.killpg(process.pid, ...)` reaches it and its workers."""
 
-    def __init__(self, folder, arguments, environment, logs, command):
+    def __init__(self, folder, arguments, environment, logs, command, script):
         self._out, self._err = logs.with_suffix(".out"), logs.with_suffix(".err")
         with open(self._out, "ab") as out, open(self._err, "ab") as err:
             if command:
@@ -89,7 +95,7 @@ class Process:
                 )
             else:
                 self._process = SERVER.Process(
-                    target=_forked, args=(folder, arguments, environment, self._out, self._err)
+                    target=_forked, args=(folder, arguments, environment, self._out, self._err, script)
                 )
                 self._process.start()
         self.pid = self._process.pid
@@ -113,6 +119,8 @@ class Project:
         self.dir.mkdir(parents=True)
         self._logs = folder
         self.processes = []
+        self.script = None
+        """What is started in the place of `python -m runner`."""
 
     def write(self, name, text):
         path = self.dir / name
@@ -141,9 +149,10 @@ class Project:
 
     def start(self, *arguments, env=None, fresh=False, command=None):
         environment = os.environ | {key: str(value) for key, value in (env or {}).items()}
-        command = command or ([sys.executable, "-m", "runner"] if fresh else None)
+        program = [self.script] if self.script else ["-m", "runner"]
+        command = command or ([sys.executable, *program] if fresh else None)
         logs = self._logs / f"process-{len(self.processes)}"
-        self.processes.append(Process(self.dir, list(map(str, arguments)), environment, logs, command))
+        self.processes.append(Process(self.dir, list(map(str, arguments)), environment, logs, command, self.script))
         return self.processes[-1]
 
     def run(self, *arguments, code=0, **options):

@@ -1,2 +1,4 @@
 _target_: runner.directory.Timestamped
 root: runs
+ignore: []    # keys that are no part of a run's identity
+assume: null  # for a new key, the value that earlier runs are taken to have had

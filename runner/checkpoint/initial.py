@@ -10,7 +10,7 @@ from runner.checkpoint import archive, safetensor_files
 from runner.checkpoint.storage import Storage, WeightsSource
 from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
-from runner.state.modules import load_weights
+from runner.state.foreign_weights import load_weights
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -21,6 +21,8 @@ def _is_weights(value: Any) -> bool:
 
 def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
     path, custom = source.path, source.custom_storage
+    if not custom and path.is_dir() and (files := safetensor_files.pickled_weights(path)):
+        return {key: value for file in files for key, value in _read(WeightsSource(file), None).items()}
     unknown_storage = RunnerError(
         f"init_from: {path} was written by the storage {custom}, which this run does not use.\n"
         "  Give this run the same checkpoint/storage, or export the weights as a state dict or as safetensors."

@@ -23,6 +23,13 @@ def holds_safetensors(path: Path) -> bool:
     return any(name.endswith(_SUFFIX) or _INDEX.fullmatch(name) for name in names)
 
 
+def pickled_weights(path: Path) -> list[Path]:
+    """The files of a Hugging Face folder from before safetensors."""
+    if (path / "pytorch_model.bin.index.json").is_file():
+        return _listed(path / "pytorch_model.bin.index.json")
+    return [path / name for name in ("pytorch_model.bin", "adapter_model.bin") if (path / name).is_file()]
+
+
 def _listed(index: Path) -> list[Path]:
     files = (read_json(index) or {}).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from runner.config.secrets import Secrets
 from runner.errors import DamagedError
 
 __all__ = ["DamagedError", "SingleFile", "Storage"]
@@ -59,3 +60,17 @@ class SingleFile:
 
     def delete(self, path: Path) -> None:
         path.unlink()
+
+
+class Hiding:
+    """Another storage, with a mask for each secret in the state's text. Reading puts today's secrets in."""
+
+    def __init__(self, storage: Storage, secrets: Secrets) -> None:
+        self._storage, self._secrets = storage, secrets
+        self.check, self.delete = storage.check, storage.delete
+
+    def write(self, path: Path, payload: Payload) -> None:
+        self._storage.write(path, self._secrets.hide(payload))
+
+    def read(self, path: Path) -> Payload:
+        return self._secrets.reveal(self._storage.read(path))  # type: ignore[no-any-return]

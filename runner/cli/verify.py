@@ -9,9 +9,12 @@ from omegaconf import DictConfig
 
 from runner.cli.train import compose
 from runner.config import pieces
-from runner.config.template import resolve
+from runner.config.compose import Refusal
+from runner.config.keys import ours
+from runner.config.resolving import resolve
 from runner.errors import RunnerError
 from runner.launch.job import Job
+from runner.launch.script import Script
 from runner.launch.task import Task
 from runner.position import plural
 from runner.process.ranks import Ranks
@@ -20,11 +23,20 @@ if TYPE_CHECKING:
     from runner.verify.probe import Boundary, Limits
 
 
-class _Collect(Task):
-    found: Job | None = None
+class _Verification(Task):
+    """Runs while Hydra does, whose resolvers the config may call."""
+
+    limits: "Limits"
+    status = 0
 
     def __call__(self, config: DictConfig) -> None:
-        self.found = self.job(config)
+        try:
+            job = self.job(config)
+            pieces.check(resolve(job.template))
+            with tempfile.TemporaryDirectory(prefix="runner-verify-") as scratch:
+                self.status = _verify(job, Path(scratch), self.limits)
+        except RunnerError as error:
+            raise Refusal(str(error)) from None
 
 
 def _fail(comparison: str, difference: str | None, causes: list[str]) -> int:
@@ -75,7 +87,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
             "state inside the dataset, such as its own generator, of which each worker has a copy. Draw from the\n"
             "    global generators (random, np.random, torch) instead: they are seeded for each batch."
         )
-        if job.template["loader"]["_target_"] == "runner.loader.Plain":
+        if ours(job.template)["loader"]["_target_"] == "runner.loader.Plain":
             cause = "loader=plain seeds each worker, not each batch. Use loader=seeded."
         return _fail("0 workers and 2 give different runs", found.text, [] if found.what == "error" else [cause])
 
@@ -91,12 +103,12 @@ def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
     return 0
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], script: Script | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m runner verify",
         description="Prove that an experiment resumes exactly, or name what it forgets to track.",
+        epilog="Give +exp=NAME, key=value and Hydra's flags as for a run.",
     )
-    parser.add_argument("overrides", nargs="+", help="+exp=NAME and key=value, as for a run")
     parser.add_argument(
         "--steps",
         type=int,
@@ -104,17 +116,24 @@ def main(argv: list[str]) -> int:
         help="iterations of each top-level loop (default: 3 epochs, or 12 steps or a short pass)",
     )
     parser.add_argument("--inner", type=int, metavar="N", help="iterations of each loop inside another (default: 6)")
-    arguments = parser.parse_intermixed_args(argv)
+    arguments, rest = parser.parse_known_args(argv)
     for flag, count in (("--steps", arguments.steps), ("--inner", arguments.inner)):
         if count is not None and count < 1:
             raise RunnerError(f"{flag} must be at least 1, not {count}")
     if Ranks.from_environment().world_size > 1:
         raise RunnerError("verify runs as one process. Start it without torchrun or srun.")
-    task = _Collect()
-    compose(arguments.overrides, task)
-    assert task.found is not None
-    pieces.check(resolve(task.found.template))
+    if not rest and script is None:
+        parser.error("name an experiment, as in +exp=NAME")
+    if "-m" in rest or "--multirun" in rest:
+        raise RunnerError("verify takes one config. Leave out -m.")
+    if script is not None and not script.takes_run:
+        raise RunnerError(
+            f"{script.name} takes no `run`, so the runner saves nothing, and there is no resume of its own to verify.\n"
+            f"  For an exact one, write `def {script.name}(cfg, run)`, with run.track and run.epochs."
+        )
     from runner.verify.probe import Limits
 
-    with tempfile.TemporaryDirectory(prefix="runner-verify-") as scratch:
-        return _verify(task.found, Path(scratch), Limits(arguments.steps, arguments.inner))
+    task = _Verification(script)
+    task.limits = Limits(arguments.steps, arguments.inner)
+    compose(rest, task)
+    return task.status

@@ -1,12 +1,16 @@
 """The one call of `hydra.main`, and Hydra's errors in a few lines each."""
 
+import functools
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal import hydra as hydra_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
@@ -16,23 +20,28 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.identity import RUNNER_KEYS
-from runner.config.source import SearchPath, TolerantSource
-from runner.config.template import register_resolvers
+from runner.config.keys import RUNNER_KEYS
+from runner.config.loaders import Loader
+from runner.config.resolving import REGISTER_EARLIER, register_resolvers
+from runner.config.source import SectionSource, TolerantSource
 from runner.errors import RunnerError, suggest
 
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
 
 
-def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str], config_name: str) -> None:
+def run_hydra(
+    task: Callable[[DictConfig], Any], argv: list[str], loader: type[Loader], project: Path, **options: Any
+) -> None:
+    """`argv` stands in for `sys.argv`, and `options` are those of `hydra.main`."""
     register_resolvers()
     Plugins.instance().register(TolerantSource)
-    Plugins.instance().register(SearchPath)
+    Plugins.instance().register(SectionSource)
     before = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    sys.argv = ["python -m runner", *arguments]
+    sys.argv = argv
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints every error itself, and exits with 1.
+    usual, hydra_module.ConfigLoaderImpl = hydra_module.ConfigLoaderImpl, functools.partial(loader, project=project)  # type: ignore[misc, assignment]
     try:
-        hydra.main(version_base="1.3", config_path=None, config_name=config_name)(task)()
+        hydra.main(**options)(task)()
     except Refusal as refusal:
         raise RunnerError(str(refusal)) from None
     except (HydraException, OmegaConfBaseException) as error:
@@ -40,35 +49,41 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str], config_na
             raise error.__cause__ from None
         if before[1] == "1":
             raise
-        raise RunnerError(_explain(error)) from None
+        raise RunnerError(_explain(error, loader.adopted)) from None
     finally:
-        sys.argv = before[0]
+        sys.argv, hydra_module.ConfigLoaderImpl = before[0], usual  # type: ignore[misc]
         if before[1] is None:
             del os.environ["HYDRA_FULL_ERROR"]
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, adopted: bool) -> str:
     message, cause = str(error).partition("\nConfig search path")[0].strip(), error.__cause__
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         for library, extra in _EXTRAS.items():
             if library in error.missing_cfg_file and option not in (error.options or ()) and group.startswith("hydra"):
                 return f"{option} needs the `{extra}` extra. In a clone of the runner: pip install '.[{extra}]'"
-        if group == "device" and (card := re.fullmatch(r"(?:gpu|cuda|(?=\d)):?(\d*)", option)):
+        if group == ("runner/device" if adopted else "device") and (
+            card := re.fullmatch(r"(?:gpu|cuda|(?=\d)):?(\d*)", option)
+        ):
             meant = "device=cuda" + (card[1] and f" device.gpus={card[1]}")
             return (
                 f"There is no device named {option}. Did you mean {meant}? Available: {', '.join(error.options or ())}"
             )
         if error.options:
-            lost = group == "exp" and not os.path.isdir("configs/exp")
+            lost = group == "exp" and not adopted and not os.path.isdir("configs/exp")
             where = f"\n  {os.getcwd()} has no configs/exp. Run from your project's folder." if lost else ""
             return f"There is no {group} named {option}. {suggest(option, error.options)}{where}"
         if group.startswith("exp/"):
             return f"{message}\n  In an experiment's defaults list, a group starts with a slash: /{group[4:]}: {option}"
+        if not adopted and "Could not" in message:  # It may be a schema from the ConfigStore.
+            return message + REGISTER_EARLIER
     unknown = re.match(r"Could not override '(.*?)'\.\nTo append to your config use (.*)", message)
     if unknown and isinstance(cause, OmegaConfBaseException) and isinstance(cause.parent_node, DictConfig):
         above = str(cause.full_key).removesuffix(str(cause.key))
-        keys = [f"{above}{key!s}" for key in cause.parent_node if key != "hydra"] + ([] if above else ["exp"])
+        keys = [f"{above}{key!s}" for key in cause.parent_node if key != "hydra"] + (
+            [] if above or adopted else ["exp"]
+        )
         nodes = cause.parent_node.items_ex(resolve=False)
         homes = [key for key, node in nodes if key != "hydra" and isinstance(node, DictConfig) and cause.key in node]
         hint = f"Did you mean {above}{homes[0]!s}.{cause.key!s}?" if homes else suggest(str(cause.full_key), keys)
@@ -96,13 +111,12 @@ class CheckTypes(Callback):
             rest = [override for override in given if override not in suspects]
             loader = GlobalHydra.instance().config_loader()
             defaults = loader.load_configuration(config.hydra.job.config_name, rest, RunMode.MULTIRUN)
-            for key, value in suspects.values():
+            for typed, (key, value) in suspects.items():
                 default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)
                 if isinstance(default, int | float):
                     kind = "true or false" if isinstance(default, bool) else "a number"
-                    raise Refusal(
-                        f"{key} is {kind} ({default} in the config), not {value!r}.\n  To insist: ++{key}={value}"
-                    )
+                    remedy = f"To insist: {shlex.quote(f'++{typed}')}"
+                    raise Refusal(f"{key} is {kind} ({default} in the config), not {value!r}.\n  {remedy}")
 
     on_multirun_start = on_run_start
 

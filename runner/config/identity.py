@@ -5,39 +5,52 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
-from runner.config.keys import leaves
-from runner.config.template import RUN_DIR, Config
+from runner.config.keys import GROUPS, Config, leaves, ours, prefix_in, section, theirs
+from runner.config.resolving import NOW, RUN_DIR
+from runner.config.sameness import Rules, portable
 from runner.errors import RunnerError
 
-GROUPS = ("directory", "snapshot", "seeding", "device", "loader", "checkpoint", "logger")
-COMMAND_KEYS: Config = {"resume": None, "overwrite": False, "code": None}
-"""Keys that say what to do with a run this time, with their defaults."""
-RUNNER_KEYS = (*GROUPS, *COMMAND_KEYS, "name", "entry", "seed", "init_from", "diagnostics")
 _LONGEST_LABEL = 64
+_CHANGING = re.compile(f"{RUN_DIR}|{NOW}")
 
 
-def identity(config: Config) -> Config:
+def identity(config: Config, project: Path) -> Config:
     """The user's keys, and the few of the runner's that change results.
 
     Changing this renames every stored run. A new key may join only while it differs from its default.
     """
-    found = {key: value for key, value in config.items() if key not in RUNNER_KEYS}
-    found |= {"entry": config["entry"], "seed": config["seed"]}
-    if config.get("init_from") is not None:
-        found["init_from"] = config["init_from"]
-    checkpoint = config["checkpoint"]
+    settings, user, key = ours(config), theirs(config), section(config)
+    found = {"entry": settings["entry"], "seed": settings["seed"]}
+    if settings.get("init_from") is not None:
+        found["init_from"] = settings["init_from"]
+    checkpoint = settings["checkpoint"]
     if checkpoint.get("monitor") is not None:
         found["checkpoint"] = {"monitor": checkpoint["monitor"], "mode": checkpoint.get("mode", "min")}
         keepless = checkpoint["_target_"] in ("runner.checkpoint.Latest", "runner.checkpoint.Nothing")
         if keepless or checkpoint.get("keep_best") == 0:  # `load_best` then leaves other weights.
             found["checkpoint"]["best"] = False
-    for group, default in (("seeding", "runner.seeding.Exact"), ("loader", "runner.loader.Seeded")):
-        if config[group]["_target_"] != default:
-            keys = {key: value for key, value in config[group].items() if key != "num_workers"}
+    seeding = "runner.seeding.Exact" if key is None else "runner.seeding.Warn"
+    for group, default in (("seeding", seeding), ("loader", "runner.loader.Seeded")):
+        if settings[group]["_target_"] != default:
+            keys = {name: value for name, value in settings[group].items() if name != "num_workers"}
             found[group] = keys if len(keys) > 1 else keys["_target_"]
-    return found
+    if key is not None and "seed" in user and user["seed"] == found["seed"]:
+        del found["seed"]
+    return portable(user | (found if key is None else {key: found}), project)  # type: ignore[no-any-return]
+
+
+def parameters(config: Config, project: Path) -> dict[str, Any]:
+    """The identity by dotted keys, as `run.json` holds it. What is ignored is there too."""
+    found = leaves(identity(config, project))
+    return {key: repr(portable(v, project)) if isinstance(v, bytes | PurePath) else v for key, v in found}
+
+
+def counted(config: Config, project: Path) -> Config:
+    """What is hashed."""
+    return Rules.of(ours(config)["directory"]).without_ignored(identity(config, project))  # type: ignore[no-any-return]
 
 
 def _canonical(value: Any) -> Any:
@@ -66,10 +79,13 @@ def _safe(text: str) -> str:
 def label(overrides: Sequence[str], identity: Config) -> str:
     """The overrides that are part of the identity, short and shell-safe. The hash tells the rest."""
     values, parts = dict(leaves(identity)), {}
+    prefix = prefix_in(values)
     for override in overrides:
         key, _, typed = override.lstrip("+~").partition("=")
+        key = key.replace("/", ".") if prefix else key
         if key in values or any(other.startswith(f"{key}.") for other in values):
-            value = values[key] if key in values and key not in GROUPS else typed
+            value = values[key] if key in values and key not in [prefix + group for group in GROUPS] else typed
+            key = key.removeprefix(prefix) if key.removeprefix(prefix) not in values else key
             text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
             parts[key] = f"{_safe(key)[-24:].lstrip('.-+')}={_safe(text)[-24:]}"
     joined = ",".join(parts[key] for key in sorted(parts))
@@ -81,10 +97,10 @@ def label(overrides: Sequence[str], identity: Config) -> str:
 def folder_name(name: Any) -> str:
     """`name` as a relative path. It may have several parts, as in vision/resnet."""
     parts = re.split(r"[/\\]", str(name))
-    if isinstance(name, dict | list) or RUN_DIR in str(name) or any(not p or p.startswith(".") for p in parts):
+    if isinstance(name, dict | list) or _CHANGING.search(str(name)) or any(not p or p[0] == "." for p in parts):
         raise RunnerError(
-            f"name cannot be {name!r}: it is a folder inside directory.root, so no part of it may be empty\n"
-            "  or start with a dot. To put runs elsewhere, set directory.root."
+            f"name cannot be {name!r}: it is a folder inside directory.root, so no part of it may be empty,\n"
+            "  start with a dot or change with each attempt. To put runs elsewhere, set directory.root."
         )
     safe = (re.sub(r"^-|[^\w.=,+-]", "_", part).encode()[:120].decode(errors="ignore") for part in parts)
     return "/".join(safe)

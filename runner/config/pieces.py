@@ -9,8 +9,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.identity import GROUPS, RUNNER_KEYS
-from runner.config.template import RUN_DIR, Config, literal
+from runner.config.keys import GROUPS, RUNNER_KEYS, Config, ours, section
+from runner.config.resolving import NOW, RUN_DIR
+from runner.config.sameness import RULE_KEYS, Rules
+from runner.config.template import literal
 from runner.errors import RunnerError, closest, require_choice, require_integer, require_number, suggest
 
 STOCK_TRAINER = "runner.trainer:main"
@@ -89,6 +91,8 @@ def build_node(node: DictConfig, /, *arguments: Any, **offers: Any) -> Any:
 def group_nodes(config: Config) -> dict[str, Any]:
     """The node of each piece but the loggers. A config from before `checkpoint.storage` has the default."""
     nodes = {group: config[group] for group in GROUPS if group != "logger"}
+    if isinstance(nodes["directory"], dict):
+        nodes["directory"] = {key: value for key, value in nodes["directory"].items() if key not in RULE_KEYS}
     if isinstance(nodes["checkpoint"], dict):
         nodes["checkpoint"] = policy = dict(nodes["checkpoint"])
         # A policy of the user's may have a `storage` key of its own, which the group's default would not replace.
@@ -109,8 +113,9 @@ def logger_nodes(config: Config) -> dict[str, Any]:
     return {f"logger.{key}": value for key, value in entries.items()} | ({"logger": rest} if rest else {})
 
 
-def check(config: Config) -> None:
+def check(whole: Config) -> None:
     """Everything that can be refused without importing torch or the user's code."""
+    config = ours(whole)
     for key in RUNNER_KEYS:
         if key not in config and key != "logger":
             raise RunnerError(
@@ -120,7 +125,7 @@ def check(config: Config) -> None:
         require_integer("seed", config["seed"], 0)
         if config["seed"] >= 2**63:
             raise RunnerError(f"seed must be below 2**63, not {config['seed']}")
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", str(config["entry"])):
+    if section(whole) is None and not re.fullmatch(r"\w+(\.\w+)*:\w+", str(config["entry"])):
         raise RunnerError(f"entry must be module:function, as in experiments.foo:main, not {config['entry']!r}")
     if config["code"] is not None:
         require_choice("code", config["code"], ("saved", "current"))
@@ -132,6 +137,9 @@ def check(config: Config) -> None:
         _require_switch(key, value)
     if RUN_DIR in repr(config["directory"]):
         raise RunnerError("directory cannot use ${run_dir:}, since it decides what that is.")
+    if NOW in repr(config["directory"]):
+        raise RunnerError("directory cannot use ${now:}, or no run would be found again. Try directory=timestamped.")
+    _check_rules(Rules.of(config["directory"]), whole)
     for key, node in (group_nodes(config) | logger_nodes(config)).items():
         if not isinstance(node, dict) or str(node.get("_target_", "runner.")).startswith("runner."):
             build(key, node)
@@ -139,6 +147,12 @@ def check(config: Config) -> None:
         group = closest(str(key), GROUPS, 0.8) if key not in RUNNER_KEYS and isinstance(value, dict) else None
         if group and value and value.keys() <= (config.get(group) or {}).keys():
             raise RunnerError(f"The config has {key} with the keys of {group}. Did you mean {group}?")
+
+
+def _check_rules(rules: Rules, config: Config) -> None:
+    for key in rules.ignore:
+        if key in ("seed", "entry", "*") or key == section(config):
+            raise RunnerError(f"directory.ignore cannot hold {key}: runs that differ in it would pass for one.")
 
 
 def _require_switch(key: str, value: Any) -> None:

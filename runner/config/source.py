@@ -1,6 +1,8 @@
 """Hydra's view of a config folder, reading files as editors really save them."""
 
+import builtins
 import codecs
+import contextlib
 import io
 import os
 import re
@@ -8,22 +10,34 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.keys import GROUPS
 from runner.config.template import MOST_VALUES
 from runner.errors import RunnerError
 from runner.snapshot.sources import BUNDLED
 
 SCHEME = "runner"
 PROJECT = "project"
+OURS = "exact-runner"
+SETTINGS = "runner/settings"
+"""Under `runner.main`, the config that holds the defaults of the runner's keys."""
 MOST_BYTES = 2**20
 _SUFFIXES = (".yaml", ".yml")
-_PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
+_PACKAGE = re.compile(r"(?:[ \t]*(?:#.*|---[ \t]*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")  # Above the first key.
+_ODD_SPACE = re.compile("^[ \t-]*[\xa0\u200b\u3000]|^[^#'\"\n]*:[\xa0\u200b\u3000]|\\d[\xa0\u200b]+$", re.MULTILINE)
+
+
+def _is_in_text(content: str, index: int) -> bool:
+    """Whether a character stands in a quoted or block scalar, where any is meant."""
+    with contextlib.suppress(yaml.YAMLError):
+        texts = (token for token in yaml.scan(content) if isinstance(token, yaml.ScalarToken) and token.style)
+        return any(token.start_mark.index <= index < token.end_mark.index for token in texts)
+    return False
 
 
 def _text(path: Path) -> str:
@@ -41,9 +55,7 @@ def _text(path: Path) -> str:
         raise RunnerError(f"{path}, line {line}: the file is not UTF-8. Save it as UTF-8.") from None
     text = re.sub(r"\r\n?", "\n", text)
     # YAML would take these for part of a key or a value, and say nothing.
-    if odd := re.search(
-        "^[ \t-]*[\xa0\u200b\u3000]|^[^#'\"\n]*:[\xa0\u200b\u3000]|\\d[\xa0\u200b]+$", text, re.MULTILINE
-    ):
+    if odd := next((match for match in _ODD_SPACE.finditer(text) if not _is_in_text(text, match.end() - 1)), None):
         line = text.count("\n", 0, odd.start()) + 1
         raise RunnerError(f"{path}, line {line}: there is a special space ({odd[0][-1]!a}). Type a plain one instead.")
     return text
@@ -109,14 +121,15 @@ class TolerantSource(ConfigSource):
             text = _text(shown)
         except OSError as error:
             raise RunnerError(f"{shown} cannot be read: {error.strerror}") from None
-        config, header = _parse(shown, text), _PACKAGE.search(text)
+        config, header = _parse(shown, text), _PACKAGE.match(text)
         is_experiment = config_path.startswith("exp/")
         if is_experiment and not OmegaConf.is_dict(config):
             raise RunnerError(f"{shown} holds a list. An experiment is made of `key: value` lines.")
         if config_path.removesuffix(".yaml") == "config" and "runner" not in str(OmegaConf.select(config, "defaults")):
             raise RunnerError(
                 f"{shown} takes the place of the runner's own primary config, so it must have `runner` in its\n"
-                "  defaults list, as in `defaults: [runner, _self_]`. If it belongs to another program, rename it."
+                "  defaults list, as in `defaults: [runner, _self_]`. If it belongs to a script of your own, leave\n"
+                "  it as it is, and put @runner.main there in the place of @hydra.main."
             )
         package = header[1] if header else "_global_" if is_experiment else None
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
@@ -140,7 +153,41 @@ class TolerantSource(ConfigSource):
         return sorted(groups | options)
 
 
-class SearchPath(SearchPathPlugin):
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.append(PROJECT, f"{SCHEME}://{Path.cwd() / 'configs'}")
-        search_path.append("exact-runner", f"{SCHEME}://{BUNDLED / 'configs'}")
+class SectionSource(TolerantSource):
+    """For `runner.main`: the runner's groups below `runner/`, its launchers, and none of its other configs."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "runner-section"
+
+    def _bundled(self, name: str) -> str | None:
+        first, _, rest = name.removesuffix(".yaml").partition("/")
+        if first == "runner" and rest.partition("/")[0] in GROUPS:
+            return rest
+        return "runner" if name.removesuffix(".yaml") == SETTINGS else name if first == "hydra" else None
+
+    def _files(self, name: str) -> builtins.list[Path]:
+        return super()._files(bundled) if (bundled := self._bundled(name)) else []
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        if config_path.removesuffix(".yaml") == SETTINGS:
+            # Code that has never met deterministic mode must not begin to raise.
+            defaults = [each for each in result.config["defaults"] if each != "hydra_settings"]  # type: ignore[index]
+            result.config["defaults"] = [{"seeding": "warn"} if "seeding" in each else each for each in defaults]  # type: ignore[index]
+        return result
+
+    def is_group(self, config_path: str) -> bool:
+        return bool(bundled := self._bundled(config_path)) and super().is_group(str(bundled))
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
+        return super().list(bundled, results_filter) if (bundled := self._bundled(config_path)) else []
+
+
+def add_sources(search_path: ConfigSearchPath, adopted: bool) -> None:
+    """They go ahead of `--config-dir` and the `ConfigStore`, but under `runner.main` behind all of the project's."""
+    bundled = f"{SectionSource.scheme() if adopted else SCHEME}://{BUNDLED / 'configs'}"
+    sources = {OURS: bundled} if adopted else {PROJECT: f"{SCHEME}://{Path.cwd() / 'configs'}", OURS: bundled}
+    has_dir = not adopted and any(element.provider == "command-line" for element in search_path.get_path())
+    for provider, path in sources.items():
+        search_path.prepend(provider, path, SearchPathQuery(provider="command-line" if has_dir else "schema"))

@@ -1,36 +1,22 @@
 """A job's config as a template: its references are kept, so that a later override reaches every use."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Callable
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.keys import leaves
-from runner.errors import RunnerError, suggest
+from runner.config.keys import Config, map_text, section
+from runner.config.resolving import RUN_DIR, Resolution, entry_at, map_references, plain
+from runner.errors import RunnerError
 
-RUN_DIR = "<run_dir>"
-"""What `${run_dir:}` resolves to until the folder is known, and so what the identity sees."""
 MOST_VALUES = 100_000
-
 _HYDRA_FOLDER = re.compile(r"\$\{\s*hydra[:.]\s*(runtime\.output_dir|run\.dir)\s*\}")
 _FROM_OUTSIDE = re.compile(r"\$\{\s*(oc\.env|now|hydra|python_version)\s*:")
+_CALL = re.compile(r"\$\{\s*(?!oc\.)[\w.-]+\s*:")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:)?\s*([\w.\[\]-]+)\s*[},]")
-Config = dict[str, Any]
-
-
-def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("run_dir", lambda *_: RUN_DIR, replace=True)
-
-
-def map_text(function: Callable[[str], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_text(function, value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [map_text(function, value) for value in tree]
-    return function(tree) if isinstance(tree, str) else tree
 
 
 def literal(tree: Any) -> Any:
@@ -66,47 +52,38 @@ def _check_size(tree: Config) -> None:
         raise RunnerError(f"The config expands to more than its limit of {MOST_VALUES:,} values. Check its references.")
 
 
-def resolve(template: Config, cached: DictConfig | None = None) -> Config:
-    config = OmegaConf.create(template)
-    if cached is not None:
-        OmegaConf.copy_cache(cached, config)
-    try:
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise RunnerError(f"{error.full_key} has no value. Give one, as in {error.full_key}=VALUE") from None
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        missing = re.search(r"Interpolation key '(.*)' not found", cause)
-        hint = f". {suggest(missing[1], dict(leaves(template)))}" if missing else ""
-        raise RunnerError(f"{error.full_key}: {cause}{hint}") from None
-    return dict(resolved)
+def as_written(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=False, enum_to_str=True)
 
 
-def make_template(config: DictConfig, name: str) -> Config:
-    """Pins what comes from outside the config (the environment, the clock, Hydra) to its value of now."""
-    raw: Any = OmegaConf.to_container(config, resolve=False)
-    template: Config = map_text(lambda text: _HYDRA_FOLDER.sub("${run_dir:}", text), raw)
-    template.pop("hydra", None)
-    if template.get("name") is None:
-        template["name"] = literal(name)
-    _check_size(template)
-    if not _FROM_OUTSIDE.search(repr(template)):
+def make_template(written: Config, live: DictConfig) -> Config:
+    """Pins what comes from outside the config (the environment, the clock, Hydra) to its value in `live`.
+
+    A secret stays a reference. Under `runner.main`, so do the time and the run's folder.
+    """
+    adopted = section(written) is not None
+    template: Config = written if adopted else map_text(lambda text: _HYDRA_FOLDER.sub("${run_dir:}", text), written)
+    if "${" not in repr(template):
         return template
+    _check_size(template)
+    resolution = Resolution(template, cached=None if adopted else live)
 
-    def pin(raw: Any, value: Any, key: str) -> Any:
-        if isinstance(raw, dict):
-            return {name: pin(item, value[name], f"{key}.{name}".lstrip(".")) for name, item in raw.items()}
-        if isinstance(raw, list):
-            return [pin(item, resolved, key) for item, resolved in zip(raw, value, strict=True)]
-        if not isinstance(raw, str) or not _FROM_OUTSIDE.search(raw):
-            return raw
-        if "now:" in raw and not key.startswith("logger."):
+    def pin(address: tuple[Any, ...], text: str) -> Any:
+        outside = _FROM_OUTSIDE.search(text)
+        if not outside and not (adopted and _CALL.search(text)):
+            return text
+        before = resolution.notes.stand_ins
+        value = Resolution(template).value(address, text) if not outside else None
+        pinned = resolution.value(address, text)
+        if resolution.notes.stand_ins > before or pinned is text:
+            return text
+        if not outside:  # The project's own resolver stays a reference, unless it gives a new value each time.
+            with contextlib.suppress(OmegaConfBaseException, TypeError):
+                return text if repr(value) == repr(pinned) else literal(plain(entry_at(live, address)))
+            return text
+        if "now:" in text and address[0] != "logger":
             message = "%s holds the time, so repeating this command starts a new run. Resume with resume=PATH."
-            logging.getLogger("runner").warning(message, key)
-        return map_text(lambda text: text.replace(RUN_DIR, "${run_dir:}"), literal(value))
+            logging.getLogger("runner").warning(message, ".".join(map(str, address)))
+        return map_text(lambda part: part.replace(RUN_DIR, "${run_dir:}"), literal(pinned))
 
-    return dict(pin(template, resolve(template, config), ""))
-
-
-def place(config: Config, folder: str) -> Config:
-    return dict(map_text(lambda text: text.replace(RUN_DIR, folder), config))
+    return dict(map_references(pin, template))

@@ -1,6 +1,7 @@
 """The `directory` group: where a run's folder is."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,14 @@ class Directory(Protocol):
         """
 
 
+def check_is_local(root: str) -> None:
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+://", root):
+        raise RunnerError(
+            f"directory.root is {root}, and a run needs a filesystem, with locks and renames.\n"
+            "  Give a local or shared folder, and copy finished runs to the bucket from there."
+        )
+
+
 @dataclass
 class _Rooted:
     root: str = "runs"
@@ -28,6 +37,7 @@ class _Rooted:
     def __post_init__(self) -> None:
         if isinstance(self.root, bool) or not isinstance(self.root, str | int | os.PathLike) or self.root == "":
             raise RunnerError(f"directory.root must be a path, not {self.root!r}")
+        check_is_local(str(self.root))
 
     def _home(self, name: str) -> Path:
         return Path(os.path.expanduser(str(self.root)), name)

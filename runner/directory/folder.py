@@ -1,6 +1,7 @@
 """A run's folder while this process holds it. Until `commit`, every change can be undone."""
 
 import contextlib
+import itertools
 import logging
 import os
 import shutil
@@ -81,6 +82,8 @@ class Folder:
         self.path, self._made = path.absolute(), [each.absolute() for each in made]  # Experiments call chdir.
         self.replaces_work = False
         """Whether checkpoints or a result are set aside, and lost at `commit`."""
+        self.outlasts_stop = False
+        """Whether to commit before the function is called, and not wait for a loop."""
         self._lock = Lock(path)
         self.hold, self._as_found = self._lock.hold, False
         self._writing = threading.RLock()
@@ -119,6 +122,15 @@ class Folder:
         aside.set_aside(self.path, made(), lasting=self.replaces_work)
         self._on_undo(remove_new)
 
+    def put_away(self, paths: list[Path], start: str) -> Path:
+        """Moves files that are not the runner's to delete into a new folder, whose name begins with `start`."""
+        place = next(path for n in itertools.count(1) if not (path := self.path / f"{start}{n}").exists())
+        place.mkdir()
+        self._on_undo(place.rmdir)
+        for path in paths:
+            self._move(self.path / path.name, place / path.name)
+        return place
+
     def retire_code(self) -> None:
         """Keeps the saved code as `code-<n>`, to make room for today's."""
         old = self.path / f"{CODE}-{code_version(self.path) + 1}"
@@ -131,7 +143,7 @@ class Folder:
         for name in (LOG, IMPORTS, RECORD):
             self._keep(self.path / name, appended=name != RECORD)
         self.record, self._seconds = record, record["times"].get("seconds") or 0.0
-        self.update(status="running", error=None, host=socket.gethostname(), pid=os.getpid(), **fields)
+        self.update(status="running", error=None, stopped_by=None, host=socket.gethostname(), pid=os.getpid(), **fields)
 
     def _keep(self, path: Path, appended: bool) -> None:
         if not path.exists():

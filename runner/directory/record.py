@@ -10,6 +10,7 @@ from runner.errors import RunnerError
 from runner.files import read_json
 
 FORMAT = 2
+_ONLY_IN_ORIGIN = ("template", "home", "schemas", "hydra")
 
 
 def check_format(number: object, path: Path) -> None:
@@ -41,7 +42,8 @@ def _read(folder: Path, suffix: str = "") -> dict[str, Any] | None:
             check_format(record["format"], folder / name)
         if "id" not in record or "status" not in record:
             continue
-        record.pop("template", None)
+        for key in _ONLY_IN_ORIGIN:
+            record.pop(key, None)
         if record["status"] == "running" and not is_locked(folder):
             again = read_json(folder / RECORD)  # It may have ended between the two looks.
             return again if again and again.get("status", "running") != "running" else record | {"status": "died"}

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from runner.checkpoint import Checkpoints, Storage, layout
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
+from runner.checkpoint.storage import Hiding
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
@@ -62,7 +63,8 @@ class Driver(abc.ABC):
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes)
         self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
-        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes, context.hold)
+        storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
+        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold)
         self.loaded, self._lacks_best = Loaded(setup.folder), False
 
     @abc.abstractmethod
@@ -123,7 +125,7 @@ class Driver(abc.ABC):
         self.state.means.load_state_dict({})
         for name in row.keys() & {"step", "time"}:
             raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
-        return row
+        return self.context.secrets.hide(row)  # type: ignore[no-any-return]
 
     def _restore_best(self, name: str | None) -> None:
         if name is None:

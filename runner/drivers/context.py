@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.checkpoint.storage import WeightsSource
+from runner.config.secrets import Secrets
 from runner.directory.hold import Hold
 from runner.observers.probe import Probe
 from runner.process.ranks import Ranks
@@ -38,4 +39,5 @@ class Context:
     """Called once nothing can refuse the run any more, before it changes what was stored."""
     hold: Hold = field(default_factory=Hold)
     """To be asked before anything in the run's folder is written by its path."""
+    secrets: Secrets = field(default_factory=Secrets)
     probe: Probe | None = None

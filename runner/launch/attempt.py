@@ -10,9 +10,13 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import hydra.core
+
 from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource
-from runner.config.template import Config
+from runner.config.keys import Config, ours
+from runner.config.resolving import resolve, secrets_in
+from runner.config.secrets import Secrets
 from runner.diagnostics.failure import explain
 from runner.directory.folder import Folder, code_version
 from runner.directory.hold import Hold
@@ -37,9 +41,9 @@ log = logging.getLogger("runner")
 
 
 def launch(job: Job) -> Outcome:
-    output.log_to_console()
+    job.enter()
     attempt = _Attempt(job)
-    with attempt.ranks.joined():
+    with attempt.ranks.joined(default_group=job.script is None):
         with attempt.signals:
             try:
                 outcome = attempt.run()
@@ -69,7 +73,7 @@ class _Attempt:
         self._path: Path | None = None
         self._hold = Hold()
         self._driver: Training | None = None
-        self._stalls = 0
+        self._stalls, self._secrets, self._called = 0, Secrets(), False
         self._warnings: list[str] = []
         if self.ranks.rank:
             log.setLevel(logging.ERROR)
@@ -88,8 +92,8 @@ class _Attempt:
             if isinstance(start, Outcome):
                 return start
             try:
-                if self.folder is not None:
-                    stack.enter_context(output.captured(self.folder.path / LOG, self.job.quiet))
+                self._secrets, file = secrets_in(start[0]), self.folder.path / LOG if self.folder else None
+                stack.enter_context(output.captured(file, self.job.quiet, self._secrets))
                 for warning in self._warnings:
                     log.warning("%s", warning)
                 return self._train(stack, *start)
@@ -107,12 +111,12 @@ class _Attempt:
         outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
-            weights, self._warnings = initial_weights(plan.config, needed=starts and plan.parent is None)
+            weights, self._warnings = initial_weights(plan.settings, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
             self.folder = folder_setup.take(plan)
             self._hold = self.folder.hold
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
-            plan.check(record, plan.config["resume"])
+            plan.check(record, plan.settings["resume"])
             outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is not None:
             log.info("%s has finished already.\n%s", plan.folder, show_result(outcome.result))
@@ -120,16 +124,17 @@ class _Attempt:
                 log.warning("%s", warning)
             return outcome
         assert self.folder is not None
-        self._warnings += earlier_runs.about_new_run(plan) if record is None and plan.parent is None else []
+        if record is None and plan.parent is None and self.job.names_twins:
+            self._warnings += earlier_runs.about_new_run(plan)
         self._stalls = stopping.stalls_so_far(record)
-        folder_setup.fill(plan, self.folder, record, code)
+        self._warnings += folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
-        return folder_setup.final_config(plan, record), plan.folder, record, weights, follows, self._hold
+        return folder_setup.final_template(plan, record), plan.folder, record, weights, follows, self._hold
 
     def _train(
         self,
         stack: contextlib.ExitStack,
-        config: Config,
+        template: Config,
         path: Path,
         record: dict[str, Any],
         weights: WeightsSource | None,
@@ -144,6 +149,7 @@ class _Attempt:
         signals.deferred = self.ranks.world_size > 1
         from runner.drivers.training import Training
 
+        diagnostics = ours(resolve(template))["diagnostics"]
         context = Context(
             record["id"],
             record["uid"],
@@ -153,29 +159,44 @@ class _Attempt:
             self.ranks,
             signals,
             init_from=weights,
-            sample_every=config["diagnostics"]["interval"] if config["diagnostics"]["enabled"] else None,
+            sample_every=diagnostics["interval"] if diagnostics["enabled"] else None,
+            secrets=self._secrets,
             probe=job.probe,
             inexact=tuple(record.get("inexact") or ()),
             parent_phases=(record["parent"] or {}).get("phases", 1),
         )
         if folder is not None:
             context = dataclasses.replace(context, report=folder.update, commit=folder.commit, hold=hold)
-        stack.enter_context(Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows))
-        with entry.prepared(config, path, record, context, job.sources, Training) as (function, run, driver, now):
-            self._driver = driver
-            if folder is not None and self.plan is not None and not (driver.resumed and record["hardware"]):
-                folder.update(**now)
+        importer = Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows)
+        stack.enter_context(importer)
+        with entry.prepared(job, template, path, record, context, importer, Training) as prepared:
+            self._driver = driver = prepared.driver
+            if folder is not None and self.plan is not None and not (driver and driver.resumed and record["hardware"]):
+                folder.update(**prepared.environment)
                 folder_setup.write_origin(self.plan, folder, folder.record)
-            with run:
-                result = function(run)
-            result = entry.agreed(self.ranks.gather("the end", entry.storable(result)))
+            if driver is None or (folder is not None and folder.outlasts_stop):
+                context.commit()
+            if driver is None:  # No boundary is going to look for a signal.
+                signals.deferred = False
+                if signals.number:
+                    signals.stop(signals.number)
+            self._called = True
+            result = prepared.call()
+            signals.deferred = True
+            if (number := signals.overheard or signals.raised * signals.number) and not (
+                driver and driver.loops.phases
+            ):
+                raise Stopped(number)  # A handler of the function's own has cut its work short.
+            result = entry.agreed(self.ranks.gather("the end", self._secrets.hide(entry.storable(result))))
             if folder is not None:
                 folder.update(status="finished", result=result)
-                driver.tidy()
+                if driver is not None:
+                    driver.tidy()
         log.info("%s", show_result(result))
         return self._outcome("finished", 0, result=result)
 
     def _outcome(self, status: str, code: int, **fields: Any) -> Outcome:
+        fields = self._secrets.hide(fields)
         if self.plan is not None:
             fields.update(folder=self.plan.folder, params=self.plan.params)
         return Outcome(status, code, **fields)
@@ -191,7 +212,7 @@ class _Attempt:
         if self.folder is not None and self.folder.record:
             with contextlib.suppress(OSError, LostError):  # The run then shows as died, and resumes all the same.
                 self.folder.commit()
-                self.folder.update(**fields)
+                self.folder.update(**self._secrets.hide(fields))
 
     def _lost_rank(self, failure: dict[str, Any]) -> Outcome:
         log.error("Rank %d ends, as another rank has ended. Its output or run.log has the cause.", self.ranks.rank)
@@ -218,7 +239,7 @@ class _Attempt:
         self._spare_earlier_run()
         if self.folder is None or not self.folder.record:
             return self._outcome("stopped", stopping.exit_status(number))
-        stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once)
+        stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
         self._mark(status="stopped", **stop.fields())
         log.error("%s", stop.message(self.job.sources.project, self.ranks))
         return self._outcome("stopped", stop.status)
@@ -253,7 +274,7 @@ class _Attempt:
         text = "\n".join(filter(None, [f"On rank {self.ranks.rank}:" if self.ranks.rank else "", trace, advice]))
         log.error("%s", text)
         if self.ranks.rank and self._path is not None and not self._hold.loss():
-            output.append(self._path / LOG, text + "\n")
+            output.append(self._path / LOG, self._secrets.hide(text) + "\n")
         if self.folder is not None and not self.folder.record:
             self.folder.roll_back()
         self.ranks.confess(_describe(error, reason, trace))
@@ -275,7 +296,8 @@ def _as_refusal(error: OSError) -> RunnerError:
 def _trace(error: BaseException) -> str:
     """The whole traceback, less the launcher's frames above the experiment."""
     frames = error.__traceback__
-    while frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+    above = (Path(__file__).parent, Path(hydra.core.__file__).parent)
+    while frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).parent in above:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return text + ("\nTo end a run, return from its function." if isinstance(error, SystemExit) else "")

@@ -7,14 +7,14 @@ import shlex
 from collections.abc import Iterator
 
 from runner.checkpoint.catalog import saved_steps
-from runner.directory.names import CHECKPOINTS, IMPORTS
+from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, Record
-from runner.snapshot.sources import differing, read_imports
+from runner.snapshot.imports import RunCode
 
 
 def stored_outcome(plan: Plan, record: Record | None) -> Outcome | None:
@@ -27,13 +27,13 @@ def stored_outcome(plan: Plan, record: Record | None) -> Outcome | None:
 
 def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
     """Why training today might give another result than a finished run's."""
-    if plan.config["code"] == "current" and (files := differing(read_imports(plan.folder / IMPORTS), plan.job.sources)):
+    if plan.settings["code"] == "current" and (files := RunCode(plan.folder).edited(plan.job.sources)):
         yield (
             f"A finished run's result is from before the edit to {', '.join(map(str, files))}, which has not run.\n"
             "  overwrite=true trains again, and `python -m runner eval RUN code=current` scores with the edit."
         )
     with contextlib.suppress(OSError, RunnerError):
-        weights, _ = initial_weights(plan.config, needed=False)
+        weights, _ = initial_weights(plan.settings, needed=False)
         files = [weights.path, *weights.path.glob("*.safetensors")] if weights else []
         if weights and max(file.stat().st_mtime for file in files) > (record["times"].get("created") or math.inf):
             yield (
@@ -42,7 +42,13 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
             )
 
 
-def about_new_run(plan: Plan) -> Iterator[str]:
+def about_new_run(plan: Plan) -> list[str]:
+    """Stored runs that the user may have meant."""
+    hint = plan.twins().hint(swept=plan.job.sources.frozen is not None)
+    return [hint] if hint else list(_left_behind(plan))
+
+
+def _left_behind(plan: Plan) -> Iterator[str]:
     """Unfinished runs of the same command, which an edit to a config file has left behind."""
     label, dash, _ = plan.folder.name.rpartition("-")
     for folder in sorted(plan.folder.parent.glob(f"{glob.escape(label)}-*")) if dash else ():

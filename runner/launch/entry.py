@@ -2,23 +2,31 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import logging
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from runner.config import pieces
-from runner.config.template import Config, literal, place
+from runner.config.keys import Config, ours
+from runner.config.resolving import REGISTER_EARLIER, place, resolve
+from runner.config.schemas import typed
+from runner.config.template import literal
 from runner.device import available_cpus
 from runner.device.options import like_before
+from runner.device.strays import watching_other_cards
 from runner.drivers.context import Context
 from runner.errors import RunnerError, suggest
-from runner.launch import environment
+from runner.launch import environment, hydra_job, preloaded
+from runner.launch.job import Job
 from runner.loader import Plain, Seeded
+from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
 
 if TYPE_CHECKING:
@@ -58,64 +66,114 @@ def find_entry(entry: str, sources: Sources) -> Callable[["Run"], Any]:
     return function  # type: ignore[no-any-return]
 
 
+@dataclasses.dataclass
+class Prepared(Generic[Driven]):
+    call: Callable[[], Any]
+    """Calls the experiment's function, and gives its result."""
+    environment: dict[str, Any]
+    """What `run.json` says of it."""
+    driver: Driven | None
+    """None for a script's function that takes no `run`."""
+
+
 @contextlib.contextmanager
 def prepared(
-    config: Config,
+    job: Job,
+    template: Config,
     folder: Path,
     record: dict[str, Any],
     context: Context,
-    sources: Sources,
+    importer: Importer,
     drive: Callable[["Setup", Context], Driven],
-) -> Iterator[tuple[Callable[["Run"], Any], "Run", Driven, dict[str, Any]]]:
-    """The experiment's function, its `Run` and that one's driver, and what `run.json` says of the environment."""
+    writes: bool = True,
+) -> Iterator[Prepared[Driven]]:
     import torch
 
     from runner.run import Run
 
     path = folder.absolute()  # Before the experiment's module can change the working directory.
-    config, ranks = place(config, str(path)), context.ranks
-    groups = pieces.group_nodes(config)
-    groups["device"] = like_before(groups["device"], record.get("hardware"))
-    built = {key: pieces.build(key, node) for key, node in groups.items() if key not in ("directory", "snapshot")}
-    if context.probe and isinstance(built["loader"], Seeded | Plain):
-        built["loader"].insists = False  # The count is `verify`'s, and not the user's.
-    nodes = pieces.logger_nodes(config) if ranks.rank == 0 else {}
-    loggers = [pieces.build(key, node) for key, node in nodes.items()]
-    context.signals.grace_seconds = built["checkpoint"].grace_seconds
+    masked, ranks, unseeded = place(resolve(template), str(path)), context.ranks, preloaded.has_drawn()
+    settings = ours(masked)
+    seeding = pieces.build("seeding", settings["seeding"])
+    option = pieces.build("device", like_before(settings["device"], record.get("hardware")))
     cpus = max((context.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
-    environment.set_threads(config["device"].get("threads"), (record.get("hardware") or {}).get("threads"), cpus)
+    environment.set_threads(settings["device"].get("threads"), (record.get("hardware") or {}).get("threads"), cpus)
     # Only rank 0's count is recorded, so a node with other CPUs would have another one after a resume.
     torch.set_num_threads(ranks.gather("the start", torch.get_num_threads())[0])
-    built["seeding"].apply(config["seed"])
+    seeding.apply(settings["seed"])
     ranks.fix_order_of_sums()
-    with built["device"].acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
-        function = find_entry(config["entry"], sources)
+    with option.acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
+        function, anew = _function(job, settings["entry"], importer, unseeded)
+        whole, run = None, None
+        if job.hydra is not None:
+            now = record["times"].get("launched") or job.began
+            whole = job.hydra.placed(template, job.schemas, path, now, writes, anew)
+        else:
+            hydra_job.point_output_at(path)
         drivers: list[Driven] = []
 
         def start(setup: "Setup") -> Driven:
-            drivers.append(drive(setup, dataclasses.replace(context, cpus=cpus)))
+            shown = dataclasses.replace(setup, config=storable(masked) if context.secrets else setup.config)
+            drivers.append(drive(shown, dataclasses.replace(context, cpus=cpus)))
             return drivers[0]
 
-        run = Run(
-            path,
-            literal(config),
-            seed=config["seed"],
-            device=device,
-            seeding=built["seeding"],
-            loader=built["loader"],
-            checkpoint=built["checkpoint"],
-            loggers=loggers,
-            storage=built["checkpoint.storage"],
-            _drive=start,
-        )
-        now = environment.describe(run.device, ranks.world_size)
+        if job.script is None or job.script.takes_run:
+            config = place(resolve(template, reveal=True), str(path))
+            rest = _other_pieces(ours(config), context, writes)
+            cfg = typed(literal(config), {} if job.script else job.schemas)
+            run = Run(path, cfg, seed=settings["seed"], device=device, seeding=seeding, **rest, _drive=start)
+        else:
+            seeding.apply(settings["seed"])
+        described = environment.describe(device, ranks.world_size)
         others = f", {ranks.world_size} ranks" if ranks.world_size > 1 else ""
         log.info("run      %s", folder)
-        log.info("device   %s (%s), %d threads%s", device, reason, now["hardware"]["threads"], others)
-        log.info("seed     %d", config["seed"])
-        if drivers[0].resumed:
-            environment.warn_of_changes(record, now)
-        yield function, run, drivers[0], now
+        log.info("device   %s (%s), %d threads%s", device, reason, described["hardware"]["threads"], others)
+        log.info("seed     %d", settings["seed"])
+        if context.secrets:
+            log.info("secrets  %s (not stored, and no part of the run's identity)", ", ".join(context.secrets.names))
+        if drivers and drivers[0].resumed:
+            environment.warn_of_changes(record, described)
+
+        def call() -> Any:
+            with run or contextlib.nullcontext(), hydra_job.leading(path):
+                if job.hydra is None or whole is None:
+                    return function(run)
+                with watching_other_cards(device):
+                    return job.hydra.call(functools.partial(function, **({"run": run} if run else {})), whole)
+
+        yield Prepared(call, described, drivers[0] if drivers else None)
+
+
+def _other_pieces(settings: Config, context: Context, logs: bool) -> dict[str, Any]:
+    groups = pieces.group_nodes(settings)
+    loader, policy, storage = (pieces.build(key, groups[key]) for key in ("loader", "checkpoint", "checkpoint.storage"))
+    if context.probe and isinstance(loader, Seeded | Plain):
+        loader.insists = False  # The count is `verify`'s, and not the user's.
+    context.signals.grace_seconds = policy.grace_seconds
+    nodes = pieces.logger_nodes(settings) if context.ranks.rank == 0 and logs else {}
+    loggers = [pieces.build(key, node) for key, node in nodes.items()]
+    return {"loader": loader, "checkpoint": policy, "storage": storage, "loggers": loggers}
+
+
+def _function(job: Job, entry: str, importer: Importer, unseeded: bool) -> tuple[Callable[..., Any], bool]:
+    """The experiment's function, and whether a script that this process had run has been loaded anew for it.
+
+    That is needed when the run has other code, or when importing drew random numbers before there was a seed.
+    """
+    if job.script is not None:
+        if job.script.function and not unseeded and preloaded.are_the_runs(importer, job.began):
+            return job.script.function, False
+        return job.script.load(importer), True
+    if preloaded.has_configs_module(job.sources) and (
+        "configs" not in sys.modules or unseeded or not preloaded.are_the_runs(importer, job.began)
+    ):
+        with preloaded.imported_anew(job.sources):
+            preloaded.import_configs(job.sources)
+    before = dict(os.environ)
+    function = find_entry(entry, job.sources)
+    for name in (name for name in dict.fromkeys(job.variables) if os.environ.get(name) != before.get(name)):
+        log.warning("The config has read %s, which importing the entry has changed since.%s", name, REGISTER_EARLIER)
+    return function, False
 
 
 def agreed(results: list[Any]) -> Any:

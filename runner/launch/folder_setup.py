@@ -16,8 +16,11 @@ from omegaconf import OmegaConf
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
-from runner.config.keys import leaves
-from runner.config.template import Config, literal, place, resolve
+from runner.config.keys import COMMAND_KEYS, Config, setting, with_ours
+from runner.config.resolving import place, resolve
+from runner.config.sameness import portable
+from runner.config.template import literal
+from runner.directory import foreign
 from runner.directory.folder import Folder, check_is_ours
 from runner.directory.names import (
     ARTIFACTS,
@@ -39,9 +42,12 @@ from runner.directory.record import FORMAT, read_record
 from runner.errors import RunnerError
 from runner.files import PARTIAL, atomic_write, duplicate, retried, revive, write_json
 from runner.launch.environment import git_state
+from runner.launch.hydra_job import config_folders
 from runner.launch.plan import Plan, Record, parent_step, scheduler_job
+from runner.snapshot import config_files
 from runner.snapshot.importer import Importer
-from runner.snapshot.sources import differing, read_imports, store
+from runner.snapshot.imports import RunCode
+from runner.snapshot.sources import store
 
 log = logging.getLogger("runner")
 
@@ -79,79 +85,110 @@ def take(plan: Plan) -> Folder:
 
 def read_code(plan: Plan) -> tuple[dict[Path, bytes], bool]:
     """Today's snapshot, and whether it also takes any other module once that is imported."""
-    sources = plan.job.sources
-    script = sources.module_file(plan.config["entry"].partition(":")[0])
+    job, sources = plan.job, plan.job.sources
+    script = job.script.file if job.script else sources.module_file(plan.settings["entry"].partition(":")[0])
     with Importer(sources):
-        snapshot = pieces.build("snapshot", plan.config["snapshot"])
+        snapshot = pieces.build("snapshot", plan.settings["snapshot"])
         # Ours walks the frozen copy. Another may want files that a sweep does not freeze.
         follows = getattr(snapshot, "follows_imports", False)
-        return sources.read(snapshot.files((sources.frozen if follows else None) or sources.project, script)), follows
+        files = list(snapshot.files((sources.frozen if follows else None) or sources.project, script))
+    if follows and job.hydra is not None:
+        files += config_files(sources, config_folders(job.hydra.config, sources.frozen or sources.project))
+    return sources.read(files), follows
 
 
-def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, bytes]) -> None:
-    """Makes the folder ready to train in. `record` is what it held."""
-    path, overwrite = plan.folder, plan.overwrites(record)
-    saved_code = plan.wants_saved_code(record)
+def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, bytes]) -> list[str]:
+    """Makes the folder ready to train in, and gives the warnings. `record` is what it held."""
+    path, overwrite, sources = plan.folder, plan.overwrites(record), plan.job.sources
+    saved_code, warnings = plan.wants_saved_code(record), []
     if saved_code and not overwrite and plan.upgraded():
         log.info("The bundled experiment has changed with the runner. This run goes on with its saved code.")
-    if record is None or overwrite or not saved_steps(path / CHECKPOINTS):
-        keep_code = saved_code and record is not None and record["id"] == plan.id and not overwrite
-        if record is not None and not overwrite:
-            log.info("%s has no checkpoint, and starts again.", path)
-        finished = record is not None and record["status"] == "finished"
-        folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
-        folder.clear(everything=overwrite, spare=(CODE, IMPORTS) if keep_code else ())
-        record = _new_record(plan, record if record and record["id"] == plan.id and not overwrite else None)
-        if plan.parent is not None:
-            _inherit(plan, plan.parent, record)
-        saved_code = keep_code or (saved_code and plan.parent is not None)
-        shown = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
-        config = place(final_config(plan, record), shown) | identity.COMMAND_KEYS
-        with atomic_write(path / CONFIG) as file:
-            file.write(OmegaConf.to_yaml(literal(config)).encode())
-        write_origin(plan, folder, record)
+    theirs = foreign.checkpoints(path) if record and _is_loopless(record, path) else []
+    if overwrite and record and (moved := theirs if record.get("takes_run", True) else foreign.entries(path)):
+        log.info("The earlier run's own files are kept in %s", folder.put_away(moved, foreign.EARLIER))
+    if record is None or overwrite or record["id"] != plan.id or not (theirs or saved_steps(path / CHECKPOINTS)):
+        record, saved_code = _start_again(plan, folder, record, saved_code)
+        if theirs and overwrite:  # No loop is going to begin, and a stop must not bring the earlier run back.
+            folder.outlasts_stop = True
     else:
         code = {
             file: content for file, content in code.items() if file.suffix == ".py" or not (path / CODE / file).exists()
         }
+        if theirs:
+            log.info("Going on beside %s. Whether that is exact is up to the trainer that saved it.", theirs[0])
+            if not saved_code and not plan.settings["code"] and (edited := RunCode(path).edited(sources)):
+                warnings.append(
+                    f"{theirs[0]} is from before the edit to {', '.join(map(str, edited))}, which runs now.\n"
+                    "  overwrite=true starts again."
+                )
     if not saved_code:
-        if differing(read_imports(path / IMPORTS), plan.job.sources):
+        imported = RunCode(path)
+        if imported.retouched(sources) if plan.settings["code"] == "current" else imported.edited(sources):
             folder.retire_code()
-        store(code, path / CODE)
-    folder.begin(record, job=scheduler_job(), format=FORMAT)
+            imported = RunCode(path)
+        # A copy that differs from today's file in its comments is the one that the recorded hash is of.
+        retouched = {file for file in imported.retouched(sources) if (path / CODE / file).exists()}
+        store({file: content for file, content in code.items() if file not in retouched}, path / CODE)
+    folder.begin(record, job=scheduler_job(), format=FORMAT, takes_run=not plan.job.script or plan.job.script.takes_run)
+    return warnings
 
 
-def final_config(plan: Plan, record: Record) -> Config:
-    """The config with the seed that was drawn for it."""
-    return (
-        plan.config if plan.config["seed"] is not None else resolve(plan.template | {"seed": record["params"]["seed"]})
-    )
+def _is_loopless(record: Record, path: Path) -> bool:
+    """Whether the run has never been in a loop of ours, so that any checkpoints are someone else's."""
+    has_looped = record.get("unit") or record.get("position") or saved_steps(path / CHECKPOINTS)
+    return not record.get("takes_run", True) or not has_looped
+
+
+def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code: bool) -> tuple[Record, bool]:
+    """The new record, and whether the run is to use code that is saved in it."""
+    path, overwrite = plan.folder, plan.overwrites(earlier)
+    same = earlier if earlier and earlier["id"] == plan.id and not overwrite else None
+    keep_code = saved_code and same is not None
+    if earlier is not None and not overwrite:
+        log.info("%s has no checkpoint, and starts again.", path)
+    finished = earlier is not None and earlier["status"] == "finished"
+    folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
+    theirs = (METRICS,) if same and not same.get("takes_run", True) else ()
+    folder.clear(everything=overwrite, spare=((CODE, IMPORTS) if keep_code else ()) + theirs)
+    record = _new_record(plan, same)
+    if plan.parent is not None:
+        _inherit(plan, plan.parent, record)
+    shown = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    config = with_ours(place(resolve(final_template(plan, record)), shown), **COMMAND_KEYS)
+    with atomic_write(path / CONFIG) as file:
+        file.write(OmegaConf.to_yaml(literal(config)).encode())
+    write_origin(plan, folder, record)
+    return record, keep_code or (saved_code and plan.parent is not None)
+
+
+def final_template(plan: Plan, record: Record) -> Config:
+    """With the seed that was drawn for it."""
+    drawn = plan.settings["seed"] is None
+    return with_ours(plan.template, seed=setting(record["params"], "seed")) if drawn else plan.template
 
 
 def write_origin(plan: Plan, folder: Folder, record: Record) -> None:
-    template = OmegaConf.to_yaml(plan.template | identity.COMMAND_KEYS)
+    job, project = plan.job, plan.job.sources.project
+    template = portable(with_ours(plan.template, **COMMAND_KEYS), project)
+    origin = {"template": OmegaConf.to_yaml(template), "home": str(project), "schemas": job.schemas}
     folder.hold.check()
-    write_json(folder.path / ORIGIN, record | {"template": template})
+    write_json(folder.path / ORIGIN, record | origin | {"hydra": job.hydra and job.hydra.stored})
 
 
 def _new_record(plan: Plan, earlier: Record | None) -> Record:
-    seed = plan.config["seed"]
-    if seed is None:
+    params, job, project = plan.params, plan.job, plan.job.sources.project
+    if plan.settings["seed"] is None:
         source = earlier or (read_record(plan.parent) if plan.parent else None)
-        seed = source["params"]["seed"] if source else secrets.randbelow(2**31)
-    config = final_config(plan, {"params": {"seed": seed}})
-    params = {
-        key: repr(value) if isinstance(value, bytes | Path) else value
-        for key, value in leaves(identity.identity(config))
-    }
-    now, project = time.time(), plan.job.sources.project
+        seed = setting(source["params"], "seed") if source else secrets.randbelow(2**31)
+        params = identity.parameters(resolve(with_ours(plan.template, seed=seed)), project)
+    now = time.time()
     same = earlier or (read_record(plan.folder) if plan.directory is None else None) or {}
     return {
         "format": FORMAT,
         "id": plan.id,
         "uid": uuid.uuid4().hex,
-        "name": str(config["name"]),
-        "exp": plan.job.exp,
+        "name": str(plan.settings["name"]),
+        "exp": job.exp,
         "status": "running",
         "step": 0,
         "total": None,
@@ -160,13 +197,15 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
         "result": None,
         "error": None,
         "params": params,
+        "choices": job.choices,
         "parent": None,
-        "command": same.get("command", plan.job.overrides) if plan.directory is None else plan.job.overrides,
+        "program": job.script and job.script.program,
+        "command": same.get("command", job.overrides) if plan.directory is None else job.overrides,
         "project": os.path.relpath(project, plan.folder.resolve()),
         "versions": None,
         "git": git_state(project),
         "hardware": None,
-        "times": {"created": now, "updated": now, "finished": None, "seconds": 0.0},
+        "times": {"created": now, "updated": now, "finished": None, "seconds": 0.0, "launched": job.began},
     }
 
 

@@ -5,6 +5,7 @@ Both are written without a buffer: a kill loses nothing, and a forked worker inh
 
 import contextlib
 import faulthandler
+import functools
 import logging
 import os
 import sys
@@ -12,7 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from runner.config.secrets import Secrets
+from runner.config.wording import Wording
+
 _CLEAR_BAR = "\r\x1b[J"
+_LOGGERS = ("runner", "runner.rank")
+_SILENCED = "runner.silenced"
 
 
 def _write(descriptor: int, text: str) -> None:
@@ -40,12 +46,12 @@ class _File(logging.Handler):
 
 
 class _Tee:
-    def __init__(self, stream: TextIO, descriptor: int) -> None:
-        self._stream = stream
-        self.descriptor: int | None = descriptor
+    def __init__(self, stream: TextIO, descriptor: int | None, secrets: Secrets) -> None:
+        self._stream, self.descriptor, self._secrets = stream, descriptor, secrets
         self._clears, self._line_start = stream.isatty(), True
 
-    def write(self, text: str) -> int:
+    def write(self, given: str) -> int:
+        text = self._secrets.hide(given)
         if self.descriptor is not None and not text.startswith("\r"):  # Not the redraws of a progress bar.
             _write(self.descriptor, text)
         with contextlib.suppress(OSError):
@@ -53,7 +59,7 @@ class _Tee:
             self._line_start = text.endswith("\n") or (self._line_start and not text)
             if self._line_start:
                 self._stream.flush()
-        return len(text)
+        return len(given)
 
     def writelines(self, lines: list[str]) -> None:
         self.write("".join(lines))
@@ -64,6 +70,35 @@ class _Tee:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+def _home() -> logging.Logger:
+    """The logger whose handlers get the runner's messages."""
+    own = logging.getLogger("runner")
+    return logging.getLogger() if own.propagate else own
+
+
+def _reword(wording: Wording, record: logging.LogRecord) -> bool:
+    record.msg, record.args = wording(record.getMessage()), None
+    return True
+
+
+def stand_apart(wording: Wording) -> None:
+    """Under `runner.main`, logging is the project's to configure, and must not silence the runner."""
+    own = logging.getLogger("runner")
+    if own.propagate:
+        silenced = any(handler.name == _SILENCED for handler in logging.getLogger().handlers)
+        own.propagate = False
+        own.setLevel(logging.INFO)
+        own.addHandler(logging.NullHandler() if silenced else _Console())
+        for name in _LOGGERS:
+            logging.getLogger(name).addFilter(functools.partial(_reword, wording))
+    revive_logger()
+
+
+def revive_logger() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).disabled = False
 
 
 def log_to_console() -> None:
@@ -87,31 +122,65 @@ def silence() -> None:
     for descriptor in (0, 1, 2):
         os.dup2(null, descriptor)
     os.close(null)
-    logging.getLogger().handlers[:] = [logging.NullHandler()]
+    handler = logging.NullHandler()
+    handler.name = _SILENCED
+    for logger in (logging.getLogger(), _home()):
+        logger.handlers[:] = [handler]
 
 
 @contextlib.contextmanager
-def captured(path: Path, quiet: bool) -> Iterator[None]:
+def _hidden_from_records(secrets: Secrets) -> Iterator[None]:
+    """Whichever handlers the project sets up."""
+    usual = logging.getLogRecordFactory()
+
+    def make(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = usual(*arguments, **keywords)
+        with contextlib.suppress(Exception):  # A handler reports what cannot be formatted.
+            record.msg, record.args = secrets.hide(record.getMessage()), None
+            if record.exc_info:
+                record.exc_text = secrets.hide(logging.Formatter().formatException(record.exc_info))
+        return record
+
+    logging.setLogRecordFactory(make if secrets else usual)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(usual)
+
+
+@contextlib.contextmanager
+def captured(path: Path | None, quiet: bool, secrets: Secrets) -> Iterator[None]:
+    """A rank that has no `path` to write to only has its secrets hidden."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_hidden_from_records(secrets))
+        descriptor = None if path is None else stack.enter_context(_log_file(path, quiet))
+        streams, copy = (sys.stdout, sys.stderr), None if quiet else descriptor
+        tees = [_Tee(stream, copy, secrets) for stream in streams] if secrets or copy is not None else []
+        sys.stdout, sys.stderr = tees or streams  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            sys.stdout, sys.stderr = streams
+            for tee in tees:  # A library may have kept one.
+                tee.descriptor = None
+
+
+@contextlib.contextmanager
+def _log_file(path: Path, quiet: bool) -> Iterator[int]:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    handler, streams = _File(descriptor), (sys.stdout, sys.stderr)
-    tees = [] if quiet else [_Tee(stream, descriptor) for stream in streams]
+    handler, logger = _File(descriptor), _home()
     if quiet:  # What C code and subprocesses print then goes there too.
-        for stream, number in zip(streams, (1, 2), strict=True):
+        for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
             os.dup2(descriptor, number)
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    else:
-        sys.stdout, sys.stderr = tees  # type: ignore[assignment]
-    logging.getLogger().addHandler(handler)
+    logger.addHandler(handler)
     watches_faults = not faulthandler.is_enabled()
     if watches_faults:
         faulthandler.enable(descriptor)
     try:
-        yield
+        yield descriptor
     finally:
         if watches_faults:
             faulthandler.disable()
-        logging.getLogger().removeHandler(handler)
-        sys.stdout, sys.stderr = streams
-        for tee in tees:  # A library may have kept one.
-            tee.descriptor = None
+        logger.removeHandler(handler)
         os.close(descriptor)

@@ -1,5 +1,6 @@
 """Which run a job means, and whether it may go on. Writes nothing of its own."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,20 +8,22 @@ from typing import Any
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
-from runner.config.keys import leaves
-from runner.config.template import Config, resolve
-from runner.directory import Directory
+from runner.config.keys import Config, ours, setting, with_ours
+from runner.config.resolving import resolve
+from runner.config.sameness import Rules, spelt
+from runner.directory import Directory, Named, Timestamped
 from runner.directory.folder import check_is_ours, recover
 from runner.directory.lock import running_error
-from runner.directory.names import CHECKPOINTS, CODE, IMPORTS, RECORD, REPLACED
+from runner.directory.names import CHECKPOINTS, RECORD, REPLACED
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import read_json, revive
 from runner.launch.job import Job
 from runner.launch.stored_config import stored_template
+from runner.launch.twins import Twins
 from runner.snapshot.bundled import is_upgraded
 from runner.snapshot.importer import Importer
-from runner.snapshot.sources import Sources, differing, read_imports
+from runner.snapshot.imports import RunCode
 
 Record = dict[str, Any]
 
@@ -49,32 +52,43 @@ class Plan:
     directory: Directory | None = None
 
     @property
+    def settings(self) -> Config:
+        """The runner's keys."""
+        return ours(self.config)
+
+    @functools.cached_property
     def params(self) -> dict[str, Any]:
-        return dict(leaves(identity.identity(self.config)))
+        return identity.parameters(self.config, self.job.sources.project)
+
+    def twins(self, parent: tuple[str, int] | None = None) -> Twins:
+        return Twins(self.job, self.template, self.config, self.folder.parent, parent)
 
     def locate(self) -> Path:
         if self.directory is not None:
-            label = identity.label(self.job.overrides, identity.identity(self.config))
-            self.folder = Path(self.directory.locate(identity.folder_name(self.config["name"]), label, self.id))
+            label = identity.label(self.job.overrides, identity.counted(self.config, self.job.sources.project))
+            self.folder = Path(self.directory.locate(identity.folder_name(self.settings["name"]), label, self.id))
         return self.folder
 
     def overwrites(self, record: Record | None) -> bool:
-        return bool(self.config["overwrite"]) and not (record and is_requeue(record))
+        return bool(self.settings["overwrite"]) and not (record and is_requeue(record))
 
     def wants_saved_code(self, record: Record | None) -> bool:
-        implied = self.job.stored is not None or (record is not None and is_requeue(record))
-        return bool(self.config["code"] == "saved" or (self.config["code"] is None and (implied or self.upgraded())))
+        implied, code = (
+            self.job.stored is not None or (record is not None and is_requeue(record)),
+            self.settings["code"],
+        )
+        return bool(code == "saved" or (code is None and (implied or self.upgraded())))
 
     def upgraded(self) -> bool:
         """Whether the run has work to go on with, and its code has changed by an upgrade of the runner alone."""
-        imports, sources = read_imports(self.folder / IMPORTS), self.job.sources
+        code, sources = RunCode(self.folder), self.job.sources
         finished = (read_json(self.folder / RECORD) or {}).get("status") == "finished"
-        changed = differing(imports, sources) if finished or saved_steps(self.folder / CHECKPOINTS) else []
-        return bool(changed) and all(is_upgraded(file, dict(imports.values())[file], sources) for file in changed)
+        changed = code.edited(sources) if finished or saved_steps(self.folder / CHECKPOINTS) else []
+        return bool(changed) and all(is_upgraded(file, code.files[file].sha256, sources) for file in changed)
 
     def inspect(self) -> Record | None:
         """The run's record, if it exists. Raises when the command must be refused."""
-        folder, resume = self.folder, self.config["resume"]
+        folder, resume = self.folder, self.settings["resume"]
         check_is_ours(folder)
         recover(folder)
         record = read_record(folder)
@@ -110,11 +124,11 @@ class Plan:
             self.check_code(folder, record)
 
     def check_code(self, folder: Path, record: Record) -> None:
-        imports = read_imports(folder / IMPORTS)
-        changed = differing(imports, self.job.sources)
-        if not changed or self.config["code"] == "current":
+        code = RunCode(folder)
+        changed = code.edited(self.job.sources)
+        if not changed or self.settings["code"] == "current":
             return
-        lost = differing(imports, self.job.sources, Sources(folder / CODE))
+        lost = code.lost(self.job.sources)
         if self.wants_saved_code(record) and (not lost or (record["status"] == "finished" and folder == self.folder)):
             return
         saved, current = "continue with the code saved in the run", "continue with the edited code"
@@ -131,35 +145,56 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
-    template, config = job.template, resolve(job.template)
+    template, config, project = job.template, resolve(job.template), job.sources.project
     pieces.check(config)
-    if config["entry"] == pieces.STOCK_TRAINER:
+    settings = ours(config)
+    if settings["entry"] == pieces.STOCK_TRAINER:
         pieces.check_trainer(config, template)
-    if config["resume"] is True and config["overwrite"]:
+    if settings["resume"] is True and settings["overwrite"]:
         raise RunnerError("resume=true goes on with the run, and overwrite=true starts it again. Give one of them.")
-    if job.stored is None and not isinstance(config["resume"], bool | None):
+    if job.stored is None and not isinstance(settings["resume"], bool | None):
         raise RunnerError("resume=PATH and resume=latest take a run's own config, so give them on the command line.")
-    name, parent = identity.folder_name(config["name"]), None
+    name, parent = identity.folder_name(settings["name"]), None
     if job.stored is not None:
         record = read_record(job.stored) or {}
-        before = resolve(stored_template(job.stored))
-        if config["seed"] == record["params"].get("seed"):  # Naming the seed that was drawn changes nothing.
-            config, template = config | {"seed": before["seed"]}, template | {"seed": before["seed"]}
-        old, new = (identity.digest(str(each["name"]), identity.identity(each), None) for each in (before, config))
-        if old == new:
+        before = resolve(stored_template(job.stored, project))
+        if ours(before)["seed"] is None and settings["seed"] == setting(record["params"], "seed"):
+            template = with_ours(template, seed=None)  # Naming the seed that was drawn changes nothing.
+            config = with_ours(config, seed=None)
+        if _is_same_run(before, config, project):
             origin = job.stored / record["parent"]["dir"] if record.get("parent") else None
             return Plan(job, template, config, record["id"], job.stored, origin)
-        if config["init_from"] != before["init_from"]:
+        if settings["init_from"] != ours(before)["init_from"]:
             raise RunnerError(
                 "resume=PATH goes on from that run's weights, so init_from cannot apply. Give one of them."
             )
         parent = record["id"], parent_step(job.stored)
     with Importer(job.sources):
-        directory = pieces.build("directory", config["directory"])
-        digest = identity.digest(str(config["name"]), identity.identity(config), parent)
+        directory = pieces.build("directory", pieces.group_nodes(settings)["directory"])
+        digest = identity.digest(str(settings["name"]), identity.counted(config, project), parent)
         plan = Plan(job, template, config, digest, Path(name), job.stored, directory)
         plan.locate()
+    _prefer_twin(plan, parent)
     return _as_submitted(plan) if is_requeue(None) else plan
+
+
+def _is_same_run(before: Config, now: Config, project: Path) -> bool:
+    rules = Rules.of(ours(now)["directory"])
+    sides = [(str(ours(each)["name"]), rules.settled(identity.parameters(each, project))) for each in (before, now)]
+    return spelt(sides[0]) == spelt(sides[1])
+
+
+def _prefer_twin(plan: Plan, parent: tuple[str, int] | None) -> None:
+    """A run that counts as the job's may have another hash: it is from before a rule, or from an earlier release."""
+    own = read_record(plan.folder) if os.path.isdir(plan.folder) else None
+    if own and own["id"] == plan.id and (own["status"] == "finished" or not Rules.of(plan.settings["directory"])):
+        return
+    for twin in plan.twins(parent).same():
+        if isinstance(plan.directory, Timestamped) and twin.record["status"] == "finished":
+            continue
+        if twin.record["id"] != plan.id and (twin.folder == plan.folder or not isinstance(plan.directory, Named)):
+            plan.id, plan.folder, plan.directory = twin.record["id"], twin.folder, None
+        return
 
 
 def parent_step(folder: Path) -> int:
@@ -177,6 +212,6 @@ def _as_submitted(plan: Plan) -> Plan:
     for folder in [plan.folder, *(home.iterdir() if home.is_dir() else [])]:
         record = read_record(folder) if os.access(folder, os.R_OK | os.X_OK) else None
         if record and is_requeue(record) and record["command"] == plan.job.overrides:
-            template = stored_template(folder)
+            template = stored_template(folder, plan.job.sources.project)
             return Plan(plan.job, template, resolve(template), record["id"], folder, plan.parent)
     return plan

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.catalog import saved_steps
+from runner.directory import foreign
 from runner.directory.names import CHECKPOINTS
 from runner.launch.plan import Record, is_requeue
 from runner.position import describe
@@ -31,27 +32,37 @@ def stalls_so_far(record: Record | None) -> int:
 
 
 class Stop:
-    def __init__(self, number: int, folder: Path, driver: "Training | None", stalls: int, at_once: bool) -> None:
-        """`at_once` is for a stop that could not wait for a boundary."""
+    def __init__(
+        self, number: int, folder: Path, driver: "Training | None", stalls: int, at_once: bool, called: bool
+    ) -> None:
+        """`at_once` is for a stop that could not wait for a boundary, and `called` once the function has been."""
         self._number, self._folder, self._driver, self._at_once = number, folder, driver, at_once
         self._saved = driver.saving.saved if driver else None
-        self._step = next(iter(saved_steps(folder / CHECKPOINTS)), None)
-        self._stalls = 0 if self._saved and self._saved.new else stalls + 1
+        self._step = None if called and not driver else next(iter(saved_steps(folder / CHECKPOINTS)), None)
+        loopless = called and self._step is None and not (driver and driver.loops.phases)
+        self._theirs = foreign.checkpoints(folder) if loopless else []
+        self._stalls = 0 if self._theirs or (self._saved and self._saved.new) else stalls + 1
+        self._cause = "run.stop()" if number == ASKED else signal.Signals(number).name
         queued = "SLURM_JOB_ID" in os.environ or "SUBMITIT_LOCAL_JOB_ID" in os.environ
         self._gives_up = queued and self._stalls >= _MOST_STALLS and number != ASKED
         self.status = 1 if self._gives_up else exit_status(number)
 
     def fields(self) -> dict[str, Any]:
         """For `run.json`, which shows where the run will go on from."""
-        fields: dict[str, Any] = {"step": self._step or 0, "stalls": self._stalls}
+        fields: dict[str, Any] = {"step": self._step or 0, "stalls": self._stalls, "stopped_by": self._cause}
         return fields | (
             {"position": self._saved.loops if self._saved else None} if self._saved or not self._step else {}
         )
 
     def message(self, project: Path, ranks: Ranks) -> str:
-        cause = "run.stop()" if self._number == ASKED else signal.Signals(self._number).name
+        cause = self._cause
         place = describe(self._saved.loops) if self._saved else f"step {self._step}"
-        if self._step is None:
+        if self._theirs:
+            lines = [
+                f"Stopped by {cause}. The runner saved nothing, as the function has no loop of the run's.",
+                f"It will run again from the top, with its own {self._theirs[0].name} in the run's folder.",
+            ]
+        elif self._step is None:
             lines = [f"Stopped by {cause}. Nothing was saved, so the run will start again from 0."]
         elif self._saved and self._saved.new and not self._at_once:
             lines = [f"Stopped by {cause}, saved at {place}."]

@@ -1,5 +1,6 @@
 """A stored run's own config as Hydra's primary config, for `resume=PATH` and `eval`."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,22 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from runner.config.adopted import SHARED_KEYS
 from runner.config.arguments import key_of, value_of
-from runner.config.identity import COMMAND_KEYS, GROUPS
-from runner.config.template import Config, literal
+from runner.config.keys import (
+    COMMAND_KEYS,
+    GROUPS,
+    Config,
+    leaves,
+    map_text,
+    ours,
+    prefix_in,
+    section,
+    setting,
+    with_ours,
+)
+from runner.config.sameness import PROJECT_DIR
+from runner.config.template import literal
 from runner.directory.folder import recover
 from runner.directory.names import CONFIG, ORIGIN
 from runner.errors import RunnerError
@@ -18,10 +32,16 @@ from runner.results import StoredRun, find_runs, load_run
 from runner.snapshot.sources import BUNDLED
 
 STORED = "stored_run"
+_LATER_KEYS: Config = {"directory": {"ignore": [], "assume": None}}
+"""Those that the config of an earlier release's run lacks, so that an override of one needs no +."""
 
 
-def stored_template(folder: Path) -> Config:
-    origin = read_json(folder / ORIGIN) or {}
+def read_origin(folder: Path) -> dict[str, Any]:
+    return read_json(folder / ORIGIN) or {}
+
+
+def stored_template(folder: Path, project: Path) -> Config:
+    origin = read_origin(folder)
     try:
         text = origin.get("template") or (folder / CONFIG).read_text("utf-8")
         template: Any = OmegaConf.to_container(OmegaConf.create(text))
@@ -29,17 +49,32 @@ def stored_template(folder: Path) -> Config:
         raise RunnerError(
             f"The config of {folder} cannot be read: {error}\n  Repeat the run's command instead."
         ) from None
-    return dict(template if "template" in origin else literal(template)) | COMMAND_KEYS
+    template = with_ours(template if "template" in origin else literal(template), **COMMAND_KEYS)
+    for key, defaults in _LATER_KEYS.items():
+        node = ours(template).get(key)
+        if isinstance(node, dict) and str(node.get("_target_", "runner.")).startswith("runner."):
+            node.update(defaults | node)
+    home = literal(origin["home"] if os.path.isdir(origin.get("home", "")) else str(project))
+    return dict(map_text(lambda text: text.replace(PROJECT_DIR, home), template))
+
+
+def script_entry(run: StoredRun) -> str | None:
+    """The `file:function` of a run that a script made."""
+    return setting(run.params, "entry") if prefix_in(run.params) else None
 
 
 def given(overrides: list[str], key: str) -> Any:
     return next((value_of(override) for override in reversed(overrides) if key_of(override) == key), None)
 
 
-def latest_run(root: str, experiment: Any) -> StoredRun:
+def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
     runs = find_runs(root) if os.path.exists(os.path.expanduser(root)) else []
     idle = [
-        run for run in runs if run.status not in ("finished", "running") and experiment in (None, run.record.get("exp"))
+        run
+        for run in runs
+        if run.status not in ("finished", "running")
+        and experiment in (None, run.record.get("exp"))
+        and script_entry(run) == entry
     ]
     if not idle:
         raise RunnerError(
@@ -61,27 +96,38 @@ def find_run(wanted: Any, root: str) -> StoredRun:
     return run
 
 
-def register(run: StoredRun, overrides: list[str]) -> list[str]:
+def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:
     """Makes the run's config the primary config `STORED`, and returns the overrides to apply to it."""
     recover(run.dir)
-    template, chosen, kept = stored_template(run.dir), [], []
+    template, chosen, kept = stored_template(run.dir, project), [], []
+    adopted = section(template) is not None
     for override in overrides:
         key = key_of(override)
-        if key == "exp":
+        if key == "exp" and not adopted:
             if value_of(override) != run.record.get("exp"):
                 raise RunnerError(
                     f"{run.dir} is a run of {run.record.get('exp')} and has its own config. Leave out {override}."
                 )
             continue
-        is_group = any((root / "configs" / key).is_dir() for root in (Path.cwd(), BUNDLED))
+        if adopted:
+            is_group = key in (run.record.get("choices") or {})
+        else:
+            is_group = any((root / "configs" / key).is_dir() for root in (project, BUNDLED))
         if is_group and not key.startswith("hydra") and not override.startswith("~"):
-            old = template.pop(key, None) or {}
-            if key in GROUPS:  # Another option, for the same purpose.
-                template[key] = {name: old[name] for name in ("monitor", "mode", "root", "storage") if name in old}
+            *above, last = key.rpartition("@")[2].replace("/", ".").split(".")
+            holder = functools.reduce(lambda node, step: node.get(step) or {}, above, template)
+            old = holder.pop(last, None) or {}
+            if key in GROUPS and not adopted:  # Another option, for the same purpose.
+                template[key] = {name: old[name] for name in SHARED_KEYS if name in old}
             chosen.append({key: "???"})
             override = override.lstrip("+")
-        elif override.startswith("+") and not key.startswith("hydra"):
+        elif override.startswith("+") and not key.startswith("hydra") and (not adopted or _holds(template, key)):
             override = "++" + override.lstrip("+")  # The run may have this key by now.
         kept.append(override)
-    ConfigStore.instance().store(STORED, {"defaults": ["hydra_settings", *chosen, "_self_"], **template})
+    defaults = ["_self_", *chosen] if adopted else ["hydra_settings", *chosen, "_self_"]
+    ConfigStore.instance().store(STORED, {"defaults": defaults, **template})
     return kept
+
+
+def _holds(template: Config, key: str) -> bool:
+    return any(f"{each}.".startswith(f"{key}.") for each, _ in leaves(template))

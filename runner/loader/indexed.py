@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
-from runner.loader.order import Order
+from runner.loader.order import Order, warn_of_fixed_order
 from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool, like_a_worker, may_be_the_workers, warn_of_no_workers
 from runner.seeding.generators import seed_cpu
@@ -78,6 +78,7 @@ class Indexed:
         self._open: dict[int, Any] = {}
         self._length = Order(request, options, 0).length if self._sampled else self._order(0).length
         self.workers = options.num_workers
+        warn_of_fixed_order(request, options)
 
     def __len__(self) -> int:
         return self._length

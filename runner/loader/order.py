@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from runner.diagnostics.once import warn_once
 from runner.errors import RunnerError
 from runner.loader.options import Options
 from runner.loader.source import Request
@@ -37,6 +38,15 @@ def seeded_sampler(sampler: Any, seed: int, number: int) -> Iterator[None]:
                     setattr(part, key, fresh_like(value, derive(seed, depth, key)))
                     stack.callback(setattr, part, key, value)
         yield
+
+
+def warn_of_fixed_order(request: Request, options: Options) -> None:
+    for part in _nested(options.sampler if options.batch_sampler is None else options.batch_sampler):
+        if isinstance(part, DistributedSampler) and part.shuffle and part.seed == 0 and request.seed:
+            warn_once(
+                f"The DistributedSampler of loader {request.name!r} shuffles by its own seed, which is 0, so every\n"
+                "  seed of the run gives one order. Give it the config's seed, or use shuffle=True in its place."
+            )
 
 
 def _compact(keys: list[Any]) -> Any:

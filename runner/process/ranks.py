@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import os
+import pickle
 import re
 import subprocess
 import zlib
@@ -84,26 +85,41 @@ class Ranks:
         return cls()
 
     @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self, default_group: bool) -> Iterator[None]:
+        """Without `default_group`, torch's is left for the experiment to make."""
         if self.world_size == 1:
             yield
             return
-        import torch
         import torch.distributed as dist
 
-        # NCCL connects at its first use, by which time each rank has taken its card.
-        nccl = dist.is_nccl_available() and torch.cuda.device_count() > 0
         self._store = self._meet()
-        backend = "cpu:gloo,cuda:nccl" if nccl else _other_backend()
-        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size)
-        # A group of its own keeps the runner's messages off the GPU and out of the gradients' order.
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        # A group of its own keeps the runner's messages off the GPU and out of the gradients' order. It is unknown
+        # to torch.distributed, so it does not matter when the experiment makes or destroys the default one.
+        self._group = self.private_group("messages")
+        if default_group:
+            self.make_default_group()
         try:
             yield
         finally:
             self._group = None
-            if backend == "gloo" or not self._failed:  # NCCL would wait for ranks that are waiting for this one.
+            # NCCL would wait for ranks that are waiting for this one.
+            if dist.is_initialized() and (dist.get_backend() == "gloo" or not self._failed):
                 dist.destroy_process_group()
+
+    def private_group(self, name: str) -> Any:
+        import torch.distributed as dist
+
+        return dist.ProcessGroupGloo(dist.PrefixStore(name, self._store), self.rank, self.world_size, _PATIENCE)
+
+    def make_default_group(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        if self.world_size > 1 and not dist.is_initialized():
+            # NCCL connects at its first use, by which time each rank has taken its card.
+            nccl = dist.is_nccl_available() and torch.cuda.device_count() > 0
+            backend = "cpu:gloo,cuda:nccl" if nccl else _other_backend()
+            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size)
 
     def fix_order_of_sums(self) -> None:
         """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use.
@@ -193,20 +209,27 @@ class Ranks:
         """Every rank's `value`, on every rank."""
         if self.world_size == 1:
             return [value]
-        import torch.distributed as dist
+        return [pickle.loads(each) for each in self._exchange(place, pickle.dumps(value), everywhere=True)]
 
-        self.most(place)
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, self._group)
-        return values
+    def _exchange(self, place: str, content: bytes, everywhere: bool) -> list[bytes]:
+        import torch
+
+        (longest,) = self.most(place, len(content))
+        padded = bytearray(len(content).to_bytes(8) + content).ljust(8 + longest, b"\0")
+        own = torch.frombuffer(padded, dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.world_size if everywhere or self.rank == 0 else 0)]
+        if everywhere:
+            self._group.allgather([parts], [own]).wait()
+        else:
+            self._group.gather(parts, own, 0).wait()
+        contents = (part.numpy().tobytes() for part in parts)
+        return [each[8 : 8 + int.from_bytes(each[:8])] for each in contents]
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's `value` on rank 0, and nothing on the others."""
         import torch
-        import torch.distributed as dist
 
         content = io.BytesIO()
         torch.save(value, content)  # Plain pickle cannot read back every dtype, such as a generator's uint32.
-        contents: list[Any] = [None] * self.world_size if self.rank == 0 else []
-        dist.gather_object(content.getvalue(), contents or None, dst=0, group=self._group)
+        contents = self._exchange("a save", content.getvalue(), everywhere=False)
         return [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in contents]

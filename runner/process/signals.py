@@ -66,6 +66,8 @@ class Signals:
         """`abandon` is told when the process leaves at once, and gives its exit status."""
         self.number = 0
         """The first signal that came."""
+        self.overheard = 0
+        """A request to end, which a handler of the experiment's has taken."""
         self.deferred = False
         """Whether a boundary will look at `number`. If not, a signal raises `Stopped` where it lands."""
         self.raised = False
@@ -135,6 +137,7 @@ class Signals:
                 if not byte:
                     return
                 if number not in STOP_SIGNALS or signal.getsignal(number) != self._handle:
+                    self.overheard = number if number in (signal.SIGTERM, signal.SIGINT) else self.overheard
                     continue
                 if not first:
                     first, since = number, time.monotonic()

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from runner.directory.aside import standing
-from runner.directory.names import IMPORTS
 from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
 from runner.results.listing import INEXACT, headings, inexact, settings, telling_keys
 from runner.results.search import load_run
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
-from runner.snapshot.sources import read_imports
+from runner.snapshot.imports import RunCode
 
 BETTER = {"max": "higher", "min": "lower"}
 _NAMED = 5
@@ -130,11 +129,14 @@ def _unknown_metric(runs: Sequence[StoredRun], metric: str) -> RunnerError:
 def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
     """A note, if two runs of one experiment imported different versions of a file."""
     seen: dict[Path, tuple[str, StoredRun]] = {}
+    meanings: dict[str, str] = {}
     for run in runs:
         with contextlib.suppress(OSError, UnreadableError):
-            for file, digest in read_imports(standing(run.dir) / IMPORTS).values():
-                known, other = seen.setdefault(file, (digest, run))
-                if known != digest:
+            code = RunCode(standing(run.dir))
+            for file, digest, _ in code.files.values():
+                meaning = meanings.get(digest) or meanings.setdefault(digest, code.meaning(file))
+                known, other = seen.setdefault(file, (meaning, run))
+                if known != meaning:
                     command = f"python -m runner show {other.id[:8]} {run.id[:8]}"
                     return f"The runs of {run.name} used different versions of {file}. See: {command}"
     return None

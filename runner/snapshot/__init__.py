@@ -10,13 +10,15 @@ from typing import Protocol
 
 from runner.directory.names import LOCK
 from runner.errors import RunnerError
-from runner.snapshot.sources import PACKAGE
+from runner.snapshot.sources import PACKAGE, Sources
 
 __all__ = ["Nothing", "Project", "Script", "Snapshot"]
 
 _SKIPPED = {"__pycache__", "node_modules", "build", "dist"}
 _NOT_SOURCE = {"pyvenv.cfg", "conda-meta", "run.json", LOCK}
+_OUTPUTS = {*_SKIPPED, "outputs", "multirun", "runs", "wandb"}
 _LARGEST_FOLDER = 20_000
+_MOST_CONFIG_FOLDERS = 1_000
 
 
 class Snapshot(Protocol):
@@ -61,6 +63,17 @@ class Project:
                 yield path
             elif barren < 2 and (is_config or (name.isidentifier() and name not in _SKIPPED)) and os.path.isdir(entry):
                 yield from self._walk(project, path, barren, seen)
+
+
+def config_files(sources: Sources, folders: Iterable[Path]) -> list[Path]:
+    """The YAML files of a script's config folders. One may be the project's own folder, with data and outputs in it."""
+    root, found = sources.frozen or sources.project, []
+    for folder in folders:
+        for place, below, names in itertools.islice(os.walk(root / folder), _MOST_CONFIG_FOLDERS):
+            is_source = Path(place) == root / folder or not _NOT_SOURCE & {*names, *below}
+            found += [Path(place, n).relative_to(root) for n in names if is_source and n.endswith((".yaml", ".yml"))]
+            below[:] = [name for name in sorted(below) if is_source and name[0] != "." and name not in _OUTPUTS]
+    return sorted(found)
 
 
 class Script:

@@ -20,7 +20,8 @@ from runner.directory.hold import Hold
 from runner.directory.names import CODE, IMPORTS
 from runner.errors import RunnerError
 from runner.files import patiently
-from runner.snapshot.sources import Sources, digest, read_imports, store
+from runner.snapshot.imports import Imported, read_imports, syntax_of
+from runner.snapshot.sources import Sources, digest, store
 
 _FOR_CHILDREN = "runner.importer"
 
@@ -31,13 +32,7 @@ class _Loader(SourceFileLoader):
         self._file, self._importer = file, importer
 
     def get_code(self, fullname: str) -> CodeType:
-        # Never from a .pyc, which can miss an edit made within the same second.
-        origin, content = self._importer.read(self.name, self._file)
-        code = compile(content, origin, "exec", dont_inherit=True)
-        lines = importlib.util.decode_source(content).splitlines(keepends=True)
-        for path in (origin, self.path):  # Tracebacks and `inspect` show the text that runs.
-            linecache.cache[path] = (len(content), None, lines, path)
-        return code
+        return self._importer.compiled(self.name, self._file)
 
 
 class Importer:
@@ -46,12 +41,11 @@ class Importer:
     ) -> None:
         """With a `hold` on the run, what is imported is recorded there."""
         self.sources, self._run, self._hold, self._copies = sources, run, hold, copies
-        self._known = read_imports(run / IMPORTS) if run else {}
+        self._known = read_imports(run) if run else {}
         self._served: set[str] = set()
 
     def __enter__(self) -> Self:
-        if str(self.sources.project) not in sys.path:
-            sys.path.insert(0, str(self.sources.project))
+        self.sources.enter_path()
         sys.meta_path.insert(0, self)
         # A spawned process unpickles this table before its target, so it too imports the saved code.
         multiprocessing.current_process()._config[_FOR_CHILDREN] = self  # type: ignore[attr-defined]
@@ -71,7 +65,7 @@ class Importer:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in self._known:
-            return self._spec(name, self._known[name][0])
+            return self._spec(name, self._known[name].file)
         others = (
             finder for finder in sys.meta_path if not isinstance(finder, Importer) and hasattr(finder, "find_spec")
         )
@@ -99,24 +93,39 @@ class Importer:
             name, self.sources.project / file, loader=_Loader(name, file, self)
         )
 
+    def compiled(self, name: str, file: Path) -> CodeType:
+        origin, content = self.read(name, file)  # Never a .pyc, which can miss an edit made within the same second.
+        return compile(content, origin, "exec", dont_inherit=True)
+
     def read(self, name: str, file: Path) -> tuple[str, bytes]:
         """A module's text, and the path of a file that holds it: the project's own, if that is the same."""
-        wanted = self._known.get(name, (file, None))[1]
+        known = self._known.get(name)
         versions = {place: patiently(Path.read_bytes, place) for place in self._places(file) if place.is_file()}
-        content = next((text for text in versions.values() if wanted in (None, digest(text))), None)
+        content = next((text for text in versions.values() if known is None or known.sha256 == digest(text)), None)
+        if content is None and known is not None:
+            content = next((text for text in versions.values() if known.syntax == syntax_of(text)), None)
         if content is None:
             raise RunnerError(f"The version of {file} that this run imported is gone. Go on with code=current.")
-        if self._run and self._hold and wanted is None and not self._hold.loss():
-            if self._copies:
-                store({file: content}, self._run / CODE)
-            self._known[name] = (file, digest(content))
-            with contextlib.suppress(OSError), open(self._run / IMPORTS, "a+b", buffering=0) as imports:
-                torn = imports.tell() and imports.seek(-1, 2) >= 0 and imports.read(1) != b"\n"
-                entry = json.dumps({"module": name, "file": file.as_posix(), "sha256": digest(content)})
-                imports.write(b"\n" * bool(torn) + entry.encode() + b"\n")
+        if self._run and self._hold and known is None and not self._hold.loss():
+            self._record(self._run, name, file, content)
         same = [place for place, text in versions.items() if text == content]
         own = self.sources.project / file
-        return str(own if own in same else same[0]), content
+        origin = str(own if own in same else same[0])
+        with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it tells the user.
+            lines = importlib.util.decode_source(content).splitlines(keepends=True)
+            for path in (origin, str(own)):  # Tracebacks and `inspect` show the text that runs.
+                linecache.cache[path] = (len(content), None, lines, path)
+        return origin, content
+
+    def _record(self, run: Path, name: str, file: Path, content: bytes) -> None:
+        if self._copies:
+            store({file: content}, run / CODE)
+        self._known[name] = known = Imported(file, digest(content), None if self._copies else syntax_of(content))
+        entry = {"module": name, "file": file.as_posix(), "sha256": known.sha256}
+        entry |= {"syntax": known.syntax} if known.syntax else {}
+        with contextlib.suppress(OSError), open(run / IMPORTS, "a+b", buffering=0) as imports:
+            torn = imports.tell() and imports.seek(-1, 2) >= 0 and imports.read(1) != b"\n"
+            imports.write(b"\n" * bool(torn) + json.dumps(entry).encode() + b"\n")
 
 
 def _install(*arguments: Any) -> Importer:

@@ -1,7 +1,6 @@
 """Where a project's file is read from, and copying such files."""
 
 import hashlib
-import json
 import os
 import sys
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import RunnerError
-from runner.files import atomic_write, exists, patiently
+from runner.files import atomic_write, patiently
 
 PACKAGE = Path(__file__).resolve().parent.parent
 BUNDLED = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
@@ -31,6 +30,15 @@ class Sources:
 
     project: Path
     frozen: Path | None = None
+    script_folder: Path | None = None
+    """Under `runner.main`, where Python looks for the script's imports."""
+
+    def enter_path(self) -> None:
+        first, src = str(self.script_folder or self.project), self.project / "src"
+        if first not in sys.path:
+            sys.path.insert(0, first)
+        if self.script_folder is None and str(src) not in sys.path and src.is_dir():
+            sys.path.append(str(src))
 
     def places(self, file: Path) -> list[Path]:
         roots = [self.frozen, self.project, BUNDLED if file.parts[:1] == ("experiments",) else None]
@@ -90,25 +98,3 @@ def store(contents: dict[Path, bytes], folder: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path, sync=False) as copy:
                 copy.write(content)
-
-
-def read_imports(path: Path) -> dict[str, tuple[Path, str]]:
-    """For each module of the project that a run has imported, its file and that file's hash."""
-    imports = {}
-    for line in patiently(Path.read_bytes, path).splitlines() if exists(path) else []:
-        try:
-            entry = json.loads(line)
-            imports[entry["module"]] = (Path(entry["file"]), entry["sha256"])
-        except (ValueError, KeyError, TypeError):  # Torn by a kill.
-            continue
-    return imports
-
-
-def differing(imports: dict[str, tuple[Path, str]], *copies: Sources) -> list[Path]:
-    """The imported files that none of `copies` holds as they were."""
-
-    def is_held(file: Path, known: str) -> bool:
-        paths = filter(None, (copy.find(file) for copy in copies))
-        return any(digest(patiently(Path.read_bytes, path)) == known for path in paths)
-
-    return sorted(file for file, known in dict(imports.values()).items() if not is_held(file, known))

@@ -1,14 +1,11 @@
 """A module's state under clean keys, however it is compiled or wrapped."""
 
-import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-
-log = logging.getLogger("runner")
 
 
 def key_cleaner(module: nn.Module) -> Callable[[str], str]:
@@ -105,31 +102,3 @@ def has_rnn_dropout(objects: Iterable[Any]) -> bool:
 
 def reseed_cudnn(device: torch.device) -> None:
     torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
-
-
-def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any]) -> int:
-    """Loads the weights that fit, reports the others, and returns how many fitted."""
-    live = clean_state(module)
-    given = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
-    if not given.keys() & live.keys():
-        given = {key.removeprefix("module."): value for key, value in given.items()}
-    reshaped = [
-        key
-        for key, value in given.items()
-        if isinstance(value, torch.Tensor)
-        and isinstance(live.get(key), torch.Tensor)
-        and not nn.parameter.is_lazy(live[key])
-        and value.shape != live[key].shape
-    ]
-    fitting = {key: value for key, value in given.items() if key in live and key not in reshaped}
-    load_clean_state(module, fitting, strict=False)
-    log.info("init_from: loaded %d of the %d entries of %s", len(fitting), len(live), name)
-    for problem, keys in (
-        ("missing keys", [key for key in live if key not in given]),
-        ("unexpected keys", [key for key in given if key not in live]),
-        ("keys of another shape, left as they were", reshaped),
-    ):
-        if keys:
-            more = f" and {len(keys) - 20} more" if len(keys) > 20 else ""
-            log.warning("init_from: %s has %s: %s%s", name, problem, ", ".join(keys[:20]), more)
-    return len(fitting)

@@ -11,27 +11,31 @@ from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from runner.config.adopted import HELD, select
 from runner.config.compose import Refusal
 from runner.config.source import PROJECT, SCHEME
+from runner.directory import check_is_local
 from runner.errors import RunnerError
-from runner.snapshot import Project
+from runner.launch.hydra_job import config_folders, source_folder
+from runner.snapshot import Project, config_files
 from runner.snapshot.sources import Sources, store
 
 
-def _contents(config: DictConfig) -> dict[Path, bytes]:
-    sources = Sources(Path.cwd())
-    files = list(Project(list(OmegaConf.select(config, "snapshot.exclude") or [])).files(sources.project, None))
+def _contents(config: DictConfig, project: Path) -> dict[Path, bytes]:
+    sources = Sources(project)
+    configs = config_files(sources, config_folders(config, project) if HELD in config.hydra else [])
+    files = list(Project(list(select(config, "snapshot.exclude") or [])).files(project, None))
     try:
-        return sources.read(files)
+        return sources.read(files + configs)
     except RunnerError as error:
-        if OmegaConf.select(config, "snapshot._target_") == "runner.snapshot.Project":
+        if select(config, "snapshot._target_") == "runner.snapshot.Project":
             raise
         logging.getLogger("runner").warning(
             "Only the configs are frozen for this sweep. %s", str(error).splitlines()[0]
         )
-        return sources.read(file for file in files if file.parts[0] == "configs")
+        return sources.read([file for file in files if file.parts[0] == "configs"] + configs)
 
 
 def _tidy(frozen: Path, owner: int) -> None:
@@ -52,11 +56,16 @@ class Freeze(Callback):
         # Hydra would ignore the launcher, and train on the login node.
         for override in config.hydra.overrides.hydra:
             if override.startswith("hydra/launcher="):
-                raise Refusal(f"{override} applies only to a sweep. Add -m, for a single job too.")
+                message = f"{override} applies only to a sweep. Add -m, for a single job too."
+                if HELD not in config.hydra:
+                    raise Refusal(message)
+                logging.getLogger("runner").warning("%s", message)
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        loader: Any = GlobalHydra.instance().config_loader()
         try:
-            contents, sweep = _contents(config), Path(config.hydra.sweep.dir).absolute()
+            check_is_local(str(config.hydra.sweep.dir).partition("/.sweeps/")[0])
+            contents, sweep = _contents(config, loader.project), Path(config.hydra.sweep.dir).absolute()
             sweep.mkdir(parents=True, exist_ok=True)
             self._frozen = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
             store(contents, self._frozen)
@@ -69,10 +78,15 @@ class Freeze(Callback):
         launcher = config.hydra.launcher._target_
         if "submitit" not in launcher and "Slurm" not in launcher:  # Their jobs outlive this process.
             atexit.register(_tidy, self._frozen, os.getpid())
-        loader: Any = GlobalHydra.instance().config_loader()
+        loader.frozen = str(self._frozen)
         for element in loader.get_search_path().get_path():
             if element.provider == PROJECT:
                 element.path = f"{SCHEME}://{self._frozen / 'configs'}"
+            elif loader.adopted:
+                schema, _, path = element.path.rpartition("://")
+                source = {"provider": element.provider, "schema": schema or "file", "path": path}
+                if (folder := source_folder(source, loader.project)) and (self._frozen / folder).is_dir():
+                    element.path = f"file://{self._frozen / folder}"
         loader.repository.initialize_sources(loader.get_search_path())
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:

@@ -1,11 +1,13 @@
 """What the launchers share: each job's config, and what is known of a job without starting it."""
 
 import copy
+import functools
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
@@ -13,11 +15,19 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.arguments import key_of
+from runner.config.keys import setting
 from runner.errors import RunnerError, RunningError
-from runner.launch.earlier_runs import stored_outcome
+from runner.launch.earlier_runs import about_new_run, stored_outcome
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, make_plan
 from runner.launch.task import Task
+
+log = logging.getLogger("runner")
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(override: str) -> Any:
+    return OverridesParser.create().parse_override(override)
 
 
 class QuickLoader:
@@ -41,15 +51,16 @@ class QuickLoader:
             if key not in self._is_group:
                 self._is_group[key] = self._loader.repository.group_exists(key)
             is_choice = self._is_group[key] and not override.partition("=")[2].startswith("{")
-            (groups if is_choice else values).append(override)
+            (groups if is_choice or self._loader.is_apart(override) else values).append(override)
         if tuple(groups) not in self._bases:
             if len(self._bases) >= 32:
                 self._bases.clear()
             self._bases[tuple(groups)] = self._loader.load_sweep_config(master_config, groups)
         config = copy.deepcopy(self._bases[tuple(groups)])
-        ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(values), config)
+        ConfigLoaderImpl._apply_overrides_to_config(list(map(_parsed, values)), config)
         config.hydra.overrides.task = list(sweep_overrides)
-        config.hydra.job.override_dirname = ",".join(sorted(sweep_overrides))
+        own = [_parsed(each) for each in sweep_overrides if not self._loader.is_apart(each)]
+        config.hydra.job.override_dirname = get_overrides_dirname(own, **config.hydra.job.config.override_dirname)
         OmegaConf.copy_cache(master_config, config)
         return config
 
@@ -58,7 +69,7 @@ def _objective(outcome: Outcome) -> Any:
     """A result as a search takes it. A dict gives its monitored key, or its only one."""
     value = outcome.result
     if isinstance(value, dict):
-        value = value.get(next(iter(value)) if len(value) == 1 else outcome.params.get("checkpoint.monitor"))
+        value = value.get(next(iter(value)) if len(value) == 1 else setting(outcome.params, "checkpoint.monitor"))
     numbers = value if isinstance(value, list) else [value]
     if outcome.status == "finished" and not all(isinstance(number, int | float) for number in numbers):
         raise RunnerError(
@@ -72,6 +83,7 @@ class Jobs:
     def __init__(self, context: HydraContext, task: Task, master: DictConfig) -> None:
         context.config_loader = QuickLoader(context.config_loader)  # type: ignore[assignment]
         self.context, self.task, self.master = context, task, master
+        task.looks_ahead, self._named_twin = True, False
 
     def config(self, overrides: Sequence[str], number: int) -> DictConfig:
         config = self.context.config_loader.load_sweep_config(self.master, list(overrides))
@@ -94,6 +106,13 @@ class Jobs:
             return None, Outcome(status, 2, message=str(error), params=typed)
         finally:
             HydraConfig.instance().cfg = before
+
+    def name_twin(self, plan: Plan) -> None:
+        """Once in a sweep, before the new run begins."""
+        if not self._named_twin and plan.parent is None and not plan.folder.exists():
+            for text in about_new_run(plan):
+                self._named_twin = True
+                log.warning("%s", text)
 
     def hand_back(self, outcomes: Sequence[Outcome], overrides: Sequence[Sequence[str]]) -> list[JobReturn]:
         """A failed job returns None instead of raising, which would make the sweeper drop the jobs after it."""

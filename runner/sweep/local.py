@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
-from hydra import version
 from hydra._internal.callbacks import Callbacks
-from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.core.utils import JobReturn, run_job
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.template import register_resolvers
+from runner.config.adopted import select
 from runner.device import available_cpus
 from runner.directory.names import LOG
 from runner.errors import RunnerError, require_choice, require_integer
 from runner.launch import output
+from runner.launch.hydra_job import set_up_hydra
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan
 from runner.launch.task import JobError, Task
@@ -36,9 +36,7 @@ _RETRY_SECONDS = 2.0
 
 def _run_job(task: Task, config: DictConfig, context: HydraContext | None) -> Outcome:
     if context is None:  # A spawned process starts with nothing of Hydra's.
-        version.setbase("1.3")
-        setup_globals()
-        register_resolvers()
+        set_up_hydra(config, task.script, task.sources(config.hydra))
         context = HydraContext(None, Callbacks(config))  # type: ignore[arg-type]
     task.outcomes = []
     with contextlib.suppress(SystemExit):
@@ -73,7 +71,7 @@ class Local(Launcher):
     def _most_jobs(self) -> int:
         """Asked only once a job has to start, as a sweep that has finished never imports torch."""
         if not isinstance(self._n_jobs, int) or self._n_jobs < 0:
-            option, gpus = (OmegaConf.select(self._jobs.master, f"device.{key}") for key in ("_target_", "gpus"))
+            option, gpus = (select(self._jobs.master, f"device.{key}") for key in ("_target_", "gpus"))
             self._n_jobs = count_slots(option, list(gpus) if OmegaConf.is_list(gpus) else gpus, self._start_method())
         return self._n_jobs
 
@@ -106,6 +104,7 @@ class Local(Launcher):
                     if known is not None:
                         settle(number, known)
                     elif plan is not None:
+                        self._jobs.name_twin(plan)
                         slots = min(self._most_jobs(), count)
                         task.cpus = max(available_cpus() // slots, 1)
                         self._start(number, config, plan)

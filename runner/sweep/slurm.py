@@ -43,6 +43,8 @@ class Slurm(SlurmLauncher):
         jobs, numbered = self._jobs, dict(enumerate(job_overrides, initial_job_idx))
         looks = {number: jobs.look(jobs.config(each, number)) for number, each in numbered.items()}
         todo = {number: each for number, each in numbered.items() if looks[number][1] is None}
+        for new in (plan for plan, known in looks.values() if plan and not known):
+            jobs.name_twin(new)
         try:
             submitted = dict(zip(todo, self._submit(todo), strict=True)) if todo else {}
         except RunnerError:
@@ -137,7 +139,7 @@ def _outcome(plan: Plan | None, job: Any) -> Outcome:
         return Outcome("finished", 0, plan.locate(), returned.return_value, params=plan.params)
     record = read_record(plan.locate()) or {}
     status = record.get("status", "not started")
-    if status == "finished" and not plan.config["overwrite"]:  # By another job with the same config.
+    if status == "finished" and not plan.settings["overwrite"]:  # By another job with the same config.
         return Outcome("finished", 0, plan.folder, revive(record["result"]), params=plan.params)
     if returned is not None:
         message = str(returned._return_value)

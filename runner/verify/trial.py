@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from runner.config.identity import COMMAND_KEYS
+from runner.config.keys import COMMAND_KEYS, ours, with_ours
 from runner.config.template import literal
 from runner.device.options import like_before
 from runner.directory.record import read_record
@@ -39,7 +39,7 @@ def _hardware_so_far(scratch: Path) -> dict[str, Any] | None:
 
 
 def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
-    template = job.template | COMMAND_KEYS
+    template = ours(job.template) | COMMAND_KEYS
     template["seed"] = template["seed"] or 0
     template["name"] = "run"
     template["directory"] = {"_target_": "runner.directory.Named", "root": literal(str(folder))}
@@ -51,7 +51,9 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
         template["loader"] = template["loader"] | {"num_workers": workers}
     if template["checkpoint"]["_target_"] == "runner.checkpoint.Nothing":
         raise RunnerError("checkpoint=none saves nothing, so there is no resume to verify. Leave it out.")
-    return dataclasses.replace(job, template=template, stored=None, quiet=True, probe=probe)
+    return dataclasses.replace(
+        job, template=with_ours(job.template, **template), stored=None, names_twins=False, quiet=True, probe=probe
+    )
 
 
 def _process(job: Job) -> Outcome | int:

@@ -1,0 +1,72 @@
+"""The project's modules that a script, or `configs/__init__.py`, has imported before the run was known."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from runner.snapshot.importer import Importer
+from runner.snapshot.sources import Sources
+
+_UNUSED = 624  # The position of a Mersenne Twister that has just been seeded. NumPy's starts one lower.
+
+
+def has_drawn() -> bool:
+    """Whether this process has used a global generator since that was last seeded."""
+    import numpy as np
+    import torch
+
+    fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    position = np.random.get_state(legacy=False)["state"].get("pos", 0)  # type: ignore[call-overload]
+    return (
+        random.getstate()[1][-1] != _UNUSED or position < _UNUSED - 1 or not torch.equal(torch.get_rng_state(), fresh)
+    )
+
+
+def _loaded(sources: Sources) -> dict[str, Path]:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    texts = {name: file for name, file in files.items() if isinstance(file, str) and file.endswith(".py")}
+    inside = (str(sources.project), ".")
+    own = {name: sources.relative(file) for name, file in texts.items() if file.startswith(inside)}
+    return {name: file for name, file in own.items() if file and name != "__mp_main__"}
+
+
+def are_the_runs(importer: Importer, since: float) -> bool:
+    """Whether they are the code that the run is to use, which they then become a recorded part of."""
+    loaded, project = _loaded(importer.sources), importer.sources.project
+    if any(not (project / file).exists() or (project / file).stat().st_mtime > since for file in loaded.values()):
+        return False
+    return all(importer.read(name, file)[0] == str(project / file) for name, file in loaded.items())
+
+
+@contextlib.contextmanager
+def imported_anew(sources: Sources) -> Iterator[None]:
+    """Forgets them, for a block that imports them again. OmegaConf would refuse their resolvers the second time."""
+    for name in _loaded(sources).keys() - {"__main__"}:
+        del sys.modules[name]
+    usual = OmegaConf.register_new_resolver
+    OmegaConf.register_new_resolver = functools.partial(usual, replace=True)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver = staticmethod(usual)  # type: ignore[method-assign]
+
+
+def has_configs_module(sources: Sources) -> bool:
+    return (sources.project / "configs" / "__init__.py").is_file()
+
+
+def import_configs(sources: Sources) -> None:
+    if has_configs_module(sources) and "configs" not in sys.modules:
+        sources.enter_path()
+        try:
+            importlib.import_module("configs")
+        except Exception:
+            message = "configs/__init__.py failed, so the config is composed without what it registers or loads."
+            logging.getLogger("runner").warning(message, exc_info=True)
