@@ -24,6 +24,7 @@ from runner.config.keys import RUNNER_KEYS
 from runner.config.loaders import Loader
 from runner.config.resolving import REGISTER_EARLIER, register_resolvers
 from runner.config.source import SectionSource, TolerantSource
+from runner.config.template import as_written
 from runner.errors import RunnerError, suggest
 
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
@@ -95,7 +96,7 @@ class CheckTypes(Callback):
     """Refuses text for a key that holds a number or a switch, which would fail much later or not at all."""
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        given = list(config.hydra.overrides.task)
+        given = as_written(config.hydra.overrides.task)
         suspects = {}
         for override in OverridesParser.create().parse_overrides(given):
             key = override.key_or_group

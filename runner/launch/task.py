@@ -89,7 +89,7 @@ class Task:
         self.overwrites |= ours(template).get("overwrite") is True
         return Job(
             template,
-            list(hydra.overrides.task),
+            as_written(hydra.overrides.task),
             exp,
             sources,
             self.stored,

@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from runner.config.adopted import HELD, select
 from runner.config.compose import Refusal
 from runner.config.source import PROJECT, SCHEME
+from runner.config.template import as_written
 from runner.directory import check_is_local
 from runner.errors import RunnerError
 from runner.launch.hydra_job import config_folders, source_folder
@@ -54,7 +55,7 @@ class Freeze(Callback):
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         # Hydra would ignore the launcher, and train on the login node.
-        for override in config.hydra.overrides.hydra:
+        for override in as_written(config.hydra.overrides.hydra):
             if override.startswith("hydra/launcher="):
                 message = f"{override} applies only to a sweep. Add -m, for a single job too."
                 if HELD not in config.hydra:

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.arguments import key_of
 from runner.config.keys import setting
+from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
 from runner.launch.earlier_runs import about_new_run, stored_outcome
 from runner.launch.job import Outcome
@@ -102,7 +103,7 @@ class Jobs:
             status = "running" if isinstance(error, RunningError) else "refused"
             if plan is not None:
                 return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.params)
-            typed = {key_of(each): each.partition("=")[2] for each in config.hydra.overrides.task}
+            typed = {key_of(each): each.partition("=")[2] for each in as_written(config.hydra.overrides.task)}
             return None, Outcome(status, 2, message=str(error), params=typed)
         finally:
             HydraConfig.instance().cfg = before

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: wide
+
+model:
+  dropout: 0.5

@@ -1,0 +1,2 @@
+_target_: shapes.nets.Mlp
+half: 4

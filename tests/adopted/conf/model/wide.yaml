@@ -1,0 +1,3 @@
+_target_: shapes.nets.Mlp
+half: 8
+dropout: 0.3
