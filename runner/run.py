@@ -103,16 +103,15 @@ class Run:
         return self._owns_folder and isinstance(error, Stopped)  # `run.stop` ends the block, and not the program.
 
     def loader(self, name: str, dataset: Any, batch_size: int | None = 1, shuffle: bool = False, **kw: Any) -> Loader:
-        """A seeded, seekable loader that puts batches on `device`. `kw` are `DataLoader`'s."""
+        """A seeded, seekable loader that puts batches on `device`. `kw` are `DataLoader`'s, `lanes` and `buffer`."""
         driver = self._driver
         if not isinstance(name, str):
             raise MisuseError('A loader needs a name first, as in run.loader("train", dataset, batch_size=64).')
         if driver.context.probe:
             kw.pop("num_workers", None)  # `verify` varies it.
         cpus = driver.context.cpus or available_cpus()
-        request = Request(
-            name, dataset, batch_size, shuffle, driver.setup.seed, self.device, cpus, self.rank, self.world_size, kw
-        )
+        place = (self.device, cpus, self.rank, self.world_size)
+        request = Request(name, dataset, batch_size, shuffle, driver.setup.seed, *place, kw, driver.ranks)
         driver.loops.settle()
         return driver.loaders.make(request, driver.loops.here, driver.loops.clock)
 

@@ -1,5 +1,7 @@
 """The `loader` group: where a run's batches come from."""
 
+import functools
+import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ class _Workers:
     num_workers: int | str = "auto"
     insists: bool = field(default=True, init=False, repr=False)
     """Whether a number of workers holds even for a loader that works only without them."""
+    _said: set[tuple[str, str]] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         count = self.num_workers
@@ -32,11 +35,21 @@ class Seeded(_Workers):
 
     def source(self, request: Request) -> Source:
         from runner.loader.indexed import Indexed
+        from runner.loader.laned import Laned
         from runner.loader.options import Options, is_stream
         from runner.loader.stream import Stream
 
-        kind = Stream if is_stream(request.dataset) else Indexed
-        return kind(request, Options.of(request, self.num_workers, self.insists))
+        options = Options.of(request, self.num_workers, self.insists)
+        if not is_stream(request.dataset):
+            return Indexed(request, options)
+        say = functools.partial(self._say_once, request.name)
+        return Laned(request, options, say) if options.lanes else Stream(request, options, say)
+
+    def _say_once(self, name: str, level: int, message: str, *values: object) -> None:
+        """Once for each loader's name, also if the loader is made anew in each epoch."""
+        if (name, message) not in self._said:
+            self._said.add((name, message))
+            logging.getLogger("runner").log(level, message, name, *values)
 
 
 class Plain(_Workers):
@@ -46,7 +59,10 @@ class Plain(_Workers):
         from runner.loader.options import Options
         from runner.loader.torch_loader import Replayed
 
-        return Replayed(request, Options.of(request, self.num_workers, self.insists))
+        options = Options.of(request, self.num_workers, self.insists)
+        if options.lanes:
+            raise RunnerError(f"Loader {request.name!r}: loader=plain has no lanes and no buffer. Use loader=seeded.")
+        return Replayed(request, options)
 
 
 def seeded_loader(

@@ -13,6 +13,7 @@ from runner.loader.portable import samples_on_device
 from runner.loader.source import Request
 
 MOST_WORKERS = 8
+USUAL_BUFFER = 1000
 
 
 def is_stream(dataset: Any) -> bool:
@@ -36,6 +37,19 @@ def in_memory(dataset: Any) -> tuple[Any, list[Any]] | None:
     return (dataset, subsets) if all(type(t) is torch.Tensor and t.layout == torch.strided for t in tensors) else None
 
 
+def _lane_settings(label: str, request: Request, given: dict[str, Any]) -> dict[str, int]:
+    keys = [key for key in ("lanes", "buffer") if key in given]
+    if not keys:
+        return {}
+    if not is_stream(request.dataset):
+        raise MisuseError(f"{label}: {keys[0]} is for an IterableDataset, and this dataset has indices. Leave it out.")
+    for key in keys:
+        require_integer(f"{label}: {key}", given[key], 1)
+    if "buffer" in given and not request.shuffle:
+        raise MisuseError(f"{label}: buffer is the size of the shuffle buffer. Add shuffle=True, or leave it out.")
+    return {"lanes": given.get("lanes", 1), "buffer": given.get("buffer", USUAL_BUFFER) if request.shuffle else 0}
+
+
 @dataclass
 class Options:
     collate_fn: Callable[[Any], Any]
@@ -50,6 +64,8 @@ class Options:
     multiprocessing_context: Any = None
     timeout: float = 0
     to_device: bool = True
+    lanes: int = 0
+    buffer: int = 0
     optional_workers: bool = field(default=False, init=False)
     """Whether to go on without workers if they fail where this process does not."""
 
@@ -63,8 +79,10 @@ class Options:
         for key in given.keys() - set(known):
             raise MisuseError(f"{label} has no argument {key}. {suggest(key, known)}")
         ordered_by = ["shuffle"] * bool(request.shuffle) + [key for key in ("sampler", "batch_sampler") if key in given]
-        if stream and ordered_by:
-            raise MisuseError(f"{label}: an IterableDataset sets its own order. Leave out {ordered_by[0]}.")
+        given |= _lane_settings(label, request, given)
+        if stream and ordered_by[bool(given.get("buffer")) :]:
+            remedy = ", or give lanes= and buffer= to shuffle it through a buffer" * (ordered_by == ["shuffle"])
+            raise MisuseError(f"{label}: an IterableDataset sets its own order. Leave out {ordered_by[-1]}{remedy}.")
         if len(ordered_by) > 1:
             raise MisuseError(f"{label}: {' and '.join(ordered_by)} each set the order. Give only one.")
         if request.batch_size is not None:
@@ -76,7 +94,7 @@ class Options:
         workers = given.get("num_workers", workers)
         optional = workers == "auto" or not insists
         if workers == "auto":
-            idle = stream or debugger_active() or in_memory(request.dataset) is not None
+            idle = (stream and "lanes" not in given) or debugger_active() or in_memory(request.dataset) is not None
             workers = 0 if idle else min(request.cpus - 1, MOST_WORKERS)  # One CPU is the loop's.
         require_integer(f"{label}: num_workers", workers, 0)
         if optional and workers and not stream and request.device.type != "cpu" and samples_on_device(request.dataset):

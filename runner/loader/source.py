@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from runner.process.ranks import Ranks
+
 if TYPE_CHECKING:
     import torch
 
@@ -23,6 +25,8 @@ class Request:
     rank: int = 0
     world_size: int = 1
     options: dict[str, Any] = field(default_factory=dict)
+    ranks: Ranks = field(default_factory=Ranks)
+    """The way to the other ranks."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ def attempt(load: Callable[..., Any], *arguments: Any) -> Any:
         return load(*arguments)
     except Exception as error:
         return Failed(error)
+
+
+class Say(Protocol):
+    def __call__(self, level: int, message: str, *values: object) -> None:
+        """Logs a message once for each loader, whose name is the first of the values to be filled in."""
 
 
 class Source(Protocol):

@@ -60,11 +60,11 @@ class _ByValue:
         return _arrived, (self._array,)
 
 
-def _for_sending(batch: Any) -> Any:
+def for_sending(batch: Any) -> Any:
     if type(batch) is list or type(batch) is tuple:
-        return type(batch)(map(_for_sending, batch))
+        return type(batch)(map(for_sending, batch))
     if type(batch) is dict:
-        return {key: _for_sending(value) for key, value in batch.items()}
+        return {key: for_sending(value) for key, value in batch.items()}
     plain = type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested and not vars(batch)
     if plain and batch.nbytes <= _BY_VALUE_BYTES and batch.stride() == torch.empty(batch.shape, device="meta").stride():
         with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no form for it.
@@ -83,7 +83,7 @@ class _Collate:
         if self._checks:
             check_sendable(batch)
             self._checks = False
-        return _for_sending(batch)
+        return for_sending(batch)
 
 
 def may_be_the_workers(error: Exception, options: Options) -> bool:
@@ -110,7 +110,7 @@ def _watch(parent: int) -> None:
             os._exit(1)
 
 
-def _start_worker(parent: int, then: Callable[[int], None] | None, worker: int) -> None:
+def start_worker(parent: int, then: Callable[[int], None] | None, worker: int) -> None:
     # Slurm signals every process of a job, and the run needs its workers to reach the next boundary.
     # A handler, unlike SIG_IGN, does not pass to the programs that a dataset starts.
     for number in STOP_SIGNALS:
@@ -145,7 +145,7 @@ def _run_worker(bound: bool, offsets: dict[int, int], target: Callable[..., None
     target(*arguments)
 
 
-class _Context(BaseContext):
+class Context(BaseContext):
     """A multiprocessing context that remembers the processes that it makes."""
 
     def __init__(self, base: Any) -> None:
@@ -190,7 +190,7 @@ class Pool:
     """A `DataLoader` with workers."""
 
     def __init__(self, dataset: Any, options: Options, **arguments: Any) -> None:
-        context = _Context(options.multiprocessing_context)
+        context = Context(options.multiprocessing_context)
         self._iterators: list[Any] = []
         self.close = weakref.finalize(self, _stop, self._iterators, context.processes, os.getpid())
         with warnings.catch_warnings():
@@ -202,7 +202,7 @@ class Pool:
                 pin_memory=options.pin_memory,
                 timeout=options.timeout,
                 prefetch_factor=options.prefetch_factor,
-                worker_init_fn=functools.partial(_start_worker, os.getpid(), options.worker_init_fn),
+                worker_init_fn=functools.partial(start_worker, os.getpid(), options.worker_init_fn),
                 multiprocessing_context=context,
                 persistent_workers=True,
                 **arguments,

@@ -5,8 +5,10 @@ import datetime
 import io
 import json
 import os
+import pickle
 import re
 import subprocess
+import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -210,3 +212,28 @@ class Ranks:
         contents: list[Any] = [None] * self.world_size if self.rank == 0 else []
         dist.gather_object(content.getvalue(), contents or None, dst=0, group=self._group)
         return [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in contents]
+
+    def hand_over(self, parcels: dict[int, Any]) -> dict[int, Any]:
+        """Sends each value to the rank that is its key. Gives what came, by sender."""
+        import torch
+        import torch.distributed as dist
+
+        contents = [pickle.dumps(parcels[rank]) if rank in parcels else b"" for rank in range(self.world_size)]
+        sizes = torch.tensor(list(map(len, contents)), device="cpu")
+        dist.all_to_all_single(coming := torch.empty_like(sizes), sizes, group=self._group)
+        sent = torch.frombuffer(bytearray(b"".join(contents) + b"."), dtype=torch.uint8)[:-1]  # It cannot be empty.
+        came = sent.new_empty(int(coming.sum()))
+        dist.all_to_all_single(came, sent, coming.tolist(), sizes.tolist(), self._group)
+        parts = enumerate(came.split(coming.tolist()))
+        return {rank: pickle.loads(part.numpy().data) for rank, part in parts if len(part)}
+
+    def all_come(self, place: str, seconds: float) -> bool:
+        """Whether every rank gets to `place` in time. All that do get there are given the same answer."""
+        deadline, everyone = time.monotonic() + seconds, self._store.add(f"came/{place}", 1) == self.world_size
+        while not (everyone or self._store.check([f"met/{place}"]) or time.monotonic() > deadline):
+            time.sleep(0.005)
+        return bool(self._store.compare_set(f"met/{place}", "", str(everyone)) == b"True")
+
+    def first_word(self, place: str, word: str) -> str:
+        """What the first rank to get to `place` said there. Nobody waits."""
+        return str(self._store.compare_set(f"word/{place}", "", word).decode())

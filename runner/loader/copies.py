@@ -1,0 +1,111 @@
+"""What a stream is made of, and copies of it that can be read side by side in one process."""
+
+import copy
+import functools
+import io
+import logging
+import os
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.errors import MisuseError
+from runner.state.kinds import SCALARS
+
+_LONG = 256
+_LARGE_BYTES = 2**24
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_DATA = (*SCALARS, bytes, os.PathLike, np.ndarray, np.generic, torch.Tensor, *_CONTAINERS)
+_CODE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.nn.Module)
+_READ_ONLY = {"pyarrow", "pandas", "polars", "tokenizers", "transformers", "tiktoken", "sentencepiece", "omegaconf"}
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a long container of data, whose items need no copies."""
+    return type(value) in _CONTAINERS and len(value) > _LONG and isinstance(next(iter(_items(value))), _DATA)
+
+
+def _is_shared(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return isinstance(value, np.memmap) or not value.flags.writeable or value.nbytes > _LARGE_BYTES
+    if isinstance(value, torch.Tensor):
+        return not value.is_leaf or value.layout != torch.strided or value.untyped_storage().nbytes() > _LARGE_BYTES
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, _CODE) or package in _READ_ONLY or package == "multiprocessing"
+
+
+def parts(stream: Any) -> Iterator[Any]:
+    """The stream and each object that it holds, nearest first."""
+    waiting, seen = deque([stream]), {}
+    while waiting:
+        value = waiting.popleft()
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield value
+        if _is_shared(value) or _is_table(value) or isinstance(value, io.IOBase):
+            continue
+        if isinstance(value, types.MethodType):
+            waiting.append(value.__self__)
+        elif isinstance(value, functools.partial):
+            waiting += [value.func, value.args, value.keywords]
+        else:
+            waiting += _items(value) if isinstance(value, _CONTAINERS) else ()
+            waiting += getattr(value, "__dict__", {}).values()
+
+
+def _reopened(file: Any) -> Any:
+    text = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
+    own = open(file.name, file.mode, **text)  # noqa: SIM115
+    own.seek(file.tell())
+    return own
+
+
+def _is_plain_file(value: Any) -> bool:
+    buffered = value.buffer if type(value) is io.TextIOWrapper else value
+    return type(buffered) is io.BufferedReader and not value.closed and os.path.isfile(str(getattr(value, "name", "")))
+
+
+def _stand_in(value: Any, memo: dict[int, Any]) -> Any:
+    """The copy of an object that is not made of attributes. A lock or a client stays shared."""
+    if _is_plain_file(value):
+        return _reopened(value)
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:
+        if isinstance(value, Iterator) and not (isinstance(value, io.IOBase) and (value.closed or value.writable())):
+            raise MisuseError(
+                f"The stream is or holds a {type(value).__name__}, which can be read only once, and each lane needs\n"
+                "  its own. Make or open it inside __iter__."
+            ) from None
+        return value
+
+
+def private_copy(stream: Any) -> Any:
+    """A deep copy that shares what is large and only read: tables of rows, big arrays, tokenizers and models."""
+    memo: dict[int, Any] = {}
+    opaque = []
+    for value in parts(stream):
+        if _is_shared(value):
+            memo[id(value)] = value
+        elif _is_table(value):
+            memo[id(value)] = copy.copy(value)
+        elif isinstance(value, io.IOBase) or not (hasattr(value, "__dict__") or isinstance(value, _CONTAINERS)):
+            opaque.append(value)
+    for value in opaque:
+        memo[id(value)] = _stand_in(value, memo)
+    try:
+        return copy.deepcopy(stream, memo)
+    except Exception as error:
+        raise MisuseError(
+            f"Each lane reads its own copy of the stream, and this {type(stream).__name__} cannot be copied: {error}\n"
+            "  Make what cannot be copied inside __iter__."
+        ) from error

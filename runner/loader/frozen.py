@@ -1,0 +1,119 @@
+"""Rows and states as bytes: quick to compare, safe from later changes, and if they are plain data, safe to read."""
+
+import contextlib
+import io
+import pickle
+import zlib
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.errors import RunnerError
+from runner.state.decoding import unpack
+from runner.state.encoding import pack
+from runner.state.marks import fingerprint
+
+
+def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _number(dtype: str, data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0]
+
+
+def _tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> torch.Tensor:
+    return torch.from_numpy(_array(dtype, shape, data)).clone()  # For torch's own alignment.
+
+
+def _wide_tensor(dtype: str, shape: tuple[int, ...], data: torch.Tensor) -> torch.Tensor:
+    return data.view(vars(torch)[dtype]).reshape(shape)
+
+
+_MAKERS: dict[str, Any] = {each.__name__: each for each in (_array, _number, _tensor, _wide_tensor, OrderedDict)}
+
+
+class _Freezer(pickle.Pickler):
+    plain = True
+
+    def reducer_override(self, value: Any) -> Any:
+        """Python's own scalars and containers never get here."""
+        kind = type(value)
+        if kind is torch.Tensor and value.layout == torch.strided and value.is_cpu and not value.requires_grad:
+            try:
+                array = value.numpy()
+            except TypeError:  # As for bfloat16.
+                raw = value.contiguous().view(-1).view(torch.uint8)
+                return _wide_tensor, (str(value.dtype).removeprefix("torch."), tuple(value.shape), raw)
+            return _tensor, (array.dtype.str, array.shape, array.tobytes())
+        if kind in (np.ndarray, np.memmap) and value.dtype.kind in "biufcSU":
+            return _array, (value.dtype.str, value.shape, value.tobytes())
+        if isinstance(value, np.number | np.bool_):
+            return _number, (value.dtype.str, value.tobytes())
+        self.plain &= kind is OrderedDict or any(value is maker for maker in _MAKERS.values())
+        return NotImplemented
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _MAKERS:
+            raise pickle.UnpicklingError(f"A stream's saved rows name {module}.{name}, and may hold only data")
+        return _MAKERS[name]
+
+
+class Foreign(bytes):
+    """Frozen with classes in it. Such bytes never go into a checkpoint."""
+
+
+def freeze(value: Any, by_value: bool = False) -> bytes:
+    """With `by_value` the bytes do not depend on which of the parts are one object."""
+    file = io.BytesIO()
+    freezer = _Freezer(file, 4)
+    freezer.fast = by_value
+    freezer.dump(value)
+    return file.getvalue() if freezer.plain else Foreign(file.getvalue())
+
+
+def thaw(frozen: bytes) -> Any:
+    return pickle.loads(frozen) if type(frozen) is Foreign else _DataOnly(io.BytesIO(frozen)).load()
+
+
+def checksum(row: Any) -> int:
+    """Equal for equal rows, in any process."""
+    with contextlib.suppress(Exception):
+        if type(frozen := freeze(row, by_value=True)) is bytes:
+            return zlib.crc32(frozen)
+    return _checksum_by_parts(row, 4)
+
+
+def _checksum_by_parts(value: Any, depth: int) -> int:
+    """Another class's pickle may hold an address or a cache, so only what is known to be its content counts."""
+    if hasattr(value, "__array_interface__"):  # An image.
+        return fingerprint(np.asarray(value))
+    if isinstance(value, dict) and depth:
+        value = list(value.items())
+    if isinstance(value, list | tuple) and depth and len(value) <= 64:
+        return fingerprint([_checksum_by_parts(item, depth - 1) for item in value])
+    if depth and not isinstance(value, torch.Tensor) and (parts := getattr(value, "__dict__", None)):
+        return _checksum_by_parts({key: item for key, item in parts.items() if key[0] != "_"}, depth - 1)
+    return fingerprint(value)
+
+
+def to_stored(frozen: list[bytes]) -> dict[str, Any] | None:
+    """Frozen values in a form for a checkpoint, or None if it cannot hold them."""
+    if Foreign not in map(type, frozen):
+        joined = np.frombuffer(b"".join(frozen), np.uint8).copy()
+        return {"bytes": torch.from_numpy(joined), "sizes": torch.tensor(list(map(len, frozen)), device="cpu")}
+    try:
+        return pack(list(map(thaw, frozen)), "rows")
+    except (RunnerError, RecursionError):
+        return None
+
+
+def from_stored(stored: dict[str, Any]) -> list[bytes]:
+    if "bytes" not in stored:
+        return list(map(freeze, unpack(stored, torch.device("cpu"))))
+    file = io.BytesIO(stored["bytes"].numpy())
+    return [file.read(size) for size in stored["sizes"].tolist()]

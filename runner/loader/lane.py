@@ -1,0 +1,184 @@
+"""One lane of one pass of a stream: its batches, its shuffle buffer, and its state as of any recent batch."""
+
+import contextlib
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from runner.errors import MisuseError
+from runner.loader import libraries
+from runner.loader.frozen import checksum, freeze, from_stored, thaw, to_stored
+from runner.loader.lane_rows import Recipe, Rows, seen_as
+from runner.loader.overlap import WATCHED_ROWS
+from runner.loader.source import Failed, attempt
+from runner.loader.workers import like_a_worker
+
+_STATE_BYTES = 2**12
+"""What is copied of the stream's state for each batch, on average. A larger one is copied less often."""
+_RAREST = 256
+
+
+@dataclass
+class Piece:
+    """A lane's batch, and what was noticed while it was made."""
+
+    batch: Any
+    marks: list[int] = field(default_factory=list)
+    """The checksums of the rows that were read for it, early in a pass."""
+    whole: bool = False
+    """Whether the stream ignores the lanes. The marks are then of all its rows."""
+
+
+@dataclass
+class _Before:
+    """How a lane stood before one batch, and what it takes to undo the batch."""
+
+    chunks: int
+    check: int
+    drained: bool
+    held: int
+    drawn: list[tuple[int, bytes]] = field(default_factory=list)
+
+
+class Lane:
+    """It runs ahead of the loop, so it can tell its state as of any batch that has not been `forget`-ed."""
+
+    def __init__(self, recipe: Recipe, lane: int) -> None:
+        self._recipe, self._lane = recipe, lane
+        self._seeks = libraries.can_seek(recipe.stream)
+        self._begin(whole=False)
+
+    def _begin(self, whole: bool) -> None:
+        self._rows = Rows(self._recipe, self._lane, whole)
+        self._buffer: list[bytes] = []
+        self._made = 0
+        self._recent: deque[_Before] = deque()
+        self._anchors: deque[tuple[int, bytes]] = deque()
+        """The stream's state after some counts of chunks."""
+        self._next_anchor = 1
+        self._marks: list[int] = []
+        self._unwatched = WATCHED_ROWS if self._recipe.lanes > 1 and self._recipe.number < 2 else 0
+
+    def _read(self) -> list[Any] | Failed:
+        source = self._rows
+        if self._seeks and source.chunks >= self._next_anchor:
+            state = attempt(source.state)
+            if type(state) is Failed:
+                raise MisuseError(
+                    f"Loader {self._recipe.name!r} cannot copy its stream's state_dict(): {state.error!r}\n"
+                    "  Let it return plain data, such as a file's number and an offset."
+                ) from state.error
+            self._anchors.append((source.chunks, state))
+            self._next_anchor = source.chunks + min(len(state) // _STATE_BYTES + 1, _RAREST)
+        rows = source.read()
+        if isinstance(rows, Failed):
+            return rows
+        if source.chunks == 1 and self._recipe.lanes > 1 and not (source.info.asked or source.whole):
+            self._rows = Rows(self._recipe, self._lane, whole=True)
+            return self._read()
+        if self._unwatched > 0 or source.whole:
+            self._marks += [source.check] if source.whole else map(checksum, rows[: self._unwatched])
+            self._unwatched -= len(rows)
+        return rows[self._lane :: self._recipe.lanes] if source.whole else rows
+
+    def _now(self) -> _Before:
+        return _Before(self._rows.chunks, self._rows.check, self._rows.drained, len(self._buffer))
+
+    def _draw(self) -> list[Any] | Failed:
+        """The next batch's rows, frozen if they come from the buffer."""
+        recipe, buffer, size = self._recipe, self._buffer, self._recipe.batch_size or 1
+        self._recent.append(before := self._now())
+        self._made += 1
+        if not recipe.buffer:
+            return [] if self._rows.drained else self._read()
+        while len(buffer) < recipe.buffer + size and not self._rows.drained:
+            if isinstance(rows := self._read(), Failed):
+                return rows
+            buffer += map(self._frozen, rows)
+        generator = random.Random(recipe.derive(self._lane, self._made, "shuffle"))
+        for _ in range(min(size, len(buffer))):
+            slot = int(generator.random() * len(buffer))
+            buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
+            before.drawn.append((slot, buffer.pop()))
+        return [row for _, row in before.drawn]
+
+    def _frozen(self, row: Any) -> bytes:
+        try:
+            return freeze(row)
+        except Exception as error:
+            raise MisuseError(
+                f"Loader {self._recipe.name!r} cannot keep a row in its shuffle buffer: {error}\n"
+                "  Yield data that can be pickled, such as tensors, arrays, strings and dicts of them."
+            ) from error
+
+    def next(self) -> Piece | None:
+        """None at the end."""
+        recipe, batch = self._recipe, self._draw()
+        if isinstance(batch, list):
+            if len(batch) < ((recipe.batch_size or 1) if recipe.drop_last else 1):
+                return None
+            rows = list(map(thaw, batch)) if recipe.buffer else batch
+            seed = recipe.derive(self._lane, self._made, "collate")
+            # In a worker `default_collate` makes shared memory for each tensor, which is slow for small ones.
+            with contextlib.nullcontext() if recipe.collate_fn is default_collate else seen_as(self._rows.info):
+                batch = attempt(like_a_worker, seed, recipe.collate_fn, rows if recipe.batch_size else rows[0])
+        marks, self._marks = self._marks, []
+        return Piece(batch, marks, self._rows.whole)
+
+    def forget(self, batches: int) -> None:
+        """No state from before this many batches will be asked for."""
+        while len(self._recent) > self._made - batches:
+            self._recent.popleft()
+        chunks = (self._recent[0] if self._recent else self._rows).chunks
+        while len(self._anchors) > 1 and self._anchors[1][0] <= chunks - 2:
+            self._anchors.popleft()
+
+    def state(self, batches: int) -> dict[str, Any]:
+        """As it was after this many batches."""
+        self.forget(batches)
+        then, buffer = self._recent[0] if self._recent else self._now(), list(self._buffer)
+        for before in reversed(self._recent):
+            for slot, row in reversed(before.drawn):
+                buffer.append(row)
+                buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
+            del buffer[before.held :]
+        state = {"batches": batches, "ended": then.drained and not buffer, "chunks": then.chunks, "check": then.check}
+        state |= {"whole": self._rows.whole and then.chunks > 0, "anchor": None, "stream": None, "buffer": None}
+        # Two chunks lie between the anchor and the position, so that a resume can prove that the state was complete.
+        if self._anchors and self._anchors[0][0] <= then.chunks - 2 and not state["ended"]:
+            anchor, stream = self._anchors[0]
+            state |= {"anchor": anchor, "stream": to_stored([stream]), "buffer": to_stored(buffer)}
+        return state
+
+    def restore(self, state: dict[str, Any], replayed: Callable[[int], None]) -> bool:
+        """Says whether the lane is as it was. `replayed` is told of batches that had to be read again."""
+        if state["stream"] and state["buffer"] and self._seeks:
+            # What `__iter__` draws before its first row, such as an order of files, was drawn under chunk 0's seed.
+            for seeded_as in (0, None):
+                if attempt(self._seek, state, seeded_as) is True:
+                    return True
+                self._begin(whole=False)
+        for _ in range(state["batches"]):
+            self._draw()
+            self.forget(self._made)
+            self._marks.clear()
+            replayed(1)
+        return state["check"] in (None, self._rows.check)
+
+    def _seek(self, state: dict[str, Any], seeded_as: int | None) -> bool:
+        if state["whole"]:
+            self._begin(whole=True)
+        (stream,) = from_stored(state["stream"])
+        self._rows.seek(state["anchor"], stream)
+        self._anchors.append((state["anchor"], stream))
+        self._next_anchor = state["anchor"] + min(len(stream) // _STATE_BYTES + 1, _RAREST)
+        self._rows.read(seeded_as)
+        self._unwatched = 0
+        while self._rows.chunks < state["chunks"]:
+            self._read()
+        self._buffer, self._made, self._marks = from_stored(state["buffer"]), state["batches"], []
+        return bool(self._rows.check == state["check"])

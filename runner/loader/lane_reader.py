@@ -1,0 +1,182 @@
+"""Reads a given set of a stream's lanes, with any number of workers. It knows nothing of ranks."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from runner.loader.lane import Piece
+from runner.loader.lane_hosts import Here, Message, States, Workers
+from runner.loader.lane_rows import Recipe
+from runner.loader.options import Options
+from runner.loader.source import Failed, Say, attempt
+from runner.loader.workers import warn_of_no_workers
+
+log = logging.getLogger("runner")
+_AHEAD = 2
+_LINE_SECONDS = 10.0
+
+
+def _position(batches: int, ended: bool = False) -> dict[str, Any]:
+    """A state with nothing to seek by."""
+    return {"batches": batches, "ended": ended, "check": None, "anchor": None, "stream": None, "buffer": None}
+
+
+@dataclass
+class _Queue:
+    given: int
+    ended: bool
+    """Whether `ready` is all that is left."""
+    ordered: int = 0
+    ready: deque[Any] = field(default_factory=deque)
+
+
+class _Replay:
+    """Shows how far the lanes that cannot seek have been read again, once that takes long enough to notice."""
+
+    def __init__(self, name: str, total: int) -> None:
+        self._text, self._total, self._done = f"Loader {name!r} reads its stream again up to where it was", total, 0
+        self._printed = time.monotonic() - _LINE_SECONDS + 1
+        self._bar: Any = None
+
+    def add(self, batches: int) -> None:
+        self._done += batches
+        if self._bar is not None:
+            self._bar.update(batches)
+        elif time.monotonic() > self._printed + _LINE_SECONDS:
+            self._printed = time.monotonic()
+            if sys.stderr.isatty():
+                self._bar = tqdm(desc=self._text, total=self._total, initial=self._done, unit="batch", leave=False)
+            else:
+                log.info("%s: batch %d of %d", self._text, self._done, self._total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class LaneReader:
+    """One pass of `lanes`, each from its entry in `states` or else from its start. Other entries are ignored."""
+
+    def __init__(self, recipe: Recipe, lanes: Iterable[int], states: States, options: Options, say: Say) -> None:
+        self._recipe, self._options, self._say = recipe, options, say
+        self._start = {lane: states.get(lane) or _position(0) for lane in lanes}
+        self._host: Here | Workers | None = None
+        self._states: States = {}
+        live = {lane: state for lane, state in self._start.items() if not state["ended"]}
+        self.workers = min(options.num_workers, len(live))
+        try:
+            failure = self._open(live)
+            if failure and self.workers and options.optional_workers and not isinstance(failure.error, TimeoutError):
+                self.close()
+                self.workers, first = 0, failure
+                if not (failure := self._open(live)):
+                    warn_of_no_workers(recipe.name, first.error)
+            if failure and not any(failure is batch for queue in self._queues.values() for batch in queue.ready):
+                raise failure.error
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, live: States) -> Failed | None:
+        """Waits for the first batch of each lane. Gives what went wrong, be it only one of those batches."""
+        self._queues = {lane: _Queue(state["batches"], state["ended"]) for lane, state in self._start.items()}
+        self.marks: dict[int, list[int]] = {lane: [] for lane in live}
+        """The checksums of each lane's first rows."""
+        self.whole = False
+        """Whether the stream ignores the lanes, so that each reads all of it. The marks are then the same in all."""
+        self._replay = _Replay(self._recipe.name, sum(state["batches"] for state in live.values()))
+        failure = attempt(self._first_batches, live)
+        self._replay.close()
+        batches = (batch for queue in self._queues.values() for batch in queue.ready)
+        return failure or next((batch for batch in batches if type(batch) is Failed), None)
+
+    def _first_batches(self, live: States) -> None:
+        if self.workers:
+            self._host = Workers(self._recipe, live, self._receive, self.workers, self._options)
+            for ahead in range(self._options.prefetch_factor or _AHEAD):
+                for lane in live:
+                    self._order(lane, ahead + 1)
+        else:
+            self._host = Here(self._recipe, live, self._receive)
+        for lane in live:
+            self.has(lane, self.given(lane))
+
+    def _receive(self, message: Message) -> None:
+        kind, lane, value = message
+        if kind == "next":
+            self._queues[lane].ordered -= 1
+            self._queues[lane].ended |= value is None
+            if isinstance(value, Piece):
+                self._queues[lane].ready.append(value.batch)
+                self.whole |= value.whole
+                self.marks[lane] += value.marks
+        elif kind == "state":
+            self._states[lane] = value
+        elif kind == "replayed":
+            self._replay.add(value)
+        else:
+            self._say(
+                logging.WARNING,
+                "The stream of loader %r gave other rows when it was read again. Exact resume is not promised: rows\n"
+                "  may be repeated or lost. Keep its files as they were, and draw from random, np.random or torch.",
+            )
+
+    def _order(self, lane: int, ahead: int) -> None:
+        queue = self._queues[lane]
+        while self._host and not queue.ended and len(queue.ready) + queue.ordered < ahead:
+            self._host.order(("next", lane, queue.given))
+            queue.ordered += 1
+
+    def given(self, lane: int) -> int:
+        """How many batches have been taken from the lane in this pass."""
+        return self._queues[lane].given
+
+    def has(self, lane: int, index: int) -> bool:
+        """Whether the lane has a batch `index`, which is one that has not been taken. It waits for that batch."""
+        queue = self._queues[lane]
+        while len(queue.ready) <= index - queue.given and not queue.ended:
+            assert self._host is not None, "the reader is closed"
+            self._order(lane, index - queue.given + 1 if self.workers else len(queue.ready) + 1)
+            self._host.wait(lane)
+        return len(queue.ready) > index - queue.given
+
+    def take(self, lane: int) -> Any:
+        """The lane's next batch, which it must have. One that could not be loaded is a `Failed`."""
+        queue = self._queues[lane]
+        self.has(lane, queue.given)
+        batch = queue.ready.popleft()
+        queue.given += 1
+        if self.workers:
+            self._order(lane, self._options.prefetch_factor or _AHEAD)
+        return batch
+
+    def state_dict(self) -> States:
+        """Each lane as of the batches taken, whatever has been read ahead. After `close`, only the positions."""
+        if self._host is None:
+            return {lane: _position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
+        self._states = {lane: state for lane, state in self._start.items() if state["ended"]}
+        asked = [lane for lane in self._start if lane not in self._states]
+        for lane in asked:
+            self._host.order(("state", lane, self.given(lane)))
+        for lane in asked:
+            while lane not in self._states:
+                self._host.wait(lane)
+        states, self._states = dict(sorted(self._states.items())), {}
+        if any(state["anchor"] and not (state["stream"] and state["buffer"]) for state in states.values()):
+            self._say(
+                logging.WARNING,
+                "A checkpoint cannot hold the state or the buffered rows of loader %r, so a resume will read the pass\n"
+                "  again. To let it seek, yield and keep tensors, arrays, strings, numbers and containers of them.",
+            )
+        return states
+
+    def close(self) -> None:
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()

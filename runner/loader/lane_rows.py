@@ -1,0 +1,125 @@
+"""A lane's own copy of a stream, which takes the lane for a worker and so gives its part of the rows."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from runner.loader import libraries
+from runner.loader.copies import private_copy
+from runner.loader.frozen import checksum, freeze, thaw
+from runner.loader.source import Failed, attempt
+from runner.loader.workers import like_a_worker
+from runner.seeding import derive
+
+_CHECKED_ROWS = 6
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the batches of one pass depend on."""
+
+    stream: Any
+    name: str
+    seed: int
+    number: int
+    lanes: int
+    batch_size: int | None
+    buffer: int
+    """0 for no shuffling."""
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+
+    def derive(self, *parts: object) -> int:
+        return derive(self.seed, self.name, self.number, *parts)
+
+
+class _Info:
+    """What `get_worker_info()` gives in a lane. It notes whether the stream asks which part is its own."""
+
+    rng, worker_method = None, "multiprocessing"
+
+    def __init__(self, lane: int, lanes: int, base_seed: int, dataset: Any) -> None:
+        self._lane, self._lanes, self.asked = lane, lanes, False
+        self.seed, self.dataset = base_seed % 2**62 + lane, dataset  # Streams subtract `id` for a common seed.
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._lane
+
+    @property
+    def num_workers(self) -> int:
+        self.asked = True
+        return self._lanes
+
+
+@contextlib.contextmanager
+def seen_as(info: _Info) -> Iterator[None]:
+    """WebDataset reads its rank from the environment. The lanes have split the stream among ranks already."""
+    hides = torch.distributed.is_available() and torch.distributed.is_initialized()
+    hidden = {key: os.environ.get(key) for key in _ALONE} if hides or "WORLD_SIZE" in os.environ else {}
+    before, torch_worker._worker_info = torch_worker._worker_info, info  # type: ignore[assignment]
+    os.environ.update(_ALONE if hidden else {})
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = before
+        for key, value in hidden.items():
+            os.environ.pop(key) if value is None else os.environ.update({key: value})
+
+
+class Rows:
+    """A lane's own copy of the stream, read in chunks of one batch's size, each under its own seed."""
+
+    def __init__(self, recipe: Recipe, lane: int, whole: bool = False) -> None:
+        """With `whole`, every lane reads all of the stream, under the same seeds, and keeps its turn of the rows."""
+        self._recipe, self._lane, self.whole = recipe, lane, whole
+        self.stream = private_copy(recipe.stream)
+        self.info = _Info(*((0, 1) if whole else (lane, recipe.lanes)), recipe.derive(), self.stream)
+        self.chunks, self.check, self.drained = 0, 0, False
+        self._items: Iterator[Any] | None = None
+        self._loaded: libraries.Loaded | None = None
+        self._size = (recipe.batch_size or 1) * (recipe.lanes if whole else 1)
+        self._call("start", self._prepare)
+
+    def _prepare(self) -> None:
+        recipe = self._recipe
+        libraries.prepare_lane(self.stream, recipe.number, recipe.derive(), recipe.buffer > 0)
+        if recipe.worker_init_fn is not None:
+            recipe.worker_init_fn(0 if self.whole else self._lane)
+
+    def _call(self, position: object, function: Callable[..., Any], *arguments: Any) -> Any:
+        with seen_as(self.info):
+            seed = self._recipe.derive("all" if self.whole else self._lane, position)
+            return like_a_worker(seed, function, *arguments)
+
+    def _take(self) -> list[Any]:
+        if self._items is None:
+            self._items = iter(self.stream)
+        return list(itertools.islice(self._items, self._size))
+
+    def read(self, seeded_as: int | None = None) -> list[Any] | Failed:
+        rows = attempt(self._call, self.chunks if seeded_as is None else seeded_as, self._take)
+        self.chunks += 1
+        if self._loaded is not None:
+            self._loaded.settle()
+        if type(rows) is Failed:
+            self.check, self.drained = 0, self._items is None
+            return rows
+        self.drained = len(rows) < self._size
+        self.check = hash(tuple(map(checksum, rows[:: -(len(rows) // _CHECKED_ROWS + 1)])))
+        return rows  # type: ignore[no-any-return]
+
+    def state(self) -> bytes:
+        return freeze(self._call("state", self.stream.state_dict))
+
+    def seek(self, chunks: int, state: bytes) -> None:
+        self.chunks, self._loaded = chunks, self._call("state", libraries.Loaded, self.stream, thaw(state))

@@ -1,0 +1,122 @@
+"""Batches of a stream that is split into lanes, in an order that depends on the seed and the lanes alone."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from runner.errors import RunnerError
+from runner.loader import libraries
+from runner.loader.copies import private_copy
+from runner.loader.dealing import Turns, deal, lanes_of
+from runner.loader.lane_checks import Watch, check_same_on_all_ranks
+from runner.loader.lane_hosts import States
+from runner.loader.lane_reader import LaneReader
+from runner.loader.lane_rows import Recipe
+from runner.loader.options import Options
+from runner.loader.source import Request, Say
+
+
+class Laned:
+    """Each open pass has a reader, and with it workers, of its own."""
+
+    def __init__(self, request: Request, options: Options, say: Say) -> None:
+        self._request, self._options, self._say, self._ranks = request, options, say, request.ranks
+        self._own = lanes_of(request.rank, request.world_size, options.lanes)
+        self._place = f"loader {request.name!r}"
+        self._readers: dict[int, LaneReader] = {}
+        self._saved: dict[int, States] = {}
+        self._kept: list[int] = []
+        self._compared = request.world_size == 1
+        self.workers = min(options.num_workers, len(self._own))
+        if options.lanes % request.world_size and request.rank == 0:
+            message = (
+                "Loader %r has %d lanes for %d ranks, which must pass batches around. A multiple of that is faster."
+            )
+            say(logging.INFO, message, options.lanes, request.world_size)
+
+    def __len__(self) -> int:
+        raise TypeError(
+            f"Loader {self._request.name!r} has no length, as each of its lanes may end with a short batch. "
+            "Count in steps: loop over run.steps(n), and call loader.next()."
+        )
+
+    def _recipe(self, number: int) -> Recipe:
+        request, options, stream = self._request, self._options, self._request.dataset
+        if request.world_size > 1 and libraries.splits_by_rank(stream):
+            libraries.undo_rank_split(stream := private_copy(stream), request.world_size)
+        batching = (request.batch_size, options.buffer, options.drop_last, options.collate_fn, options.worker_init_fn)
+        return Recipe(stream, request.name, request.seed, number, options.lanes, *batching)
+
+    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
+        recipe, ranks = self._recipe(number), self._ranks
+        if not self._compared:
+            check_same_on_all_ranks(recipe, ranks, self._say)
+            self._compared = True
+        if start and number not in self._saved:
+            message = "Loader %r was saved with other lanes or another buffer. It begins its pass again."
+            self._say(logging.WARNING, message)
+        reader = LaneReader(recipe, self._own, self._saved.get(number, {}) if start else {}, self._options, self._say)
+        self._readers[number] = reader
+        self._saved.pop(number, None)
+        try:
+            turns, watch = Turns(reader, self._own, ranks, self._place), Watch(recipe, reader, ranks, self._say)
+            watch.step()
+            self._check_enough(reader, turns, number, start)
+            last = False
+            while not last:
+                batch = deal(reader, turns, ranks)
+                last = (left := turns.left(ranks.world_size)) < ranks.world_size
+                watch.step(last)
+                if last:
+                    self._put_away(number, reader)
+                    self._saved.pop(number, None)
+                    self._note_remainder(left)
+                yield batch, last
+        finally:
+            self._put_away(number, reader)
+
+    def _check_enough(self, reader: LaneReader, turns: Turns, number: int, start: int) -> None:
+        name, count, lanes = self._request.name, self._ranks.world_size, self._options.lanes
+        if turns.left(count) < count:
+            few = f"has fewer batches than the {count} ranks" if turns.left(1) else "is empty"
+            remedy = "Its data has changed since the run was saved." if start else "Check its source and drop_last."
+            raise RunnerError(f"Loader {name!r}: {'the rest of ' * bool(start)}pass {number} {few}.\n  {remedy}")
+        if not start:
+            empty = sum(self._ranks.gather(self._place, sum(not reader.has(lane, 0) for lane in self._own)))
+            if empty and self._ranks.rank == 0:
+                message = (
+                    "In loader %r, %d of the %d lanes are empty. No row is lost, but more shards would load faster."
+                )
+                self._say(logging.INFO, message, empty, lanes)
+
+    def _note_remainder(self, left: int) -> None:
+        if left and self._ranks.rank == 0 and not self._options.drop_last:
+            message = "Loader %r leaves out the last %d batch(es) of this pass, which are too few for the %d ranks."
+            self._say(logging.WARNING, message, left, self._ranks.world_size)
+
+    def _put_away(self, number: int, reader: LaneReader) -> None:
+        reader.close()
+        if self._readers.get(number) is reader:
+            del self._readers[number]
+            self._saved[number] = reader.state_dict()
+
+    def keep_open(self, numbers: list[int]) -> None:
+        """The passes that a resume may go on with."""
+        self._kept = numbers
+
+    def _settings(self) -> list[int]:
+        return [self._options.lanes, self._options.buffer]
+
+    def state_dict(self) -> dict[str, Any]:
+        passes = {number: states for number, states in self._saved.items() if number in self._kept}
+        passes |= {number: reader.state_dict() for number, reader in self._readers.items() if number in self._kept}
+        return {"settings": self._settings(), "passes": passes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self._saved = dict(state["passes"]) if state.get("settings") == self._settings() else {}
+        self._kept = list(self._saved)
+
+    def close(self) -> None:
+        for number, reader in list(self._readers.items()):
+            self._put_away(number, reader)

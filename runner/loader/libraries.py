@@ -1,0 +1,122 @@
+"""The habits of Hugging Face's streams and of WebDataset, which neither tells through a public call."""
+
+import sys
+from typing import Any
+
+from runner.loader.copies import parts
+from runner.seeding import derive
+from runner.state.kinds import has_state
+
+_BUFFERED = "BufferShuffledExamplesIterable"
+_RANDOM = {_BUFFERED, "RandomlyCyclingMultiSourcesExamplesIterable"}
+
+
+def _is_hugging_face(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ()))
+
+
+def _hugging_face(stream: Any) -> list[Any]:
+    return list(filter(_is_hugging_face, parts(stream))) if "datasets" in sys.modules else []
+
+
+def _steps(stream: Any) -> set[str]:
+    return {type(part).__name__ for part in parts(stream)}
+
+
+def _name(stage: Any) -> str:
+    """Of a WebDataset stage, which is a function, a function with its arguments, or an object."""
+    function = getattr(stage, "f", getattr(stage, "func", stage))
+    known = str(getattr(function, "__module__", "")).startswith("webdataset")
+    return getattr(function, "__name__", type(function).__name__) if known else ""
+
+
+def _pipelines(stream: Any) -> list[list[Any]]:
+    kind = getattr(sys.modules.get("webdataset"), "DataPipeline", None)
+    return [part.pipeline for part in parts(stream) if isinstance(part, kind)] if kind else []
+
+
+def _stages(stream: Any, *names: str) -> list[Any]:
+    return [stage for pipeline in _pipelines(stream) for stage in pipeline if _name(stage) in names]
+
+
+def can_seek(stream: Any) -> bool:
+    """Hugging Face's state leaves out the rows in its shuffle buffer."""
+    return has_state(stream) and _BUFFERED not in _steps(stream)
+
+
+def starts_afresh(stream: Any) -> bool:
+    """Whether it is known that a pass owes nothing to the one before."""
+    return _is_hugging_face(stream)
+
+
+def splits_by_rank(stream: Any) -> bool:
+    """False says only that no library's splitter is in it."""
+    splits = [getattr(each, "_distributed", None) for each in _hugging_face(stream)]
+    return any(split and split.world_size > 1 for split in splits) or bool(_stages(stream, "split_by_node"))
+
+
+def repeats_by_design(stream: Any) -> bool:
+    return bool(_stages(stream, "ResampledShards"))
+
+
+def _epoch_takers(stream: Any, shuffle: bool) -> list[Any]:
+    if hasattr(stream, "set_epoch") and not _is_hugging_face(stream):
+        return [stream]
+    # After epoch 0, Hugging Face shuffles the shards even of a stream that nobody has shuffled.
+    return [each for each in _hugging_face(stream) if shuffle or _RANDOM & _steps(each)]
+
+
+def epochs_for(stream: Any, number: int) -> dict[str, list[int]]:
+    """What `set_epochs` takes to begin pass `number`. An epoch that the experiment has set further on stands."""
+    now = [getattr(each, "epoch", getattr(each, "_epoch", 0)) for each in _epoch_takers(stream, False)]
+    return {
+        "set": [max(int(epoch), number) if hasattr(epoch, "__index__") else number for epoch in now],
+        "counted": [stage.epoch for stage in _stages(stream, "detshuffle", "ResampledShards")],
+    }
+
+
+def set_epochs(stream: Any, epochs: dict[str, list[int]]) -> None:
+    for each, epoch in zip(_epoch_takers(stream, False), epochs["set"], strict=False):
+        each.set_epoch(epoch)
+    for stage, epoch in zip(_stages(stream, "detshuffle", "ResampledShards"), epochs["counted"], strict=False):
+        stage.epoch = epoch
+
+
+def prepare_lane(stream: Any, number: int, seed: int, shuffle: bool) -> None:
+    """Sets a lane's copy to pass `number`. `seed` is the same in all lanes, as shards may be shuffled first."""
+    for each in _epoch_takers(stream, shuffle):
+        each.set_epoch(number)
+    for pipeline in _pipelines(stream):
+        pipeline[:] = [stage for stage in pipeline if _name(stage) != "check_empty"]  # A lane may get no shard.
+    for index, stage in enumerate(_stages(stream, "_shuffle", "detshuffle", "ResampledShards", "SimpleShardList")):
+        own = derive(seed, index) % 2**31  # Theirs come from the clock, or are the same in every pass.
+        if _name(stage) == "_shuffle":
+            stage.kw = stage.kw | {"seed": own, "rng": None}
+        elif stage.seed is not None:
+            stage.seed = own
+        if _name(stage) == "ResampledShards":
+            stage.deterministic = True
+
+
+def undo_rank_split(stream: Any, world_size: int) -> None:
+    """Takes `split_dataset_by_node` off a copy."""
+    for each in _hugging_face(stream):
+        if getattr(each, "_distributed", None) and each._distributed.world_size == world_size:
+            each._distributed = None
+
+
+class Loaded:
+    """Loads a stream's state for one `iter`. Hugging Face would apply it again at each later one."""
+
+    def __init__(self, stream: Any, state: Any) -> None:
+        self._waiting = [(each, each._starting_state_dict, each._state_dict) for each in _hugging_face(stream)]
+        stream.load_state_dict(state)
+
+    def settle(self, everywhere: bool = False) -> None:
+        """Takes the state from those that have begun to read."""
+        waiting, self._waiting = self._waiting, []
+        for each, earlier, idle in waiting:
+            if everywhere or each._state_dict is not idle:
+                each.load_state_dict(earlier)
+            else:
+                self._waiting.append((each, earlier, idle))

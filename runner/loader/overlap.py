@@ -1,0 +1,25 @@
+"""Notices that readers which should each have a part of a stream give the same rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+WATCHED_ROWS = 4096
+"""How many of a reader's first rows are compared."""
+_FEWEST = 8
+
+
+def are_copies(readers: Sequence[list[int]]) -> bool:
+    """Whether all readers have given the same rows, and more kinds of them than a common header would."""
+    kinds = set(readers[0])
+    return len(readers) > 1 and len(kinds) >= 4 and all(marks == readers[0] for marks in readers)
+
+
+def shared_rows(readers: Sequence[list[int]]) -> int:
+    """How many rows came from several readers, or 0 if the data's own duplicates explain that.
+
+    Those turn up inside each reader too, at a rate that tells how many to expect between readers.
+    """
+    counts = [Counter(marks) for marks in readers]
+    inside = sum(times > 1 for each in counts for times in each.values())
+    between = sum(times > 1 for times in Counter(mark for each in counts for mark in each).values())
+    return between if between >= len(readers) * (2 * inside + 1) + _FEWEST else 0

@@ -1,0 +1,107 @@
+"""How ranks share a stream that has no lanes: each takes its turn of the rows, unless the stream splits itself."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from runner.errors import RunnerError
+from runner.loader import libraries
+from runner.loader.frozen import checksum
+from runner.loader.overlap import WATCHED_ROWS, shared_rows
+from runner.loader.source import Request, Say
+
+Reader = Iterator[tuple[Any, bool]]
+_PATIENCE_SECONDS = 15
+_REMEDY = "Seed its shuffles alike on all ranks, or give run.loader lanes=."
+
+
+def _columns(rows: list[Any]) -> list[list[int]]:
+    """The checksums of each field of the rows."""
+    fields = [list(r.values()) if isinstance(r, Mapping) else r if isinstance(r, tuple) else [r] for r in rows]
+    return [list(map(checksum, column)) for column in zip(*fields, strict=False)]
+
+
+class Sharing:
+    """Its `way` is found from the first rows that the ranks read:
+
+    `turns` if they are the same, `own` if each rank has its own, and `unsure`, which takes turns too, if only some
+    of their fields differ, as under an augmentation that is seeded by rank. So does `untold`, for a pass that
+    an earlier release began.
+    """
+
+    def __init__(self, request: Request, say: Say) -> None:
+        self._request, self._ranks, self._say = request, request.ranks, say
+        self._place = f"loader {request.name!r}"
+        self.way: str | None = None if request.ranks.world_size > 1 else "turns"
+        self.together = False
+        """Whether all ranks read this loader. One that rank 0 reads alone must not wait for the others."""
+        self._marks: list[int] = []
+
+    @property
+    def stride(self) -> int:
+        return 1 if self.way == "own" else self._request.world_size
+
+    def meet(self, number: int) -> None:
+        if self.way in (None, "untold"):
+            self.way = None
+            self.together = self._ranks.all_come(f"{self._place}/{number}", _PATIENCE_SECONDS)
+
+    def decide(self, rows: list[Any]) -> None:
+        known = libraries.splits_by_rank(self._request.dataset)
+        ranks = self._ranks.gather(self._place, _columns(rows)) if self.together else [[]]
+        alike = [first for first, *others in zip(*ranks, strict=False) if all(each == first for each in others)]
+        if not known and all(columns == ranks[0] for columns in ranks):
+            self.way = "turns"
+        elif not known and any(len(set(column)) > 1 for column in alike):
+            self.way = "unsure"
+            self._say(
+                logging.WARNING,
+                "The first rows of loader %r differ between ranks in some fields only. They are taken for the same rows,\n"
+                "  and each rank keeps its turn of them. If the stream splits itself by rank, rows are lost: take that\n"
+                "  split out.",
+            )
+        else:
+            self.way = "own"
+            if self._ranks.rank == 0:
+                self._say(
+                    logging.INFO, "The stream of loader %r splits itself among the ranks, and is not split again."
+                )
+
+    def see(self, number: int, index: int, rows: list[Any]) -> None:
+        """Is shown each chunk that this rank reads."""
+        if self.way == "own":
+            self._marks = self._marks if index else []
+            self._marks += map(checksum, rows[: WATCHED_ROWS - len(self._marks)])
+        elif self.way == "turns" and self._ranks.world_size > 1 and index.bit_count() <= 1:
+            mine = str(list(map(checksum, rows[-8:])))
+            if self._ranks.first_word(f"{self._place}/{number}/{index}", mine) != mine:
+                raise RunnerError(
+                    f"The ranks read other rows from the stream of {self._place} (pass {number}, batch {index}), and each\n"
+                    f"  keeps only its turn of them, so rows would be repeated and lost. {_REMEDY}"
+                )
+
+    def in_step(self, reader: Reader) -> Reader:
+        """Ends the pass on all ranks when one of them has no more, since the others would wait for it."""
+        if self.way != "own" or not self.together:
+            yield from reader
+            return
+        for count, (batch, last) in enumerate(reader, 1):
+            (ended,) = self._ranks.most(self._place, last)
+            if ended or count.bit_count() == 1:
+                self._check_apart()
+            # Reading to the end leaves a stream with state ready for its next pass.
+            if ended and (left := sum(1 for _ in reader)):
+                message = (
+                    "Loader %r leaves out %d batch(es) on rank %d, since another rank's part of the stream has ended.\n"
+                    "  With lanes= the ranks share them."
+                )
+                self._say(logging.WARNING, message, left, self._ranks.rank)
+            yield batch, bool(ended)
+
+    def _check_apart(self) -> None:
+        shared = shared_rows(self._ranks.gather(self._place, self._marks))
+        if shared and not libraries.repeats_by_design(self._request.dataset):
+            raise RunnerError(
+                f"The ranks read the stream of {self._place} in different orders: {shared} rows have come on several\n"
+                f"  of them, so a pass would repeat rows. {_REMEDY}"
+            )
