@@ -53,10 +53,15 @@ def _coverage(boundaries: "list[Boundary]") -> str:
 
 def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
     from runner.verify.causes import causes_of, first_difference
+    from runner.verify.probe import to_cross_ends, to_find_ends
     from runner.verify.trial import run_trial
 
     print("Running it twice, unstopped", flush=True)
     reference = run_trial(job, scratch / "reference", limits, [0])
+    further = to_find_ends(reference.boundaries, limits)
+    scout = run_trial(job, scratch / "scout", further, [0]) if further.reach and not reference.error else reference
+    if (limits := to_cross_ends(scout.boundaries, limits)).reach:
+        reference = run_trial(job, scratch / "longer", limits, [0])
     if reference.error:
         print(f"The experiment fails even when it is not stopped:\n{reference.error}")
         return 1

@@ -35,7 +35,7 @@ class Seeded(_Workers):
 
     def source(self, request: Request) -> Source:
         from runner.loader.indexed import Indexed
-        from runner.loader.laned import Laned
+        from runner.loader.lanes.source import Laned
         from runner.loader.options import Options, is_stream
         from runner.loader.stream import Stream
 

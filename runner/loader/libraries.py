@@ -66,18 +66,28 @@ def _epoch_takers(stream: Any, shuffle: bool) -> list[Any]:
     return [each for each in _hugging_face(stream) if shuffle or _RANDOM & _steps(each)]
 
 
+def _epoch_for(taker: Any, number: int) -> int:
+    """An epoch that the experiment has set stands, as far as that can be told."""
+    epoch: Any = getattr(taker, "epoch", getattr(taker, "_epoch", None))
+    if _is_hugging_face(taker) and getattr(taker._epoch, "_version", 0):  # A tensor counts the writes to it.
+        return int(epoch)
+    return max(int(epoch), number) if hasattr(epoch, "__index__") else number
+
+
 def epochs_for(stream: Any, number: int) -> dict[str, list[int]]:
-    """What `set_epochs` takes to begin pass `number`. An epoch that the experiment has set further on stands."""
-    now = [getattr(each, "epoch", getattr(each, "_epoch", 0)) for each in _epoch_takers(stream, False)]
+    """What `set_epochs` takes to begin pass `number`."""
     return {
-        "set": [max(int(epoch), number) if hasattr(epoch, "__index__") else number for epoch in now],
+        "set": [_epoch_for(each, number) for each in _epoch_takers(stream, False)],
         "counted": [stage.epoch for stage in _stages(stream, "detshuffle", "ResampledShards")],
     }
 
 
 def set_epochs(stream: Any, epochs: dict[str, list[int]]) -> None:
     for each, epoch in zip(_epoch_takers(stream, False), epochs["set"], strict=False):
-        each.set_epoch(epoch)
+        if _is_hugging_face(each) and hasattr(each._epoch, "data"):
+            each._epoch.data.fill_(epoch)  # What its `set_epoch` does, as a write that is not counted.
+        else:
+            each.set_epoch(epoch)
     for stage, epoch in zip(_stages(stream, "detshuffle", "ResampledShards"), epochs["counted"], strict=False):
         stage.epoch = epoch
 

@@ -15,10 +15,20 @@ _PATIENCE_SECONDS = 15
 _REMEDY = "Seed its shuffles alike on all ranks, or give run.loader lanes=."
 
 
-def _columns(rows: list[Any]) -> list[list[int]]:
-    """The checksums of each field of the rows."""
+def _columns(rows: list[Any]) -> list[tuple[list[int], bool]]:
+    """The checksums of each field of the rows, and whether it could name them, as a number or a text does."""
     fields = [list(r.values()) if isinstance(r, Mapping) else r if isinstance(r, tuple) else [r] for r in rows]
-    return [list(map(checksum, column)) for column in zip(*fields, strict=False)]
+    return [
+        (list(map(checksum, column)), all(type(each) in (int, str) for each in column) and len(set(column)) > 1)
+        for column in zip(*fields, strict=False)
+    ]
+
+
+def _may_be_the_same_rows(ranks: list[list[tuple[list[int], bool]]]) -> bool:
+    """Whether the ranks agree in a field that varies, and differ in none that could name the rows."""
+    fields = [(*first, all(each == first for each in others)) for first, *others in zip(*ranks, strict=False)]
+    agree = any(alike and len(set(marks)) > 1 for marks, _, alike in fields)
+    return agree and not any(names and not alike for _, names, alike in fields)
 
 
 class Sharing:
@@ -36,6 +46,8 @@ class Sharing:
         self.together = False
         """Whether all ranks read this loader. One that rank 0 reads alone must not wait for the others."""
         self._marks: list[int] = []
+        self._sum = 0
+        """Of a row from each chunk that has been read, so that a difference in any is found at the next look."""
 
     @property
     def stride(self) -> int:
@@ -44,21 +56,20 @@ class Sharing:
     def meet(self, number: int) -> None:
         if self.way in (None, "untold"):
             self.way = None
-            self.together = self._ranks.all_come(f"{self._place}/{number}", _PATIENCE_SECONDS)
+            self.together = self._ranks.all_come(self._place, number, _PATIENCE_SECONDS)
 
     def decide(self, rows: list[Any]) -> None:
         known = libraries.splits_by_rank(self._request.dataset)
         ranks = self._ranks.gather(self._place, _columns(rows)) if self.together else [[]]
-        alike = [first for first, *others in zip(*ranks, strict=False) if all(each == first for each in others)]
         if not known and all(columns == ranks[0] for columns in ranks):
             self.way = "turns"
-        elif not known and any(len(set(column)) > 1 for column in alike):
+        elif not known and _may_be_the_same_rows(ranks):
             self.way = "unsure"
             self._say(
                 logging.WARNING,
-                "The first rows of loader %r differ between ranks in some fields only. They are taken for the same rows,\n"
-                "  and each rank keeps its turn of them. If the stream splits itself by rank, rows are lost: take that\n"
-                "  split out.",
+                "The first rows of loader %r differ between ranks in some fields only. They are taken for the same\n"
+                "  rows, and each rank keeps its turn of them. If the stream splits itself by rank, rows are lost:\n"
+                "  take that split out.",
             )
         else:
             self.way = "own"
@@ -67,17 +78,19 @@ class Sharing:
                     logging.INFO, "The stream of loader %r splits itself among the ranks, and is not split again."
                 )
 
-    def see(self, number: int, index: int, rows: list[Any]) -> None:
-        """Is shown each chunk that this rank reads."""
+    def see(self, number: int, start: int, index: int, rows: list[Any], last: bool) -> None:
+        """Is shown each chunk that this rank reads, from chunk `start` of the pass on."""
         if self.way == "own":
             self._marks = self._marks if index else []
             self._marks += map(checksum, rows[: WATCHED_ROWS - len(self._marks)])
-        elif self.way == "turns" and self._ranks.world_size > 1 and index.bit_count() <= 1:
-            mine = str(list(map(checksum, rows[-8:])))
-            if self._ranks.first_word(f"{self._place}/{number}/{index}", mine) != mine:
+        elif self.way == "turns" and self._ranks.world_size > 1:
+            self._sum = hash((self._sum if index > start else 0, *map(checksum, rows[-1:])))
+            if not (last or index.bit_count() <= 1):
+                return
+            if self._ranks.first_word(f"rows/{self._place}/{number}/{start}/{index}", str(self._sum)) != str(self._sum):
                 raise RunnerError(
-                    f"The ranks read other rows from the stream of {self._place} (pass {number}, batch {index}), and each\n"
-                    f"  keeps only its turn of them, so rows would be repeated and lost. {_REMEDY}"
+                    f"The ranks read other rows from the stream of {self._place} (pass {number}, by batch {index}),\n"
+                    f"  and each keeps only its turn of them, so rows would be repeated and lost.\n  {_REMEDY}"
                 )
 
     def in_step(self, reader: Reader) -> Reader:

@@ -79,7 +79,7 @@ class Stream:
             if type(chunk) is Failed:
                 chunk = [chunk] * size
             else:
-                self._sharing.see(number, index, chunk)
+                self._sharing.see(number, start, index, chunk, len(chunk) < size)
             if chunk and (len(chunk) == size or not self._options.drop_last):
                 yield index, chunk, state
             if len(chunk) < size:

@@ -227,13 +227,17 @@ class Ranks:
         parts = enumerate(came.split(coming.tolist()))
         return {rank: pickle.loads(part.numpy().data) for rank, part in parts if len(part)}
 
-    def all_come(self, place: str, seconds: float) -> bool:
-        """Whether every rank gets to `place` in time. All that do get there are given the same answer."""
-        deadline, everyone = time.monotonic() + seconds, self._store.add(f"came/{place}", 1) == self.world_size
-        while not (everyone or self._store.check([f"met/{place}"]) or time.monotonic() > deadline):
+    def all_come(self, place: str, visit: int, seconds: float) -> bool:
+        """Whether every rank pays this visit in time. All that come get one answer, and nobody waits twice in vain."""
+        store, key = self._store, f"{place}/{visit}"
+        deadline = time.monotonic() + (0 if store.check([f"missed/{place}"]) else seconds)
+        everyone = store.add(f"came/{key}", 1) == self.world_size
+        while not (everyone or store.check([f"met/{key}"]) or time.monotonic() > deadline):
             time.sleep(0.005)
-        return bool(self._store.compare_set(f"met/{place}", "", str(everyone)) == b"True")
+        if not (met := self.first_word(f"met/{key}", str(everyone)) == "True"):
+            store.set(f"missed/{place}", "yes")
+        return met
 
     def first_word(self, place: str, word: str) -> str:
         """What the first rank to get to `place` said there. Nobody waits."""
-        return str(self._store.compare_set(f"word/{place}", "", word).decode())
+        return str(self._store.compare_set(place, "", word).decode())

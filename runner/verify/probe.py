@@ -4,10 +4,11 @@ import os
 import pickle
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.loader.options import is_stream
 from runner.loop.stack import Loop
 from runner.observers.check.checker import Checker
 from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored
@@ -19,7 +20,7 @@ from runner.state.kinds import Address, is_timestamp
 from runner.state.marks import fingerprint, mark
 from runner.state.registry import Registry
 
-_EPOCHS, _STEPS, _INNER, _LONGEST_PASS = 3, 12, 6, 60
+_EPOCHS, _STEPS, _INNER, _LONGEST_PASS, _BEYOND = 3, 12, 6, 60, 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Limits:
 
     outer: int | None = None
     inner: int | None = None
+    reach: dict[Position, int] = field(default_factory=dict)
+    """For some loops, a count to which the default is raised."""
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Boundary:
     """The metrics that come from a clock, and the names given to `run.ignore`."""
     clocks: set[str]
     """The leaves of `state` that come from a clock."""
+    streams: dict[str, bool]
+    """For each stream that the iteration read, whether a pass of it ended."""
 
     @property
     def where(self) -> str:
@@ -63,25 +68,57 @@ class Boundary:
         return "the code above the loop" + (f" in {describe(outer)}" if outer else "")
 
 
+def _stream_ends(boundaries: list[Boundary]) -> dict[tuple[Position, str], int | None]:
+    """For each stream in a loop of steps or batches, the count by which a pass ended. Only of a loop's first run."""
+    ends: dict[tuple[Position, str], int | None] = {}
+    for each in boundaries:
+        key, count = each.position[:-1], each.position[-1]
+        if each.loops[-1]["unit"] != "epoch" and not any(key[1::2]):
+            for name, ended in each.streams.items():
+                ends[key, name] = ends.get((key, name)) or (count if ended else None)
+    return ends
+
+
+def to_find_ends(boundaries: list[Boundary], limits: Limits) -> Limits:
+    """Only reading a stream tells where its pass ends. These limits go as far as an end is worth covering."""
+    keys = [key for (key, _), end in _stream_ends(boundaries).items() if end is None]
+    open_ = [key for key in keys if not (limits.inner if len(key) > 1 else limits.outer)]
+    return Limits(limits.outer, limits.inner, dict.fromkeys(open_, _LONGEST_PASS))
+
+
+def to_cross_ends(boundaries: list[Boundary], limits: Limits) -> Limits:
+    reach: dict[Position, int] = {}
+    for (key, _), end in _stream_ends(boundaries).items():
+        if end is not None and end + _BEYOND > (_INNER if len(key) > 1 else _STEPS):
+            reach[key] = max(reach.get(key, 0), end + _BEYOND)
+    return Limits(limits.outer, limits.inner, reach)
+
+
 class Probe:
     def __init__(self, trace: Path, limits: Limits, kills: bool) -> None:
         """One that `kills` does so at the first boundary that its process reaches by itself."""
         self._trace, self._limits, self._kills = trace, limits, kills
         self._batches: list[tuple[str, int]] = []
+        self._streams: dict[str, bool] = {}
+        self._view: View | None = None
         self._first = True
 
     def limit(self, view: View, loop: Loop) -> int:
         """By default a few epochs of a few batches, or enough steps to cross the end of a short pass."""
+        self._view, reach = view, self._limits.reach.get(loop.key, 0)
         if len(loop.key) > 1:
-            return self._limits.inner or _INNER
+            return self._limits.inner or max(_INNER, reach)
         if self._limits.outer or loop.unit == "epoch":
             return self._limits.outer or _EPOCHS
         loaders = list(view.loaders.loaders.values())[:1] if loop.unit == "step" else []
-        lengths = [len(loader) for loader in loaders if hasattr(loader.dataset, "__len__")]
-        return max([_STEPS, *(length + 3 for length in lengths if length <= _LONGEST_PASS)])
+        lengths = [len(loader) for loader in loaders if _has_length(loader.dataset)]
+        return max([_STEPS, reach, *(length + _BEYOND for length in lengths if length <= _LONGEST_PASS)])
 
     def batch(self, loader: str, batch: Any) -> None:
         self._batches.append((loader, fingerprint(batch)))
+        known = self._view.loaders.loaders.get(loader) if self._view else None
+        if known is not None and is_stream(known.dataset):
+            self._streams[loader] = self._streams.get(loader, False) or known.pass_ended
 
     def boundary(self, view: View, loop: Loop, checker: Checker) -> bool:
         restored, self._first = self._first and view.resumed, False
@@ -106,13 +143,19 @@ class Probe:
             findings=[finding for finding in findings if not is_ignored(finding.path, checker.ignored)],
             excused=checker.timed_metrics | checker.ignored,
             clocks={path for path, _, timed in found if timed},
+            streams=self._streams,
         )
+        self._streams = {}
         with open(self._trace, "ab") as file:
             pickle.dump(boundary, file)
         return self._kills and loop.count > 0 and not restored
 
     def kill(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _has_length(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and not is_stream(dataset)
 
 
 def _leaves(entry: dict[str, Any], name: str, registry: Registry, clocks: set[Slot]) -> Iterator[tuple[str, int, bool]]:

@@ -7,11 +7,11 @@ from typing import Any
 from runner.errors import RunnerError
 from runner.loader import libraries
 from runner.loader.copies import private_copy
-from runner.loader.dealing import Turns, deal, lanes_of
-from runner.loader.lane_checks import Watch, check_same_on_all_ranks
-from runner.loader.lane_hosts import States
-from runner.loader.lane_reader import LaneReader
-from runner.loader.lane_rows import Recipe
+from runner.loader.lanes.checks import Watch, check_same_on_all_ranks
+from runner.loader.lanes.dealing import Turns, deal, lanes_of
+from runner.loader.lanes.hosts import States
+from runner.loader.lanes.reader import LaneReader
+from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
 from runner.loader.source import Request, Say
 
@@ -60,13 +60,13 @@ class Laned:
         self._saved.pop(number, None)
         try:
             turns, watch = Turns(reader, self._own, ranks, self._place), Watch(recipe, reader, ranks, self._say)
-            watch.step()
             self._check_enough(reader, turns, number, start)
             last = False
             while not last:
+                # All waiting comes before a batch is taken, so that a timeout or an interrupt loses none.
+                left = turns.left(2 * ranks.world_size) - ranks.world_size
+                watch.step(last := left < ranks.world_size)
                 batch = deal(reader, turns, ranks)
-                last = (left := turns.left(ranks.world_size)) < ranks.world_size
-                watch.step(last)
                 if last:
                     self._put_away(number, reader)
                     self._saved.pop(number, None)
@@ -103,6 +103,7 @@ class Laned:
     def keep_open(self, numbers: list[int]) -> None:
         """The passes that a resume may go on with."""
         self._kept = numbers
+        self._saved = {number: states for number, states in self._saved.items() if number in numbers}
 
     def _settings(self) -> list[int]:
         return [self._options.lanes, self._options.buffer]

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import get_temp_dir
 from time import monotonic
 from typing import Any
 
@@ -15,8 +16,8 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from runner.errors import RunnerError
-from runner.loader.lane import Lane, Piece
-from runner.loader.lane_rows import Recipe
+from runner.loader.lanes.lane import Lane, Piece
+from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
 from runner.loader.portable import check_sendable
 from runner.loader.source import Failed, attempt
@@ -143,6 +144,7 @@ class Workers:
         self._connections: list[Connection] = []
         self._worker = {lane: index % count for index, lane in enumerate(states)}
         self.close = weakref.finalize(self, _stop, self._processes, self._connections, os.getpid())
+        get_temp_dir()  # They share this one. A worker that is killed would leave its own behind.
         with Borrowed(), blocked():  # They are born with the stop signals blocked, until they have their handlers.
             for worker in range(count):
                 own = {lane: state for lane, state in states.items() if self._worker[lane] == worker}

@@ -10,9 +10,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from runner.loader.lane import Piece
-from runner.loader.lane_hosts import Here, Message, States, Workers
-from runner.loader.lane_rows import Recipe
+from runner.loader.lanes.hosts import Here, Message, States, Workers
+from runner.loader.lanes.lane import Piece
+from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
 from runner.loader.source import Failed, Say, attempt
 from runner.loader.workers import warn_of_no_workers
@@ -67,6 +67,7 @@ class LaneReader:
         self._recipe, self._options, self._say = recipe, options, say
         self._start = {lane: states.get(lane) or _position(0) for lane in lanes}
         self._host: Here | Workers | None = None
+        self._ahead = options.prefetch_factor or _AHEAD
         self._states: States = {}
         live = {lane: state for lane, state in self._start.items() if not state["ended"]}
         self.workers = min(options.num_workers, len(live))
@@ -86,8 +87,8 @@ class LaneReader:
     def _open(self, live: States) -> Failed | None:
         """Waits for the first batch of each lane. Gives what went wrong, be it only one of those batches."""
         self._queues = {lane: _Queue(state["batches"], state["ended"]) for lane, state in self._start.items()}
-        self.marks: dict[int, list[int]] = {lane: [] for lane in live}
-        """The checksums of each lane's first rows."""
+        self.marks: dict[int, dict[int, int]] = {lane: {} for lane in live}
+        """The checksums of each lane's first rows, by their place in it."""
         self.whole = False
         """Whether the stream ignores the lanes, so that each reads all of it. The marks are then the same in all."""
         self._replay = _Replay(self._recipe.name, sum(state["batches"] for state in live.values()))
@@ -99,7 +100,7 @@ class LaneReader:
     def _first_batches(self, live: States) -> None:
         if self.workers:
             self._host = Workers(self._recipe, live, self._receive, self.workers, self._options)
-            for ahead in range(self._options.prefetch_factor or _AHEAD):
+            for ahead in range(self._ahead):
                 for lane in live:
                     self._order(lane, ahead + 1)
         else:
@@ -115,7 +116,7 @@ class LaneReader:
             if isinstance(value, Piece):
                 self._queues[lane].ready.append(value.batch)
                 self.whole |= value.whole
-                self.marks[lane] += value.marks
+                self.marks[lane] |= value.marks
         elif kind == "state":
             self._states[lane] = value
         elif kind == "replayed":
@@ -142,7 +143,7 @@ class LaneReader:
         queue = self._queues[lane]
         while len(queue.ready) <= index - queue.given and not queue.ended:
             assert self._host is not None, "the reader is closed"
-            self._order(lane, index - queue.given + 1 if self.workers else len(queue.ready) + 1)
+            self._order(lane, index - queue.given + self._ahead if self.workers else len(queue.ready) + 1)
             self._host.wait(lane)
         return len(queue.ready) > index - queue.given
 
@@ -153,7 +154,7 @@ class LaneReader:
         batch = queue.ready.popleft()
         queue.given += 1
         if self.workers:
-            self._order(lane, self._options.prefetch_factor or _AHEAD)
+            self._order(lane, self._ahead)
         return batch
 
     def state_dict(self) -> States:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from runner.loader.lane_reader import LaneReader
+from runner.loader.lanes.reader import LaneReader
 from runner.process.ranks import Ranks
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from runner.errors import MisuseError
 from runner.loader import libraries
 from runner.loader.frozen import checksum, freeze, from_stored, thaw, to_stored
-from runner.loader.lane_rows import Recipe, Rows, seen_as
+from runner.loader.lanes.rows import Recipe, Rows, seen_as
 from runner.loader.overlap import WATCHED_ROWS
 from runner.loader.source import Failed, attempt
 from runner.loader.workers import like_a_worker
@@ -20,6 +20,7 @@ from runner.loader.workers import like_a_worker
 _STATE_BYTES = 2**12
 """What is copied of the stream's state for each batch, on average. A larger one is copied less often."""
 _RAREST = 256
+_WATCHED_PASSES = 2
 
 
 @dataclass
@@ -27,10 +28,10 @@ class Piece:
     """A lane's batch, and what was noticed while it was made."""
 
     batch: Any
-    marks: list[int] = field(default_factory=list)
-    """The checksums of the rows that were read for it, early in a pass."""
-    whole: bool = False
-    """Whether the stream ignores the lanes. The marks are then of all its rows."""
+    marks: dict[int, int]
+    """The checksums of the rows that were read for it, by their place in the lane, early in a pass."""
+    whole: bool
+    """Whether the stream ignores the lanes. The marks are then of chunks of the whole stream."""
 
 
 @dataclass
@@ -60,8 +61,20 @@ class Lane:
         self._anchors: deque[tuple[int, bytes]] = deque()
         """The stream's state after some counts of chunks."""
         self._next_anchor = 1
-        self._marks: list[int] = []
-        self._unwatched = WATCHED_ROWS if self._recipe.lanes > 1 and self._recipe.number < 2 else 0
+        self._marks: dict[int, int] = {}
+
+    def _anchor(self, chunks: int, state: bytes) -> None:
+        self._anchors.append((chunks, state))
+        self._next_anchor = chunks + min(len(state) // _STATE_BYTES + 1, _RAREST)
+
+    def _mark(self, rows: list[Any]) -> None:
+        recipe, source = self._recipe, self._rows
+        first = (source.chunks - 1) * (recipe.batch_size or 1)
+        if source.whole:
+            if first < WATCHED_ROWS or source.chunks.bit_count() == 1:
+                self._marks[first] = hash(tuple(map(checksum, rows)))
+        elif recipe.lanes > 1 and recipe.number < _WATCHED_PASSES and first < WATCHED_ROWS:
+            self._marks.update(enumerate(map(checksum, rows), first))
 
     def _read(self) -> list[Any] | Failed:
         source = self._rows
@@ -72,17 +85,14 @@ class Lane:
                     f"Loader {self._recipe.name!r} cannot copy its stream's state_dict(): {state.error!r}\n"
                     "  Let it return plain data, such as a file's number and an offset."
                 ) from state.error
-            self._anchors.append((source.chunks, state))
-            self._next_anchor = source.chunks + min(len(state) // _STATE_BYTES + 1, _RAREST)
+            self._anchor(source.chunks, state)
         rows = source.read()
         if isinstance(rows, Failed):
             return rows
         if source.chunks == 1 and self._recipe.lanes > 1 and not (source.info.asked or source.whole):
             self._rows = Rows(self._recipe, self._lane, whole=True)
             return self._read()
-        if self._unwatched > 0 or source.whole:
-            self._marks += [source.check] if source.whole else map(checksum, rows[: self._unwatched])
-            self._unwatched -= len(rows)
+        self._mark(rows)
         return rows[self._lane :: self._recipe.lanes] if source.whole else rows
 
     def _now(self) -> _Before:
@@ -126,7 +136,7 @@ class Lane:
             # In a worker `default_collate` makes shared memory for each tensor, which is slow for small ones.
             with contextlib.nullcontext() if recipe.collate_fn is default_collate else seen_as(self._rows.info):
                 batch = attempt(like_a_worker, seed, recipe.collate_fn, rows if recipe.batch_size else rows[0])
-        marks, self._marks = self._marks, []
+        marks, self._marks = self._marks, {}
         return Piece(batch, marks, self._rows.whole)
 
     def forget(self, batches: int) -> None:
@@ -174,11 +184,9 @@ class Lane:
             self._begin(whole=True)
         (stream,) = from_stored(state["stream"])
         self._rows.seek(state["anchor"], stream)
-        self._anchors.append((state["anchor"], stream))
-        self._next_anchor = state["anchor"] + min(len(stream) // _STATE_BYTES + 1, _RAREST)
+        self._anchor(state["anchor"], stream)
         self._rows.read(seeded_as)
-        self._unwatched = 0
         while self._rows.chunks < state["chunks"]:
             self._read()
-        self._buffer, self._made, self._marks = from_stored(state["buffer"]), state["batches"], []
+        self._buffer, self._made, self._marks = from_stored(state["buffer"]), state["batches"], {}
         return bool(self._rows.check == state["check"])
