@@ -1,6 +1,10 @@
 """The habits of Hugging Face's streams and of WebDataset, which neither tells through a public call."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from types import SimpleNamespace
 from typing import Any
 
 from runner.loader.copies import parts
@@ -9,6 +13,8 @@ from runner.state.kinds import has_state
 
 _BUFFERED = "BufferShuffledExamplesIterable"
 _RANDOM = {_BUFFERED, "RandomlyCyclingMultiSourcesExamplesIterable"}
+_THREADED = {*_RANDOM, "CyclingMultiSourcesExamplesIterable"}
+_CALLS_THE_USER = {"MappedExamplesIterable", "FilteredExamplesIterable", "GeneratorConfig"}
 
 
 def _is_hugging_face(value: Any) -> bool:
@@ -96,6 +102,9 @@ def prepare_lane(stream: Any, number: int, seed: int, shuffle: bool) -> None:
     """Sets a lane's copy to pass `number`. `seed` is the same in all lanes, as shards may be shuffled first."""
     for each in _epoch_takers(stream, shuffle):
         each.set_epoch(number)
+    for part in parts(stream) if "datasets" in sys.modules else ():
+        if getattr(part, "__dict__", {}).get("_sleep_on_threads_shutdown"):
+            part._sleep_on_threads_shutdown = False  # Each lane would sleep 5 s at the end of a pass, and at a stop.
     for pipeline in _pipelines(stream):
         pipeline[:] = [stage for stage in pipeline if _name(stage) != "check_empty"]  # A lane may get no shard.
     for index, stage in enumerate(_stages(stream, "_shuffle", "detshuffle", "ResampledShards", "SimpleShardList")):
@@ -113,6 +122,40 @@ def undo_rank_split(stream: Any, world_size: int) -> None:
     for each in _hugging_face(stream):
         if getattr(each, "_distributed", None) and each._distributed.world_size == world_size:
             each._distributed = None
+
+
+def reading_block(stream: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """What to read the stream in.
+
+    Hugging Face reads what it shuffles or interleaves in threads. The user's code would draw there at any moment,
+    from generators that are not seeded for it, or are the training's. So such a stream is kept off them.
+    """
+    threaded = [part for part in parts(stream) if type(part).__name__ in _THREADED] if _hugging_face(stream) else []
+    return _without_threads if any(_CALLS_THE_USER & _steps(part) for part in threaded) else contextlib.nullcontext
+
+
+class _NoThreads(Executor):
+    def __init__(self, *sizes: Any, **names: Any) -> None:
+        """Takes what a pool of threads does."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(function(*arguments, **named))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@contextlib.contextmanager
+def _without_threads() -> Iterator[None]:
+    module: Any = sys.modules["datasets.iterable_dataset"]
+    real = getattr(module, "concurrent", None)
+    module.concurrent = SimpleNamespace(futures=SimpleNamespace(ThreadPoolExecutor=_NoThreads))
+    try:
+        yield
+    finally:
+        module.concurrent = real
 
 
 class Loaded:

@@ -67,12 +67,13 @@ class Stream:
 
     def _chunks(self, number: int, start: int) -> Iterator[tuple[int, list[Any], Any]]:
         """The items for each batch of the ranks that take turns, and the dataset's state before them."""
-        request, items = self._request, None
+        request, items, block = self._request, None, libraries.reading_block(self._request.dataset)
         for index in itertools.count(start):
             state = copy.deepcopy(request.dataset.state_dict()) if self._stateful else None
             if items is None:
                 items = like_a_worker(derive(request.seed, request.name, number), iter, request.dataset)
-            chunk = attempt(like_a_worker, derive(request.seed, request.name, number, index), self._take, items)
+            with block():
+                chunk = attempt(like_a_worker, derive(request.seed, request.name, number, index), self._take, items)
             if self._loaded is not None:
                 self._loaded.settle()
             size = (request.batch_size or 1) * self._sharing.stride

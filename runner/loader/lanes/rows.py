@@ -88,6 +88,7 @@ class Rows:
         self._items: Iterator[Any] | None = None
         self._loaded: libraries.Loaded | None = None
         self._size = (recipe.batch_size or 1) * (recipe.lanes if whole else 1)
+        self._block = libraries.reading_block(self.stream)
         self._call("start", self._prepare)
 
     def _prepare(self) -> None:
@@ -104,7 +105,8 @@ class Rows:
     def _take(self) -> list[Any]:
         if self._items is None:
             self._items = iter(self.stream)
-        return list(itertools.islice(self._items, self._size))
+        with self._block():
+            return list(itertools.islice(self._items, self._size))
 
     def read(self, seeded_as: int | None = None) -> list[Any] | Failed:
         rows = attempt(self._call, self.chunks if seeded_as is None else seeded_as, self._take)

@@ -94,6 +94,9 @@ class Expressions(abc.ABC):
                 return self.apply(value, [], {}).taint
         if kinds.is_inert(live) and not foreign.is_config(live):
             return value.taint
+        for held in [part for _, part in self.snapshot.below.get(id(live), ())]:
+            if isinstance(held, Loader):
+                self._load_from(held)
         return value.taint | self.uses.read_all(live, how)
 
     def _load_from(self, loader: Loader) -> None:
