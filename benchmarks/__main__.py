@@ -12,6 +12,7 @@ BENCHMARKS = [
     "startup",
     "sweep",
     "seek",
+    "streams",
     "flat",
     "shared_list",
     "results",
