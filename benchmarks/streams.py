@@ -100,13 +100,13 @@ def resume_stateful(state: dict[str, Any]) -> float:
 
 
 def memory() -> None:
-    """The private memory of the process and its workers."""
+    """The resident memory of the process and its workers, summed."""
     loader = seeded_loader(Rows(10**9, nothing), BATCH, True, lanes=LANES, buffer=BUFFER, num_workers=WORKERS)
     found, own = [], psutil.Process()
     for step in range(1, 50_001):
         loader.next()
         if step in (5_000, 50_000):
-            found.append(sum(each.memory_full_info().uss for each in (own, *own.children())) / 2**20)
+            found.append(sum(each.memory_info().rss for each in (own, *own.children())) / 2**20)
     loader.close()
     print(f"Memory: {found[0]:.1f} MiB at batch 5,000 and {found[1]:.1f} at 50,000: ratio {found[1] / found[0]:.3f}")
 

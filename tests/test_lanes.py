@@ -215,9 +215,10 @@ def test_a_stream_that_does_not_split_itself_gives_each_row_once(workers, caplog
     [
         Made(lambda lane, lanes: range(50)),
         Made(lambda lane, lanes: random.Random(lane).sample(range(30), 30)),
+        Unsplit(lambda: ((id, get_worker_info().id + random.random()) for id in range(50))),
         Unsplit(lambda: random.SystemRandom().sample(range(50), 50)),
     ],
-    ids=["asks and does not split", "shuffles by lane", "unseeded"],
+    ids=["asks and does not split", "shuffles by lane", "augments by lane", "unseeded"],
 )
 def test_lanes_that_would_overlap_are_refused_before_the_first_batch(stream):
     with pytest.raises(RunnerError, match="does not split itself"):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import streams
-from project import Project, run_ranks, start_ranks
+from project import Project, record, run_ranks, start_ranks
 
 from runner.loader import seeded_loader
 
@@ -190,6 +190,31 @@ def test_a_hugging_face_stream_with_no_lanes_is_whole_after_a_resume_anywhere(sh
         resumed.load_state_dict(states[step])
         assert ids(resumed, 15 - step) == list(batches[step:]), step
     assert not [entry for entry in caplog.records if entry.name == "runner"]
+
+
+def test_a_webdataset_with_no_splitter_gives_each_row_once(shards, caplog):
+    loader = seeded_loader(streams.web(shards, workersplitter=None).shuffle(9), 4, lanes=4, num_workers=2)
+    assert sorted(each for batch in loader for each in batch["id"].tolist()) == EVERY_ROW
+    assert "does not split itself" in caplog.text
+
+
+def test_a_loader_that_one_rank_reads_alone_gives_it_its_turn_of_the_rows(project):
+    code = """
+        import torch
+        class Rows(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(range(8))
+        def main(run):
+            s = run.state(seen=[])
+            for _ in run.epochs(3):
+                valid = run.loader("valid", Rows(), 4)
+                if run.rank == 0:
+                    s.seen += [batch.tolist() for batch in valid]
+            return s.seen
+    """
+    project.experiment("x", code)
+    run_ranks(project, 2, "+exp=x")
+    assert record(project.only_run())["result"] == [[0, 2, 4, 6]] * 3
 
 
 def test_an_epoch_that_the_experiment_sets_stands(shards):

@@ -14,6 +14,8 @@ from runner.state.kinds import has_state
 _BUFFERED = "BufferShuffledExamplesIterable"
 _RANDOM = {_BUFFERED, "RandomlyCyclingMultiSourcesExamplesIterable"}
 _THREADED = {*_RANDOM, "CyclingMultiSourcesExamplesIterable"}
+_NOT_IN_LANES = {"check_empty", "single_node_only", "split_by_node"}
+"""A lane may get no shard. The other two ask which worker they are in, and would pass for a split among lanes."""
 _CALLS_THE_USER = {"MappedExamplesIterable", "FilteredExamplesIterable", "GeneratorConfig"}
 
 
@@ -106,7 +108,7 @@ def prepare_lane(stream: Any, number: int, seed: int, shuffle: bool) -> None:
         if getattr(part, "__dict__", {}).get("_sleep_on_threads_shutdown"):
             part._sleep_on_threads_shutdown = False  # Each lane would sleep 5 s at the end of a pass, and at a stop.
     for pipeline in _pipelines(stream):
-        pipeline[:] = [stage for stage in pipeline if _name(stage) != "check_empty"]  # A lane may get no shard.
+        pipeline[:] = [stage for stage in pipeline if _name(stage) not in _NOT_IN_LANES]
     for index, stage in enumerate(_stages(stream, "_shuffle", "detshuffle", "ResampledShards", "SimpleShardList")):
         own = derive(seed, index) % 2**31  # Theirs come from the clock, or are the same in every pass.
         if _name(stage) == "_shuffle":

@@ -1,11 +1,21 @@
 """Notices that readers which should each have a part of a stream give the same rows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-WATCHED_ROWS = 4096
+WATCHED_ROWS = 2048
 """How many of a reader's first rows are compared."""
 _FEWEST = 8
+
+
+def fields_of(row: Any) -> Sequence[Any]:
+    return list(row.values()) if isinstance(row, Mapping) else row if isinstance(row, tuple) else [row]
+
+
+def is_name(field: Any) -> bool:
+    """Whether it is of a kind that tells rows apart, and that an augmentation leaves as it is."""
+    return type(field) in (int, str)
 
 
 def are_copies(readers: Sequence[list[int]]) -> bool:

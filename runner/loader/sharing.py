@@ -1,13 +1,13 @@
 """How ranks share a stream that has no lanes: each takes its turn of the rows, unless the stream splits itself."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from runner.errors import RunnerError
 from runner.loader import libraries
 from runner.loader.frozen import checksum
-from runner.loader.overlap import WATCHED_ROWS, shared_rows
+from runner.loader.overlap import WATCHED_ROWS, fields_of, is_name, shared_rows
 from runner.loader.source import Request, Say
 
 Reader = Iterator[tuple[Any, bool]]
@@ -17,10 +17,9 @@ _REMEDY = "Seed its shuffles alike on all ranks, or give run.loader lanes=."
 
 def _columns(rows: list[Any]) -> list[tuple[list[int], bool]]:
     """The checksums of each field of the rows, and whether it could name them, as a number or a text does."""
-    fields = [list(r.values()) if isinstance(r, Mapping) else r if isinstance(r, tuple) else [r] for r in rows]
     return [
-        (list(map(checksum, column)), all(type(each) in (int, str) for each in column) and len(set(column)) > 1)
-        for column in zip(*fields, strict=False)
+        (list(map(checksum, column)), all(map(is_name, column)) and len(set(column)) > 1)
+        for column in zip(*map(fields_of, rows), strict=False)
     ]
 
 

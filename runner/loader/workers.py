@@ -60,13 +60,13 @@ class _ByValue:
         return _arrived, (self._array,)
 
 
-def for_sending(batch: Any) -> Any:
+def for_sending(batch: Any, most_bytes: int = _BY_VALUE_BYTES) -> Any:
     if type(batch) is list or type(batch) is tuple:
-        return type(batch)(map(for_sending, batch))
+        return type(batch)(for_sending(item, most_bytes) for item in batch)
     if type(batch) is dict:
-        return {key: for_sending(value) for key, value in batch.items()}
+        return {key: for_sending(value, most_bytes) for key, value in batch.items()}
     plain = type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested and not vars(batch)
-    if plain and batch.nbytes <= _BY_VALUE_BYTES and batch.stride() == torch.empty(batch.shape, device="meta").stride():
+    if plain and batch.nbytes <= most_bytes and batch.stride() == torch.empty(batch.shape, device="meta").stride():
         with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no form for it.
             return _ByValue(batch)
     return batch

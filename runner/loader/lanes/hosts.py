@@ -1,5 +1,6 @@
 """Where lanes run: in this process, or in a worker. Both take orders and answer with messages."""
 
+import gc
 import os
 import queue
 import threading
@@ -32,6 +33,8 @@ Message = tuple[str, int, Any]
 The answers have those kinds too, or are `replayed` (a count), `differs` (from what was saved) and `error`.
 """
 _REPORT_SECONDS = 0.1
+_BY_VALUE_BYTES = 2**20
+"""Up to here, copying a tensor through the socket is quicker than handing over shared memory."""
 
 
 class _Served:
@@ -84,6 +87,7 @@ def _unwrapped(wrapper: ExceptionWrapper) -> Failed:
 
 
 def _work(recipe: Recipe, states: States, connection: Connection, parent: int) -> None:
+    gc.freeze()  # A collection would write to all that the worker inherited, and so copy it.
     start_worker(parent, None, 0)
     torch.set_num_threads(1)
     outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -101,7 +105,7 @@ def _work(recipe: Recipe, states: States, connection: Connection, parent: int) -
             if lane in unchecked:
                 check_sendable(piece.batch)
                 unchecked.remove(lane)
-            piece.batch = for_sending(piece.batch)
+            piece.batch = for_sending(piece.batch, _BY_VALUE_BYTES)
         outbox.put(ForkingPickler.dumps(message))
 
     threading.Thread(target=post, daemon=True).start()

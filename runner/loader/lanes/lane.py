@@ -13,7 +13,7 @@ from runner.errors import MisuseError
 from runner.loader import libraries
 from runner.loader.frozen import checksum, freeze, from_stored, thaw, to_stored
 from runner.loader.lanes.rows import Recipe, Rows, seen_as
-from runner.loader.overlap import WATCHED_ROWS
+from runner.loader.overlap import WATCHED_ROWS, fields_of, is_name
 from runner.loader.source import Failed, attempt
 from runner.loader.workers import like_a_worker
 
@@ -74,6 +74,8 @@ class Lane:
             if first < WATCHED_ROWS or source.chunks.bit_count() == 1:
                 self._marks[first] = hash(tuple(map(checksum, rows)))
         elif recipe.lanes > 1 and recipe.number < _WATCHED_PASSES and first < WATCHED_ROWS:
+            if not source.info.counted:  # It may use its lane only to seed an augmentation, which hides the copies.
+                rows = [list(filter(is_name, fields_of(row))) or row for row in rows]
             self._marks.update(enumerate(map(checksum, rows), first))
 
     def _read(self) -> list[Any] | Failed:

@@ -22,11 +22,6 @@ _AHEAD = 2
 _LINE_SECONDS = 10.0
 
 
-def _position(batches: int, ended: bool = False) -> dict[str, Any]:
-    """A state with nothing to seek by."""
-    return {"batches": batches, "ended": ended, "check": None, "anchor": None, "stream": None, "buffer": None}
-
-
 @dataclass
 class _Queue:
     given: int
@@ -65,7 +60,7 @@ class LaneReader:
 
     def __init__(self, recipe: Recipe, lanes: Iterable[int], states: States, options: Options, say: Say) -> None:
         self._recipe, self._options, self._say = recipe, options, say
-        self._start = {lane: states.get(lane) or _position(0) for lane in lanes}
+        self._start = {lane: states.get(lane) or self._position(0) for lane in lanes}
         self._host: Here | Workers | None = None
         self._ahead = options.prefetch_factor or _AHEAD
         self._states: States = {}
@@ -83,6 +78,11 @@ class LaneReader:
         except BaseException:
             self.close()
             raise
+
+    @staticmethod
+    def _position(batches: int, ended: bool = False) -> dict[str, Any]:
+        """A state with nothing to seek by."""
+        return {"batches": batches, "ended": ended, "check": None, "anchor": None, "stream": None, "buffer": None}
 
     def _open(self, live: States) -> Failed | None:
         """Waits for the first batch of each lane. Gives what went wrong, be it only one of those batches."""
@@ -160,7 +160,7 @@ class LaneReader:
     def state_dict(self) -> States:
         """Each lane as of the batches taken, whatever has been read ahead. After `close`, only the positions."""
         if self._host is None:
-            return {lane: _position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
+            return {lane: self._position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
         self._states = {lane: state for lane, state in self._start.items() if state["ended"]}
         asked = [lane for lane in self._start if lane not in self._states]
         for lane in asked:

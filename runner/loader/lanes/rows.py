@@ -47,7 +47,7 @@ class _Info:
     rng, worker_method = None, "multiprocessing"
 
     def __init__(self, lane: int, lanes: int, base_seed: int, dataset: Any) -> None:
-        self._lane, self._lanes, self.asked = lane, lanes, False
+        self._lane, self._lanes, self.asked, self.counted = lane, lanes, False, False
         self.seed, self.dataset = base_seed % 2**62 + lane, dataset  # Streams subtract `id` for a common seed.
 
     @property
@@ -57,7 +57,7 @@ class _Info:
 
     @property
     def num_workers(self) -> int:
-        self.asked = True
+        self.asked = self.counted = True
         return self._lanes
 
 
