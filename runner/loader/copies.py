@@ -63,7 +63,7 @@ def parts(stream: Any) -> Iterator[Any]:
 
 
 def _reopened(file: Any) -> Any:
-    text = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
+    text: dict[str, Any] = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
     own = open(file.name, file.mode, **text)  # noqa: SIM115
     own.seek(file.tell())
     return own

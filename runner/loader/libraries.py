@@ -77,7 +77,7 @@ def _epoch_takers(stream: Any, shuffle: bool) -> list[Any]:
 def _epoch_for(taker: Any, number: int) -> int:
     """An epoch that the experiment has set stands, as far as that can be told."""
     epoch: Any = getattr(taker, "epoch", getattr(taker, "_epoch", None))
-    if _is_hugging_face(taker) and getattr(taker._epoch, "_version", 0):  # A tensor counts the writes to it.
+    if _is_hugging_face(taker) and getattr(taker._epoch, "_version", 0) > 0:  # A tensor counts the writes to it.
         return int(epoch)
     return max(int(epoch), number) if hasattr(epoch, "__index__") else number
 

@@ -25,7 +25,7 @@ def _columns(rows: list[Any]) -> list[tuple[list[int], bool]]:
 
 def _may_be_the_same_rows(ranks: list[list[tuple[list[int], bool]]]) -> bool:
     """Whether the ranks agree in a field that varies, and differ in none that could name the rows."""
-    fields = [(*first, all(each == first for each in others)) for first, *others in zip(*ranks, strict=False)]
+    fields = [(each[0][0], each[0][1], each.count(each[0]) == len(each)) for each in zip(*ranks, strict=False)]
     agree = any(alike and len(set(marks)) > 1 for marks, _, alike in fields)
     return agree and not any(names and not alike for _, names, alike in fields)
 

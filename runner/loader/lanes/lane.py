@@ -158,7 +158,8 @@ class Lane:
                 buffer.append(row)
                 buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
             del buffer[before.held :]
-        state = {"batches": batches, "ended": then.drained and not buffer, "chunks": then.chunks, "check": then.check}
+        state: dict[str, Any] = {"batches": batches, "ended": then.drained and not buffer}
+        state |= {"chunks": then.chunks, "check": then.check}
         state |= {"whole": self._rows.whole and then.chunks > 0, "anchor": None, "stream": None, "buffer": None}
         # Two chunks lie between the anchor and the position, so that a resume can prove that the state was complete.
         if self._anchors and self._anchors[0][0] <= then.chunks - 2 and not state["ended"]:
