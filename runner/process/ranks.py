@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import subprocess
+import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -233,3 +234,32 @@ class Ranks:
         torch.save(value, content)  # Plain pickle cannot read back every dtype, such as a generator's uint32.
         contents = self._exchange("a save", content.getvalue(), everywhere=False)
         return [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in contents]
+
+    def hand_over(self, parcels: dict[int, Any]) -> dict[int, Any]:
+        """Sends each value to the rank that is its key. Gives what came, by sender."""
+        import torch
+        import torch.distributed as dist
+
+        contents = [pickle.dumps(parcels[rank]) if rank in parcels else b"" for rank in range(self.world_size)]
+        sizes = torch.tensor(list(map(len, contents)), device="cpu")
+        dist.all_to_all_single(coming := torch.empty_like(sizes), sizes, group=self._group)
+        sent = torch.frombuffer(bytearray(b"".join(contents) + b"."), dtype=torch.uint8)[:-1]  # It cannot be empty.
+        came = sent.new_empty(int(coming.sum()))
+        dist.all_to_all_single(came, sent, coming.tolist(), sizes.tolist(), self._group)
+        parts = enumerate(came.split(coming.tolist()))
+        return {rank: pickle.loads(part.numpy().data) for rank, part in parts if len(part)}
+
+    def all_come(self, place: str, visit: int, seconds: float) -> bool:
+        """Whether every rank pays this visit in time. All that come get one answer, and nobody waits twice in vain."""
+        store, key = self._store, f"{place}/{visit}"
+        deadline = time.monotonic() + (0 if store.check([f"missed/{place}"]) else seconds)
+        everyone = store.add(f"came/{key}", 1) == self.world_size
+        while not (everyone or store.check([f"met/{key}"]) or time.monotonic() > deadline):
+            time.sleep(0.005)
+        if not (met := self.first_word(f"met/{key}", str(everyone)) == "True"):
+            store.set(f"missed/{place}", "yes")
+        return met
+
+    def first_word(self, place: str, word: str) -> str:
+        """What the first rank to get to `place` said there. Nobody waits."""
+        return str(self._store.compare_set(place, "", word).decode())
