@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from runner import Run
+from runner import Image, Run
 from runner.datasets import digits
 
 
@@ -14,10 +14,9 @@ def network(inputs: int, width: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
-def grid(images: Tensor) -> Tensor:
-    """The first 64 images as one picture of 8 by 8 digits, with values from 0 to 1."""
-    framed = nn.functional.pad(images[:64].view(8, 8, 8, 8), (1, 1, 1, 1))
-    return framed.transpose(1, 2).reshape(80, 80).cpu()
+def grid(images: Tensor) -> Image:
+    """The first 64 digits as one picture."""
+    return Image(images[:64].view(-1, 1, 8, 8))
 
 
 def distance(fake: Tensor, real: Tensor) -> float:
@@ -60,8 +59,7 @@ def main(run: Run) -> float:
         run.average(d_loss=d_loss, g_loss=g_loss)
         if (step + 1) % cfg.sample_every == 0 or step + 1 == cfg.steps:
             images = ema(fixed_noise)
-            run.save(f"samples/step-{step + 1}.pt", grid(images))
-            run.log(distance=distance(images, held_out))
+            run.log(distance=distance(images, held_out), samples=grid(images))
     run.load_best()
-    run.save("samples/best.pt", grid(ema(fixed_noise)))
+    run.save("best.png", grid(ema(fixed_noise)))
     return distance(ema(fixed_noise), held_out)

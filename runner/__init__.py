@@ -7,10 +7,12 @@ from runner.errors import RunnerError
 
 if TYPE_CHECKING:
     from runner.config.pieces import build_node as build
+    from runner.outputs.histogram import Histogram
+    from runner.outputs.image import Image
     from runner.results import find_runs, load_run
     from runner.run import Run
 
-__all__ = ["Run", "RunnerError", "build", "find_runs", "load_run"]
+__all__ = ["Histogram", "Image", "Run", "RunnerError", "build", "find_runs", "load_run"]
 __version__ = "0.1.0"
 
 
@@ -18,6 +20,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds to load, and most commands never need it.
     if name == "Run":
         return import_module("runner.run").Run
+    if name in ("Histogram", "Image"):
+        return getattr(import_module(f"runner.outputs.{name.lower()}"), name)
     if name == "build":
         return import_module("runner.config.pieces").build_node
     if name in ("find_runs", "load_run"):

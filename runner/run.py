@@ -27,7 +27,7 @@ from runner.logger.uid import folder_uid
 from runner.loop.feeds import Feed, Items, Numbered, as_sequence
 from runner.loop.iterations import Iterations
 from runner.outputs import artifacts
-from runner.outputs.values import to_json
+from runner.outputs.values import to_json, to_logged
 from runner.process.signals import Stopped
 from runner.seeding import Exact, Seeding
 
@@ -172,13 +172,7 @@ class Run:
 
     def log(self, /, **values: Any) -> dict[str, Any]:
         """Writes one metrics row, and returns its values: these and the means, reduced across ranks."""
-        row = {}
-        for name, value in values.items():
-            try:
-                row[str(name)] = to_json(value)
-            except TypeError as error:
-                raise MisuseError(f"{name} is {error}, which a metrics row cannot hold. Use run.save.") from None
-        return self._driver.log(row)
+        return self._driver.log({str(name): to_logged(name, value) for name, value in values.items()})
 
     def load_best(self) -> None:
         """Puts the best state into the tracked objects."""

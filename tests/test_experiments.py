@@ -11,6 +11,7 @@ import torch
 from project import assert_same, assert_same_run, record, rows, tracked, wait_for
 
 from experiments.char_lm import windows
+from runner import load_run
 from runner.datasets import digits, fashion_mnist
 
 ONE_THREAD = ["device=cpu", "device.threads=1"]
@@ -119,14 +120,13 @@ def test_dqn_resumes_with_its_environment_and_a_long_buffer(project):
     assert_same(*({name: end[name] for name in ("model", "target", "optimizer")} for end in ends))
 
 
-def test_gan_saves_a_grid_at_each_score_and_one_of_the_best(project):
+def test_gan_logs_a_grid_at_each_score_and_saves_one_of_the_best(project):
     project.run("+exp=gan", "steps=250", "sample_every=100", *ONE_THREAD)
     folder = project.only_run()
-    grids = {path.stem: torch.load(path) for path in (folder / "samples").iterdir()}
-    assert grids.keys() == {"step-100", "step-200", "step-250", "best"}
-    assert all(grid.shape == (80, 80) and 0 <= grid.min() < grid.max() <= 1 for grid in grids.values())
+    grids = {each["step"]: each["path"].read_bytes() for each in load_run(folder).media["samples"]}
+    assert list(grids) == [99, 199, 249] and len(set(grids.values())) == 3
     best = min(rows(folder), key=lambda row: row["distance"])
-    assert torch.equal(grids["best"], grids[f"step-{best['step'] + 1}"])
+    assert (folder / "best.png").read_bytes() == grids[best["step"]]
     assert record(folder)["result"] == best["distance"] < rows(folder)[0]["distance"]
     saved = tracked(folder / "checkpoints/latest.pt")
     assert saved["ema"]["n_averaged"] == 250

@@ -234,7 +234,7 @@ def troubles(project):
 def test_jobs_that_die_raise_or_are_cancelled_leave_the_rest_and_a_summary(told):
     project, result = told
     assert result.code == 1 and "Traceback" not in result.text, result.text
-    table = dict(re.findall(r"^ *(dies|raises|cancelled|ends) +(\w+)", result.out, re.MULTILINE))
+    table = dict(re.findall(r"^\S* +(dies|raises|cancelled|ends) +(\w+)", result.out, re.MULTILINE))
     assert table == {"dies": "died", "raises": "failed", "cancelled": "stopped", "ends": "finished"}
     assert "ValueError: asked to fail" in result.err
     cancelled = next(folder for folder in project.runs() if "cancelled" in folder.name)

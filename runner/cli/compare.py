@@ -3,14 +3,14 @@
 import argparse
 import sys
 
-from runner.results.ranking import add_ranking, lineage, rank
+from runner.results.ranking import add_ranking, rank
 from runner.results.selection import add_selection, nothing_found, select
 from runner.results.tables import print_csv, print_json, print_markdown, print_table
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "python -m runner compare", description="Group finished runs over seeds, and rank the groups."
+        "python -m runner compare", description="Group finished runs over seeds or other keys, and rank the groups."
     )
     add_selection(parser)
     add_ranking(parser)
@@ -21,13 +21,14 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     runs = select(args.paths, args.where)
-    ranking = rank(runs, args.metric, args.reduce, args.mode)
-    headers, rows = ranking.table(raw=args.json or args.csv)
+    ranking = rank(runs, args)
+    columns = ranking.data() if args.json or args.csv else ranking.table()
+    headers, rows = list(columns), list(zip(*columns.values(), strict=True))
     if args.json:
         print_json(
             [
                 dict(zip(headers, row, strict=True))
-                | {"metric": group.metric, "mode": group.mode, "from": lineage(group.runs[0])}
+                | {"metric": group.metric, "mode": group.mode, "from": group.origin}
                 | {"params": group.params, "runs": [str(run.dir) for run in group.runs]}
                 for group, row in zip(ranking.groups, rows, strict=True)
             ]

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from runner.results.listing import INEXACT, INEXACT_MARK, disk_size, facts, inexact, table
+from runner.results.listing import disk_size, explain_marks, facts, remarks, table
 from runner.results.selection import add_selection, nothing_found, select, sort
-from runner.results.tables import print_json, print_table
+from runner.results.tables import print_columns, print_json
 
 
 def main(argv: list[str]) -> int:
@@ -24,11 +24,11 @@ def main(argv: list[str]) -> int:
     elif args.reverse:
         runs.reverse()
     if args.json:
-        print_json([facts(run) | {"size": disk_size(run.dir), "params": run.params} for run in runs])
+        print_json([facts(run) | {"size": disk_size(run.dir), "params": run.params} | remarks(run) for run in runs])
     elif runs:
-        print_table(*table(runs, [disk_size(run.dir) for run in runs]))
-        if any(map(inexact, runs)):
-            print(f"{INEXACT_MARK} Not exact: {INEXACT}. `python -m runner show RUN` says why.")
+        print_columns(table(runs, [disk_size(run.dir) for run in runs]))
+        for line in explain_marks(runs):
+            print(line)
     if not runs:
         print(nothing_found(args.paths, bool(tests)), file=sys.stderr)
     return 0

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import shlex
 import sys
 from collections.abc import Mapping
 from itertools import islice
@@ -11,71 +10,36 @@ from typing import Any
 
 from runner.config.keys import leaves
 from runner.directory.aside import standing
-from runner.directory.names import ORIGIN
 from runner.directory.rows import read_rows_backward
 from runner.errors import RunnerError
-from runner.files import read_json
+from runner.logger import brief
 from runner.results import StoredRun, load_run
 from runner.results.difference import changed, code_difference, environment
 from runner.results.listing import (
     INEXACT,
     disk_size,
+    error_text,
     facts,
     format_duration,
     format_progress,
     format_size,
     inexact,
     marked_status,
+    nonfinite,
+    remarks,
+    stopped_by,
 )
-from runner.results.tables import cell, print_json, print_table, printable, spell
+from runner.results.tables import cell, print_json, print_table, printable, printable_lines, spell
+from runner.results.typed import beside, reproducing_command, resuming_command
 
 _RECENT_ROWS = 100_000
-
-
-def _quote(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # A terminal must not see the control codes, and the shell must get them back.
-    plain = set(range(32, 127)) - set(b"\\'")
-    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
-
-
-def _command(run: StoredRun) -> str | None:
-    """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
-    if not run.record.get("command"):
-        return None
-    words = []
-    for word in map(str, run.record["command"]):
-        key, _, value = word.lstrip("+").partition("=")
-        if key == "resume" and value.lower() not in ("true", "false", "null"):
-            link = run.record.get("parent") or {}
-            # `latest` names another run by now, and a path may have moved.
-            words.append(f"resume={_beside(run, link['dir'], _project(run))}" if link.get("dir") else word)
-        elif key == "seed" and value.lower() == "null" and "seed" in run.params:
-            words.append(f"seed={run.params['seed']}")
-        elif key not in ("overwrite", "resume"):
-            words.append(word)
-    template = str((read_json(run.dir / ORIGIN) or {}).get("template"))
-    if "seed: null" in template.splitlines() and (seed := f"seed={run.params.get('seed')}") not in words:
-        words.append(seed)  # The experiment's own file asked for a drawn seed.
-    command = " ".join(["python -m runner", *map(_quote, words)])
-    return command if _project(run) == "." else f"cd {_quote(os.path.abspath(_project(run)))} && {command}"
-
-
-def _beside(run: StoredRun, stored: str, start: str = ".") -> str:
-    """A path that the record holds relative to the run's folder, as seen from `start`."""
-    return os.path.relpath(os.path.realpath(run.dir / stored), os.path.realpath(start))
-
-
-def _project(run: StoredRun) -> str:
-    return _beside(run, run.record["project"]) if run.record.get("project") else "."
 
 
 def _lineage(run: StoredRun) -> list[dict[str, Any]]:
     """The run's parent, that run's parent, and so on."""
     ancestors: list[dict[str, Any]] = []
     while (link := run.record.get("parent")) and all(link.get("id") != each["id"] for each in ancestors):
-        folder = _beside(run, str(link.get("dir")))
+        folder = beside(run, str(link.get("dir")))
         ancestors.append({"id": link.get("id"), "dir": folder, "step": link.get("step"), "found": False})
         try:
             run = load_run(os.path.abspath(folder))
@@ -114,8 +78,8 @@ def _config(run: StoredRun) -> dict[str, Any]:
 
 
 def _print_text(text: str, indent: str = "") -> None:
-    for line in text.rstrip("\n").split("\n"):
-        print(indent + "\t".join(map(printable, line.split("\t"))))
+    for line in printable_lines(text).split("\n"):
+        print(indent + line)
 
 
 def _print_section(title: str, values: Mapping[str, str]) -> None:
@@ -141,7 +105,8 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "metrics": _last_metrics(run),
         "environment": environment(run),
         "error": run.record.get("error"),
-        "command": _command(run),
+        "command": reproducing_command(run),
+        **remarks(run),
     }
     if as_json:
         print_json(about)
@@ -150,12 +115,16 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     overview = {
         "hash": run.id[:8],
         "status": run.status + (f" on {host}, pid {run.record.get('pid')}" if run.status == "running" else ""),
+        "stopped by": stopped_by(run),
+        "not finite": nonfinite(run),
         "progress": format_progress(run) + (f" {unit}s" if format_progress(run)[:1].isdigit() else ""),
         "best": f"{best.get('monitor')}={cell(best['score'])} at {unit} {best.get('step')}" if best else "",
         "result": cell(run.result),
         "age": format_duration(about["age"]),
         "run time": format_duration(about["seconds"]),
         "size": format_size(about["size"]),
+        "tags": ", ".join(run.tags),
+        "note": run.note,
     }
     _print_section(str(run.dir), overview)
     _print_inexact(run, "Not exact")
@@ -178,18 +147,13 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     )
     _print_section(
         "Last metrics",
-        {key: f"{cell(each['value'])} at {unit} {each['step']}" for key, each in about["metrics"].items()},
+        {key: f"{cell(brief(each['value']))} at {unit} {each['step']}" for key, each in about["metrics"].items()},
     )
-    if error := about["error"]:
+    if error := error_text(run):
         print("Error")
-        summary = f"{error.get('type')}: {error.get('message')}"
-        trace = str(error.get("traceback") or "")
-        _print_text(trace if str(error.get("message")) in trace else f"{trace}\n{summary}".lstrip(), "  ")
+        _print_text(error, "  ")
         print()
-    commands = {"reproduce": about["command"] or ""}
-    if run.status in ("stopped", "failed", "died"):
-        commands["resume"] = f"python -m runner {_quote(f'resume={run.dir}')}"
-    _print_section("Commands", commands)
+    _print_section("Commands", {"reproduce": about["command"] or "", "resume": resuming_command(run) or ""})
 
 
 def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 from runner.directory.lock import is_locked
+from runner.directory.media import media_files
 from runner.directory.names import (
     ARTIFACTS,
     CHECKPOINTS,
@@ -38,6 +39,7 @@ def own_files(folder: Path, everything: bool) -> list[Path]:
     names = [name for name in OURS if everything or name != LOG]
     names += [KEPT, LOADED, *(name for name in listing(folder) if OLD_CODE.fullmatch(name) or name.endswith(PARTIAL))]
     names += [name for name in listing(folder) if os.path.exists(folder / name / OWNED)]
+    names += media_files(folder)
     if everything and exists(folder / ARTIFACTS):
         saved = dict.fromkeys(patiently(Path.read_bytes, folder / ARTIFACTS).decode(errors="replace").splitlines())
         names += [name for name in saved if folder.resolve() in (folder / name).parent.joinpath("_").resolve().parents]

@@ -14,13 +14,13 @@ _BLOCK = 1 << 16
 T = TypeVar("T")
 
 
-def _parse(lines: list[bytes]) -> list[dict[str, Any]]:
+def parse_rows(lines: list[bytes]) -> list[dict[str, Any]]:
     """The sound rows among whole lines."""
     text = b"[" + b",".join(lines) + b"]"
     try:
         rows = json.loads(text)  # One call for a block costs a fraction of one call a line.
     except ValueError:
-        return [row for line in lines for row in _parse([line])] if len(lines) > 1 else []
+        return [row for line in lines for row in parse_rows([line])] if len(lines) > 1 else []
     if b'"NaN"' in text or b'Infinity"' in text:
         rows = revive(rows)
     return [row for row in rows if isinstance(row, dict)]
@@ -53,10 +53,16 @@ class _File:
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The file's rows, oldest first. A torn line is left out, and a missing file has no rows."""
+    for lines in read_blocks(path):
+        yield from parse_rows(lines)
+
+
+def read_blocks(path: Path, size: int = _BLOCK) -> Iterator[list[bytes]]:
+    """The file's lines, about `size` bytes at a time."""
     with contextlib.suppress(*MISSING, IsADirectoryError), contextlib.closing(_File(path)) as file:
         start = 0
-        while lines := file.read(start, lambda opened: opened.readlines(_BLOCK)):
-            yield from _parse(lines)
+        while lines := file.read(start, lambda opened: opened.readlines(size)):
+            yield lines
             if not lines[-1].endswith(b"\n"):
                 return  # What a live run appends next is the other half of this line.
             start += sum(map(len, lines))
@@ -70,4 +76,4 @@ def read_rows_backward(path: Path) -> Iterator[dict[str, Any]]:
             start = max(0, end - max(_BLOCK, len(rest)))
             lines = (file.read(start, methodcaller("read", end - start)) + rest).split(b"\n")
             end, rest = start, lines.pop(0) if start else b""
-            yield from reversed(_parse([line for line in lines if line]))
+            yield from reversed(parse_rows([line for line in lines if line]))

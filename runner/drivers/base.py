@@ -60,7 +60,7 @@ class Driver(abc.ABC):
         self.loops, self.verifying = Stack(self), context.probe is not None
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None)
         self.loaders = NamedLoaders(setup.loader, usage)
-        self.history = History(setup.folder, setup.loggers if writes else (), writes)
+        self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
         self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
         self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, setup.storage, writes, context.hold)
         self.loaded, self._lacks_best = Loaded(setup.folder), False

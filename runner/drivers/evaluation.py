@@ -12,6 +12,7 @@ from runner.drivers.context import Context
 from runner.errors import RunnerError
 from runner.loop.stack import Exit, Loop
 from runner.outputs.means import combine
+from runner.outputs.media import MediaFiles
 from runner.state.weights import weights_mark
 
 log = logging.getLogger("runner")
@@ -87,7 +88,9 @@ class Evaluation(Driver):
 
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
         self.loops.settle()
-        row = self._row(values)
+        media = MediaFiles(self.setup.folder, self.context.hold)
+        row = media.add(self._row(values), self.loops.step, 0, writes=self._arrived, below="eval/")
+        media.flush()
         self.metrics |= dict(item for item in row.items() if item not in self._from_training.items())
         return row
 

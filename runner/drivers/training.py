@@ -238,7 +238,7 @@ class Training(Driver):
         if row := self._row(values):
             if not self._resuming and not self.history.opened:
                 self._go_live(None)
-            self.history.append(self.loops.step, row)
+            row = self.history.append(self.loops.step, row)
             self._scores.enter(row)
             self._exactness.compare(self.loops.step, row)
         return row

@@ -19,6 +19,7 @@ from runner.config import identity, pieces
 from runner.config.keys import leaves
 from runner.config.template import Config, literal, place, resolve
 from runner.directory.folder import Folder, check_is_ours
+from runner.directory.media import media_files
 from runner.directory.names import (
     ARTIFACTS,
     BEST,
@@ -196,6 +197,10 @@ def _inherit(plan: Plan, parent: Path, record: Record) -> None:
         if (parent / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             retried(partial(shutil.copyfile, parent / name, path / name))
+    for name in media_files(parent):
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # A live parent has renamed a file that it was writing.
+            retried(partial(duplicate, parent / name, path / name))
     if (parent / LOADED).is_dir():
         duplicate(parent / LOADED, path / LOADED)
     if (parent / CODE).is_dir():

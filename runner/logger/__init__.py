@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from runner.directory.media import pointer_in
+
 __all__ = ["Console", "Logger", "RunInfo"]
+
+_MOST_ITEMS = 32
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,21 @@ class Logger(Protocol):
     def close(self, status: str) -> None: ...
 
 
+def _items(value: Any) -> int:
+    return sum(map(_items, value)) if isinstance(value, list) else 1
+
+
+def brief(value: Any) -> Any:
+    """A logged value for one line of a terminal: the file of a picture, and only the size of a long list."""
+    if isinstance(value, list) and (items := _items(value)) > _MOST_ITEMS:
+        return f"[{items:,} values]"
+    if pointer := pointer_in(value):
+        return pointer.path
+    return {key: brief(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
 def format_values(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items())
+    return "  ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={brief(v)}" for k, v in values.items())
 
 
 class Console:

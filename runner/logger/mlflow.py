@@ -1,5 +1,6 @@
 """`logger=mlflow`."""
 
+import functools
 import json
 import logging
 import os
@@ -22,7 +23,7 @@ _KEY, _PARAMETER, _TAG, _EXPERIMENT, _REQUEST = 250, 6000, 5000, 500, 900_000
 
 
 class MLflow(Sender):
-    """Sends the config and the numbers to a tracking server, or to a SQLite file in `folder`."""
+    """Sends the config, the numbers and the media to a tracking server, or to a SQLite file in `folder`."""
 
     def __init__(
         self,
@@ -76,12 +77,14 @@ def _send(feed: Feed) -> None:
     # Points cannot be deleted, so those that a crash left past the checkpoint stand for their repeats.
     stored = Counter((key, point.step) for key in run.data.metrics for point in client.get_metric_history(run_id, key))
     last_step, stamp = None, 0
+    uploaded = functools.cache(lambda place: {each.path for each in client.list_artifacts(run_id, place)})
     for rows in feed.batches():
-        points = []
+        points, files = [], []
         for row in rows:
             step, now = row.pop("step"), int(row.pop("time") * 1000)
             # Equal values at one step and millisecond would be merged.
             last_step, stamp = step, max(now, stamp + 1) if step == last_step else now
+            files += [path for _, _, path in feed.take_media(row)]
             for key, value in _flatten(row):
                 if not isinstance(value, int | float):
                     continue
@@ -91,6 +94,10 @@ def _send(feed: Feed) -> None:
                     points.append(Metric(_key(key), float(value), stamp, step))
         for part in _requests(points):
             client.log_batch(run_id, metrics=part)
+        for path in files:
+            place = path.parent.relative_to(feed.folder.parent).as_posix()
+            if f"{place}/{path.name}" not in uploaded(place):
+                client.log_artifact(run_id, str(path), place)
     client.set_terminated(run_id, {"finished": "FINISHED", "failed": "FAILED"}.get(feed.status, "KILLED"))
 
 
@@ -142,8 +149,10 @@ def _find_or_create_run(client: Any, feed: Feed) -> Any:
 
     name = _cut(str(feed.options["experiment"] or feed.name), _EXPERIMENT)
     if client.get_experiment_by_name(name) is None:
+        # Left to itself, a SQLite store keeps its files in ./mlruns, wherever that is.
+        files = None if feed.options["uri"] else Path(feed.options["folder"], "artifacts").as_uri()
         try:
-            client.create_experiment(name)
+            client.create_experiment(name, artifact_location=files)
         except MlflowException:
             if client.get_experiment_by_name(name) is None:  # Otherwise another job of the sweep was first.
                 raise

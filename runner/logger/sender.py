@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.directory.media import pointer_in
 from runner.errors import RunnerError, require_number
 from runner.files import OWNED, revive
 from runner.logger import RunInfo
@@ -152,6 +153,14 @@ class Feed:
                 yield revive(rows)
                 return
             yield revive(rows)
+
+    def take_media(self, row: dict[str, Any]) -> list[tuple[str, str, Path]]:
+        """Takes the pointers out of a row, and gives the name, kind and file of each whose file is there."""
+        found = [(name, pointer) for name, value in row.items() if (pointer := pointer_in(value))]
+        for name, _ in found:
+            del row[name]
+        files = [(name, kind, self.folder.parent / path) for name, (kind, path) in found]
+        return [(name, kind, path) for name, kind, path in files if path.is_file()]
 
     def closed(self) -> bool:
         """Whether the run has written its status, the one line that is a string."""

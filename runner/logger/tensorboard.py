@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 from runner.logger.sender import Feed, Sender
 
@@ -19,6 +20,7 @@ class TensorBoard(Sender):
 
 
 def _send(feed: Feed) -> None:
+    import PIL.Image
     import yaml
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -35,6 +37,16 @@ def _send(feed: Feed) -> None:
             tensor={"dtype": DT_STRING, "string_val": [block.encode(errors="replace")]},
             metadata={"plugin_data": {"plugin_name": "text"}},
         )
+
+    def media(tag: str, kind: str, path: Path) -> Summary.Value:
+        if kind == "image":
+            with PIL.Image.open(path) as picture:
+                size = {"width": picture.width, "height": picture.height}
+            return Summary.Value(tag=tag, image=size | {"encoded_image_string": path.read_bytes()})
+        stored = json.loads(path.read_bytes())
+        edges, counts = stored["edges"], stored["counts"]
+        whole = {"min": edges[0], "max": edges[-1], "num": sum(counts)}
+        return Summary.Value(tag=tag, histo=whole | {"bucket_limit": edges[1:], "bucket": counts})
 
     # The file is written afresh: TensorBoard can only cut a history at a step, and the rows that stand may
     # end in the middle of one. A dashboard that is open goes on to a file whose name sorts later.
@@ -54,6 +66,7 @@ def _send(feed: Feed) -> None:
         for rows in feed.batches():
             for row in rows:
                 step, wall_time = row.pop("step"), row.pop("time")
-                values = [summary(tag, value) for tag, value in row.items() if value is not None]
+                values = [media(*each) for each in feed.take_media(row)]
+                values += [summary(tag, value) for tag, value in row.items() if value is not None]
                 write(wall_time, step=step, summary=Summary(value=values))
             file.flush()

@@ -1,5 +1,6 @@
 """`logger=wandb`."""
 
+import json
 import logging
 import os
 import re
@@ -79,6 +80,14 @@ def _send(feed: Feed) -> None:
         # many rows it has, including those that a crash left past the checkpoint.
         for number, row in islice(enumerate(chain.from_iterable(feed.batches())), run.step, None):
             row["_timestamp"] = row.pop("time")
+            for name, kind, path in feed.take_media(row):
+                # The name becomes part of a path in W&B's folder.
+                key = "/".join(re.sub(r'^\.*$|[\\<>:"|?*\x00-\x1f]', "_", part) for part in name[:150].split("/"))
+                if kind == "image":
+                    row[key] = wandb.Image(str(path))
+                else:
+                    stored = json.loads(path.read_bytes())
+                    row[key] = wandb.Histogram(np_histogram=(stored["counts"], stored["edges"]))
             run.log(row, step=number, commit=True)
         if feed.status == "stopped":
             run.mark_preempting()

@@ -13,9 +13,10 @@ from runner.directory.hold import Hold
 from runner.directory.names import ARTIFACTS
 from runner.errors import MisuseError, suggest
 from runner.files import atomic_write, retried, revive, strict
+from runner.outputs.image import Image, read_png
 from runner.outputs.values import to_json
 
-_SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz", ".json", ".pt", ".pth")
+_SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz", ".json", ".pt", ".pth", ".png")
 
 
 def _checked(name: str | Path) -> Path:
@@ -43,6 +44,8 @@ def save(folder: Path, name: str | Path, value: Any, hold: Hold) -> Path:
                 file.write(json.dumps(strict(to_json(value)), indent=2).encode() + b"\n")
             except TypeError as error:
                 raise MisuseError(f"{relative} cannot hold {error}. Save it as .pkl or .pt.") from None
+        elif path.suffix == ".png":
+            file.write(Image(value).encode())
         elif path.suffix == ".gz":
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
                 pickle.dump(value, packed)
@@ -71,6 +74,8 @@ def load(path: Path, suffix: str) -> Any:
 def _read(path: Path, suffix: str) -> Any:
     if suffix == ".json":
         return revive(json.loads(path.read_bytes()))
+    if suffix == ".png":
+        return torch.from_numpy(read_png(path)).permute(2, 0, 1)
     if suffix in (".pt", ".pth"):
         return torch.load(path, map_location="cpu", weights_only=False)
     with gzip.open(path) if suffix == ".gz" else open(path, "rb") as file:

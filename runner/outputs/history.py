@@ -1,4 +1,4 @@
-"""The rows of `metrics.jsonl`, with the loggers that follow them."""
+"""The rows of `metrics.jsonl`, with their media and the loggers that follow them."""
 
 import json
 import logging
@@ -8,24 +8,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.directory.hold import Hold
 from runner.directory.names import METRICS
 from runner.directory.rows import read_rows
-from runner.errors import SaveError
+from runner.errors import LostError, SaveError
 from runner.files import strict
 from runner.logger import Console, Logger, RunInfo
+from runner.outputs.media import MediaFiles
 from runner.seeding.generators import Borrowed
 
 log = logging.getLogger("runner")
 
 
 class History:
-    def __init__(self, folder: Path, loggers: Sequence[Logger], writes: bool) -> None:
+    def __init__(self, folder: Path, loggers: Sequence[Logger], writes: bool, hold: Hold) -> None:
         self.length = 0
         """Bytes of the file that stand."""
         self.rows = 0
         self.names: dict[str, None] = {}
         self.latest: dict[str, Any] = {}
         self._path, self._writes = folder / METRICS, writes
+        self._media = MediaFiles(folder, hold)
         self._loggers = list(loggers)
         self._failed: list[Logger] = []
         self._descriptor: int | None = None
@@ -47,11 +50,14 @@ class History:
                 log.warning("%s has lost rows from before the checkpoint. The run goes on without them.", self._path)
                 self.length = self._path.read_bytes()[: self.length].rfind(b"\n") + 1
             os.ftruncate(self._descriptor, self.length)
+            self._media.rewind(self.rows)
         run = RunInfo(history=lambda: read_rows(self._path), **info)
         self._loggers = [logger for logger in self._loggers if self._tell(logger, "open", run)]
 
-    def append(self, step: int, values: dict[str, Any]) -> None:
+    def append(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
+        """Gives `values` as the row holds them, with pointers for media."""
         self.rows += 1
+        values = self._media.add(values, step, self.rows, writes=self._descriptor is not None)
         self.latest.update(values)
         self.names.update(dict.fromkeys(values))
         if self._descriptor is not None:
@@ -61,14 +67,18 @@ class History:
             behind, self._unwritten = bool(self._unwritten), self._unwritten + line
             try:
                 self.flush()
+            except LostError:
+                raise
             except SaveError as error:
                 if not behind:
                     log.warning("%s. The rows are kept, and written when there is room.", error)
         for logger in self._loggers if self.opened else ():
             self._tell(logger, "log", step, values)
+        return values
 
     def flush(self) -> None:
         try:
+            self._media.flush()  # First, so that no row points to nothing.
             while self._unwritten and self._descriptor is not None:
                 self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
         except OSError as error:
@@ -76,6 +86,7 @@ class History:
 
     def sync(self) -> None:
         if self._descriptor is not None:
+            self._media.sync()
             os.fsync(self._descriptor)
 
     def _tell(self, logger: Logger, method: str, *arguments: Any) -> bool:

@@ -10,6 +10,35 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
+from runner.diagnostics.once import warn_once
+from runner.errors import MisuseError
+from runner.outputs.histogram import Histogram
+from runner.outputs.image import Image, is_picture
+
+_LARGE = 256
+
+
+def to_logged(name: str, value: Any) -> Any:
+    """What was given to `run.log`, as an image, a histogram or JSON's own types."""
+    if type(value) is float or isinstance(value, Image | Histogram):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if math.prod(value.shape) > _LARGE:
+            warn_once(
+                f"run.log writes every number of {name} into metrics.jsonl, and it has over {_LARGE}.\n"
+                f"  To look at it, log runner.Histogram({name}) or runner.Image({name}). To keep it, use run.save."
+            )
+    elif is_picture(value):
+        return Image(value)
+    try:
+        return to_json(value)
+    except TypeError as error:
+        if str(error) in ("a Image", "a Histogram", "a Figure"):
+            raise MisuseError(
+                f"{name} has media inside it. Log each under a name of its own, or a list as one grid: Image([a, b])."
+            ) from None
+        raise MisuseError(f"{name} is {error}, which a metrics row cannot hold. Use run.save.") from None
+
 
 def to_json(value: Any) -> Any:
     """Tensors, arrays and config nodes as JSON's own types. Raises TypeError for what has no such form."""

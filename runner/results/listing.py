@@ -3,16 +3,18 @@
 import contextlib
 import os
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from runner.position import describe
+from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
-from runner.results.tables import cell, differing, spell
+from runner.results.tables import cell
 
 INEXACT_MARK = "*"
 INEXACT = "a resume is known to differ from an unstopped run"
+NONFINITE_MARK = "!"
 
 
 def inexact(run: StoredRun) -> list[str]:
@@ -20,8 +22,34 @@ def inexact(run: StoredRun) -> list[str]:
     return [str(reason) for reason in run.record.get("inexact") or ()]
 
 
+def nonfinite(run: StoredRun) -> str:
+    """Where NaN or an infinity first showed, if it did."""
+    found = run.record.get("nonfinite")
+    return f"{found.get('name')} at step {found.get('step')}" if isinstance(found, dict) else ""
+
+
+def stopped_by(run: StoredRun) -> str:
+    return str(run.record.get("stopped_by") or "")
+
+
+def error_text(run: StoredRun) -> str:
+    """The traceback of a failed run, which ends with its message."""
+    if not (error := run.record.get("error")):
+        return ""
+    summary, trace = f"{error.get('type')}: {error.get('message')}", str(error.get("traceback") or "")
+    return trace if str(error.get("message")) in trace else f"{trace}\n{summary}".lstrip()
+
+
 def marked_status(run: StoredRun) -> str:
-    return run.status + INEXACT_MARK * bool(run.record.get("inexact"))
+    return run.status + INEXACT_MARK * bool(run.record.get("inexact")) + NONFINITE_MARK * bool(nonfinite(run))
+
+
+def explain_marks(runs: Sequence[StoredRun]) -> list[str]:
+    marks = (
+        (inexact, f"{INEXACT_MARK} Not exact: {INEXACT}. `python -m runner show RUN` says why."),
+        (nonfinite, f"{NONFINITE_MARK} A value became NaN or infinite. `python -m runner show RUN` says where."),
+    )
+    return [text for applies, text in marks if any(map(applies, runs))]
 
 
 def disk_size(folder: str | os.PathLike[str]) -> int:
@@ -91,19 +119,9 @@ def facts(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def telling_keys(named: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    """The parameters worth a column: those that differ, unless the experiment's name already says so."""
-    by_name: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
-    for name, params in named:
-        by_name[name].append(params)
-    keys = [key for each in by_name.values() for key in differing(each)]
-    firsts = [each[0] for each in by_name.values()]
-    keys += [
-        key
-        for key in differing(firsts)
-        if key != "entry" and differing([{key: first[key]} for first in firsts if key in first])
-    ]
-    return sorted(dict.fromkeys(keys), key=lambda key: key == "seed")
+def remarks(run: StoredRun) -> dict[str, Any]:
+    """What `--json` gives beside the facts. A parameter may have one of these names, and keeps it in a filter."""
+    return {"tags": run.tags, "note": run.note} | {key: run.record.get(key) for key in ("nonfinite", "stopped_by")}
 
 
 def headings(keys: Iterable[str], taken: Iterable[str]) -> list[str]:
@@ -112,31 +130,31 @@ def headings(keys: Iterable[str], taken: Iterable[str]) -> list[str]:
     return [f"params.{key}" if key in reserved else key for key in keys]
 
 
-def settings(params: Mapping[str, Any], keys: Iterable[str]) -> list[str | None]:
-    return [spell(params[key]) if key in params else None for key in keys]
-
-
-def table(runs: Sequence[StoredRun], sizes: Sequence[int]) -> tuple[list[str], list[list[Any]]]:
-    """The headers and rows of `ls`. A column that is empty throughout is left out."""
+def table(runs: Sequence[StoredRun], sizes: Sequence[int]) -> dict[str, list[Any]]:
+    """The columns of `ls`, scores first. One that is empty throughout is left out."""
     rows = [facts(run) for run in runs]
     hashes = Counter(run.id[:8] for run in runs)
     monitors = {row["monitor"] for row in rows} - {None}
-    columns: dict[str, list[Any]] = {
+    before: dict[str, list[Any]] = {
         "run": [run.id[:8] if hashes[run.id[:8]] == 1 else str(run.dir) for run in runs],
-        "name": [run.name for run in runs],
-        "status": [marked_status(run) for run in runs],
-        "progress": [format_progress(run) for run in runs],
+        "result": [row["result"] for row in rows],
     }
     if len(monitors) == 1:
-        columns[f"best:{monitors.pop()}"] = [row["best"] for row in rows]
+        before[f"best:{monitors.pop()}"] = [row["best"] for row in rows]
     else:
-        columns["best"] = [row["monitor"] and f"{row['monitor']}={cell(row['best'])}" for row in rows]
-    columns["result"] = [row["result"] for row in rows]
-    columns["age"] = [format_duration(row["age"]) for row in rows]
-    columns["size"] = [format_size(size) for size in sizes]
-    columns["parent"] = [row["parent"] and row["parent"][:8] for row in rows]
-    columns = {name: values for name, values in columns.items() if any(each is not None for each in values)}
-    keys = telling_keys((run.name, run.params) for run in runs)
-    return [*columns, *headings(keys, [*columns, *rows[0]])], [
-        [*values, *settings(run.params, keys)] for run, *values in zip(runs, *columns.values(), strict=True)
-    ]
+        before["best"] = [row["monitor"] and f"{row['monitor']}={cell(row['best'])}" for row in rows]
+    before |= {"status": [marked_status(run) for run in runs], "name": [run.name for run in runs]}
+    after: dict[str, list[Any]] = {
+        "progress": [format_progress(run) for run in runs],
+        "age": [format_duration(row["age"]) for row in rows],
+        "size": [format_size(size) for size in sizes],
+        "parent": [row["parent"] and row["parent"][:8] for row in rows],
+        "tags": [", ".join(run.tags) or None for run in runs],
+        "note": [run.note or None for run in runs],
+    }
+    before, after = (
+        {name: values for name, values in part.items() if any(each is not None for each in values)}
+        for part in (before, after)
+    )
+    settings = Settings(runs).columns
+    return before | dict(zip(headings(settings, [*before, *after, *rows[0]]), settings.values(), strict=True)) | after

@@ -1,13 +1,14 @@
-"""Runs grouped over seeds, best group first."""
+"""Runs grouped over seeds or other keys, best group first."""
 
 import argparse
 import contextlib
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from runner.directory.aside import standing
 from runner.directory.names import IMPORTS
 from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
-from runner.results.listing import INEXACT, headings, inexact, settings, telling_keys
-from runner.results.search import load_run
+from runner.results.listing import INEXACT, headings, inexact
+from runner.results.settings import Settings, averaged_keys
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
+from runner.results.typed import ancestry
 from runner.snapshot.sources import read_imports
 
 BETTER = {"max": "higher", "min": "lower"}
@@ -31,35 +33,39 @@ def add_ranking(parser: argparse.ArgumentParser) -> None:
         "--reduce", choices=("last", "min", "max"), help="which value of a logged metric (default: last)"
     )
     parser.add_argument("--mode", choices=("min", "max"), help="whether lower or higher is better")
+    parser.add_argument(
+        "--over",
+        type=lambda text: [key.strip() for key in text.split(",")],
+        action="extend",
+        metavar="KEYS",
+        help="the keys to average over, as in fold,seed (default: seed)",
+    )
 
 
-def _unseeded(run: StoredRun) -> dict[str, Any]:
-    return {key: value for key, value in run.params.items() if key != "seed"}
+def _without(run: StoredRun, keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in run.params.items() if key not in keys}
 
 
-def lineage(run: StoredRun, depth: int = 0) -> str | None:
+def lineage(run: StoredRun, over: Collection[str]) -> str | None:
     """Where a child run began, in words that are the same for the same recipe under any seed."""
-    if not (link := run.record.get("parent")):
-        return None
-    start = f"step {link.get('step')} of"
-    try:
-        parent = load_run(run.dir.resolve() / str(link.get("dir")))
-    except RunnerError:
-        parent = None
-    if parent is None or parent.id != link.get("id") or depth > 100:
-        return f"{start} {str(link.get('id'))[:8]}"
-    params = _unseeded(parent)
-    changes = ",".join(f"{key}={spell(params.get(key))}" for key in sorted(differing([params, _unseeded(run)])))
-    earlier = lineage(parent, depth + 1)
-    return f"{start} {changes or 'the same settings'}" + (f", from {earlier}" if earlier else "")
+    line, parts = ancestry(run), []
+    for child, parent in zip_longest(line, line[1:]):
+        if link := child.record.get("parent"):
+            source = str(link.get("id"))[:8]
+            if parent is not None:
+                params = _without(parent, over)
+                keys = sorted(differing([params, _without(child, over)]))
+                source = ",".join(f"{key}={spell(params.get(key))}" for key in keys) or "the same settings"
+            parts.append(f"step {link.get('step')} of {source}")
+    return ", from ".join(parts) or None
 
 
-def over_seeds(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
-    """Runs that differ in nothing but their seed. A child run never joins a fresh one."""
+def grouped(runs: Iterable[StoredRun], over: Collection[str]) -> list[list[StoredRun]]:
+    """Runs that differ in nothing but the keys `over`. A child run never joins a fresh one."""
     groups = defaultdict(list)
     for run in runs:
-        params = frozenset((key, fingerprint(value)) for key, value in _unseeded(run).items())
-        groups[run.name, params, lineage(run)].append(run)
+        params = frozenset((key, fingerprint(value)) for key, value in _without(run, over).items())
+        groups[run.name, params, lineage(run, over)].append(run)
     return list(groups.values())
 
 
@@ -69,10 +75,10 @@ class Group:
     values: list[float]
     metric: str
     mode: str
-
-    @cached_property
-    def params(self) -> dict[str, Any]:
-        return _unseeded(self.runs[0])
+    params: dict[str, Any]
+    """All but those that are averaged over."""
+    origin: str | None
+    """Where its runs began, if they continue others."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -94,26 +100,42 @@ class Ranking:
     notes: list[str]
     """What was ranked by, in which direction and why, and what was left out."""
 
-    @cached_property
-    def keys(self) -> list[str]:
-        return telling_keys((group.runs[0].name, group.params) for group in self.groups)
+    over: set[str]
+    """The parameters that a group's runs may differ in."""
 
-    def table(self, raw: bool = False) -> tuple[list[str], list[list[Any]]]:
-        """Headers, and a row a group. `raw` leaves parameters as values instead of spelling them out."""
-        columns: dict[str, list[Any]] = {"name": [group.runs[0].name for group in self.groups]}
-        for key in ("n", "mean", "std", "min", "max"):
-            columns[key] = [group.summary[key] for group in self.groups]
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings([group.runs[0] for group in self.groups], [group.params for group in self.groups])
+
+    def _own(self, *keys: str) -> dict[str, list[Any]]:
+        return {key: [group.summary[key] for group in self.groups] for key in keys}
+
+    def _context(self) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {}
         if len({(group.metric, group.mode) for group in self.groups}) > 1:
             columns["metric"] = [group.metric for group in self.groups]
             columns["better"] = [BETTER[group.mode] for group in self.groups]
-        if any(origins := [lineage(group.runs[0]) for group in self.groups]):
+        if any(origins := [group.origin for group in self.groups]):
             columns["from"] = origins
-        rows = []
-        for group, name, *values in zip(self.groups, *columns.values(), strict=True):
-            params = map(group.params.get, self.keys) if raw else settings(group.params, self.keys)
-            rows.append([name, *params, *values])
-        taken = [*columns, "metric", "mode", "from", "params", "runs"]
-        return ["name", *headings(self.keys, taken), *list(columns)[1:]], rows
+        return columns
+
+    def _headed(self, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        taken = ["name", "n", "mean", "std", "min", "max", "metric", "mode", "from", "params", "runs", *self._context()]
+        return dict(zip(headings(columns, taken), columns.values(), strict=True))
+
+    def table(self) -> dict[str, list[Any]]:
+        """For people: the score first, and the settings as they were typed."""
+        names = {"name": [group.runs[0].name for group in self.groups]}
+        settings = self._headed(self.settings.columns)
+        return self._own("mean", "std", "n") | names | settings | self._own("min", "max") | self._context()
+
+    def data(self) -> dict[str, list[Any]]:
+        """For programs: every parameter that differs, as a value, and last the options of config groups."""
+        params = {key: [group.params.get(key) for group in self.groups] for key in self.settings.differing}
+        options = {key: column for key, column in self.settings.columns.items() if key not in params}
+        names = {"name": [group.runs[0].name for group in self.groups]}
+        scores = self._own("n", "mean", "std", "min", "max")
+        return names | self._headed(params) | scores | self._context() | self._headed(options)
 
 
 def count(number: int, noun: str) -> str:
@@ -140,7 +162,9 @@ def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
     return None
 
 
-def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode: str | None) -> Ranking:
+def rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
+    """`options` are those of `add_ranking`."""
+    metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
     if reduce and metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
     finished = [run for run in runs if run.status == "finished"]
@@ -161,7 +185,10 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
         way, reason = (mode, "--mode") if mode else scores.direction(list(values.items()), chosen)
         label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
         label = label or f"{reduce or 'last'} {chosen}"
-        groups += [Group(each, [values[run] for run in each], label, way) for each in over_seeds(values)]
+        groups += [
+            Group(each, [values[run] for run in each], label, way, _without(each[0], over), lineage(each[0], over))
+            for each in grouped(values, over)
+        ]
         verdicts[f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
     if metric and finished and not groups:
         raise _unknown_metric(finished, metric)
@@ -174,6 +201,8 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
     notes = [
         f"Ranked {', '.join(names) + ' ' if len(verdicts) > 1 else ''}{verdict}" for verdict, names in verdicts.items()
     ]
+    if options.over and groups:
+        notes.append(f"Averaged over {', '.join(options.over)}.")
     notes += filter(None, map(_mixed_code, by_name.values()))
     if marked := [run.id[:8] for group in groups for run in group.runs if inexact(run)]:
         named = ", ".join(marked[:_NAMED]) + (", ..." if len(marked) > _NAMED else "")
@@ -186,4 +215,4 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
     if unscored := len(newest) - sum(len(group.runs) for group in groups):
         lack = metric or "numeric result; --metric ranks by a logged value"
         notes.append(f"Left out {count(unscored, 'finished run')} with no {lack}.")
-    return Ranking(sorted(groups, key=place), [printable(note) for note in notes])
+    return Ranking(sorted(groups, key=place), [printable(note) for note in notes], over)

@@ -10,6 +10,7 @@ from typing import Any
 from runner.errors import RunnerError, require_choice, suggest
 from runner.results.listing import disk_size, facts
 from runner.results.search import find_runs
+from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
 
@@ -24,21 +25,31 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TEST",
-        help="keep runs that pass, as in lr=1e-3, 'best>0.9' or model.name!=mlp; may be repeated",
+        help="keep runs that pass, as in lr=1e-3, 'best>0.9', model!=mlp or tag=paper; may be repeated",
     )
 
 
-def _column(runs: Sequence[StoredRun], key: str) -> list[Any]:
+def _column(runs: Sequence[StoredRun], key: str) -> list[list[Any]]:
+    """Each run's values for a key. It has several when it has several tags, or an option beside a parameter."""
     if key == "size":
-        return [disk_size(run.dir) for run in runs]
+        return [[disk_size(run.dir)] for run in runs]
     built_in = facts(runs[0])
     if key in built_in:
-        return [facts(run)[key] for run in runs]
+        return [[facts(run)[key]] for run in runs]
     known = {name for run in runs for name in run.params}
     name = key if key in known else key.removeprefix("params.")
+    own = [[run.params.get(name)] if name in known else [] for run in runs]
+    if key in ("tag", "tags"):
+        return [[*values, *run.tags] for run, values in zip(runs, own, strict=True)]
+    if key == "note":
+        return [[*values, *filter(None, [run.note])] for run, values in zip(runs, own, strict=True)]
+    settings, group = Settings(runs), name.replace("/", ".")
+    if group in settings.groups:
+        return [[option, *values] for option, values in zip(settings.options(group), own, strict=True)]
     if name not in known:
-        raise RunnerError(printable(f"No run has the key {key}. {suggest(key, {*known, *built_in, 'size'})}"))
-    return [run.params.get(name) for run in runs]
+        keys = {*known, *built_in, *settings.groups, "size", "tag", "note"}
+        raise RunnerError(printable(f"No run has the key {key}. {suggest(key, keys)}"))
+    return own
 
 
 def _number(value: Any) -> int | float | None:
@@ -68,16 +79,22 @@ def _passes(runs: Sequence[StoredRun], test: str) -> list[bool]:
             f"--where {printable(test)} is not a test. Write KEY=VALUE, or use one of != < <= > >= in quotes."
         )
     key, sign, text = match.groups()
-    values = _column(runs, key) if runs else []
+    column = _column(runs, key) if runs else []
     if sign in _ORDER:
         if (bound := _number(text)) is None:
             raise RunnerError(f"--where {printable(test)}: {sign} needs a number on its right")
-        return [type(value) in (int, float) and _ORDER[sign](value, bound) for value in values]
+        return [any(type(each) in (int, float) and _ORDER[sign](each, bound) for each in values) for values in column]
     choices = [text, *text.split(",")] if not text.startswith("[") else [text]
     if key == "status":
         for status in choices[1:]:
             require_choice("status", status, STATUSES)
-    return [any(_equals(value, choice) for choice in choices) != (sign == "!=") for value in values]
+
+    def matches(run: StoredRun, values: list[Any]) -> bool:
+        if key == "note" and text and text.casefold() in run.note.casefold():
+            return True
+        return any(_equals(value, choice) for value in values for choice in choices)
+
+    return [matches(run, values) != (sign == "!=") for run, values in zip(runs, column, strict=True)]
 
 
 def select(paths: Sequence[str], tests: Sequence[str]) -> list[StoredRun]:
@@ -96,7 +113,8 @@ def nothing_found(paths: Sequence[str], filtered: bool) -> str:
 
 def sort(runs: Sequence[StoredRun], key: str, reverse: bool) -> list[StoredRun]:
     """Numbers, then text. Runs that lack the key, and NaN, come last in either direction."""
-    pairs = list(zip(_column(runs, key), runs, strict=True)) if runs else []
+    column = _column(runs, key) if runs else []
+    pairs = [(next(iter(values), None), run) for values, run in zip(column, runs, strict=True)]
     known = [(value, run) for value, run in pairs if value is not None and value == value]
     known.sort(key=lambda p: (0, p[0]) if type(p[0]) in (int, float) else (1, spell(p[0])), reverse=reverse)
     return [run for _, run in known] + [run for value, run in pairs if value is None or value != value]

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.directory.aside import standing
+from runner.directory.media import pointer_in
+from runner.directory.names import TAGS
 from runner.directory.rows import read_rows
 from runner.errors import RunnerError
-from runner.files import retried, revive
+from runner.files import read_json, retried, revive
 
 
 class StoredRun:
@@ -53,6 +55,19 @@ class StoredRun:
         return best | {"score": revive(best.get("score"))} if best else None
 
     @cached_property
+    def _remarks(self) -> dict[str, Any]:
+        return read_json(self.dir / TAGS) or {}
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self._remarks.get("tags")
+        return [str(tag) for tag in tags] if isinstance(tags, list) else []
+
+    @property
+    def note(self) -> str:
+        return str(self._remarks.get("note") or "")
+
+    @cached_property
     def config(self) -> dict[str, Any]:
         """The resolved config, as nested dicts."""
         import yaml  # Listing runs never needs it.
@@ -70,6 +85,18 @@ class StoredRun:
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each `log` call, ready for `pandas.DataFrame`."""
         return list(read_rows(standing(self.dir) / "metrics.jsonl"))
+
+    @cached_property
+    def media(self) -> dict[str, list[dict[str, Any]]]:
+        """For each name under which images or histograms were logged, the `step`, `kind` and `path` of each."""
+        found: dict[str, list[dict[str, Any]]] = {}
+        folder = standing(self.dir)
+        for row in self.metrics:
+            for name, value in row.items():
+                if pointer := pointer_in(value):
+                    entry = {"step": row.get("step"), "kind": pointer.kind, "path": folder / pointer.path}
+                    found.setdefault(name, []).append(entry)
+        return found
 
     @cached_property
     def system(self) -> list[dict[str, Any]]:

@@ -22,6 +22,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    """The same for text of several lines, which keeps its tabs too."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.rstrip("\n").split("\n"))
+
+
 def spell(value: Any) -> str:
     """A config value in full. Rounding would make two different settings look the same."""
     if isinstance(value, str):
@@ -105,7 +110,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
         if segments:
             segments.append(Segment.line())
         for row in table:
-            colour = {c: _STYLES.get(row[c].rstrip("*"), "none") for c in block if headers[c] == "status"}
+            colour = {c: _STYLES.get(row[c].rstrip("*!"), "none") for c in block if headers[c] == "status"}
             styles = [Style.parse("bold" if row is table[0] else colour.get(c, "none")) for c in block]
             wrapped = [[row[c]] if measure(row[c]) <= w else chop_cells(row[c], w) for c, w in block.items()]
             for line in zip_longest(*wrapped, fillvalue=""):
@@ -113,6 +118,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
                 texts[-1] = texts[-1].rstrip() + "\n"
                 segments += map(Segment, texts, styles)
     console.print(Segments(segments), crop=False)
+
+
+def print_columns(columns: Mapping[str, Sequence[Any]]) -> None:
+    print_table(list(columns), zip(*columns.values(), strict=True))
 
 
 def print_json(value: Any) -> None:

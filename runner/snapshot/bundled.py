@@ -9,6 +9,10 @@ SHIPPED = {
         "bc55ecd87c5b673e78839f555bc59b52d6b48c88964064e2ed1376fcfb5dc798",
         "ecb9aed0db5ef56f343af37cc12e5333341d48fa1b3b36d00871a5789b144b47",
     ),
+    "experiments/gan.py": (
+        "04717d3d202d3fdffcd8173a282c6f1c34fa41530a98979f3dee4eb184c70c5c",
+        "6ae8ac2bc8b5dca0dcca2c2abedffffbf31469cc2f4bbdb2b447fcb908aa6efb",
+    ),
 }
 """The hash of each version of the experiments that have changed between releases, today's last.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,10 @@ from runner.errors import UnreadableError
 from runner.files import read_json
 from runner.launch.job import Outcome
 from runner.position import describe
-from runner.results.tables import cell, differing, print_table, printable
+from runner.results.listing import headings
+from runner.results.settings import Settings
+from runner.results.stored_run import StoredRun
+from runner.results.tables import cell, print_columns, printable
 
 log = logging.getLogger("runner")
 _MOST_MESSAGES = 10
@@ -80,10 +84,7 @@ class Display:
 
         table = Table.grid(padding=(0, 2))
         for number, folder in self._running.items():
-            try:
-                record = read_json(folder / RECORD) or {}
-            except UnreadableError:
-                record = {}
+            record = _record(folder)
             step, total, best = record.get("step") or 0, record.get("total"), record.get("best")
             score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
             progress = f"{record['unit']} {step}/{total}" if total else "starting"
@@ -102,15 +103,31 @@ def _tally(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items() if count)
 
 
+def _record(folder: Path | None) -> dict[str, Any]:
+    try:
+        return (read_json(folder / RECORD) if folder else None) or {}
+    except UnreadableError:
+        return {}
+
+
+def _table(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
+    """A job that was refused before it had a folder has only its overrides, so it decides on no column."""
+    placed = [o for o in outcomes if o.folder] or outcomes
+    runs = [
+        StoredRun(o.folder or Path(os.devnull), _record(o.folder) | {"params": o.params, "name": ""}) for o in placed
+    ]
+    settings, rows = Settings(runs).columns, {id(outcome): row for row, outcome in enumerate(placed)}
+    columns: dict[str, list[Any]] = {"result": [o.result for o in outcomes]}
+    for heading, (key, column) in zip(headings(settings, ("result", "status", "dir")), settings.items(), strict=True):
+        columns[heading] = [column[rows[id(o)]] if id(o) in rows else o.params.get(key) for o in outcomes]
+    return columns | {"status": [o.status for o in outcomes], "dir": [str(o.folder or "") for o in outcomes]}
+
+
 def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
     known = [outcome for outcome in outcomes if outcome.params]
-    keys = (
-        differing([outcome.params for outcome in known if outcome.folder] or [o.params for o in known]) if known else []
-    )
-    rows = [[*map(o.params.get, keys), o.status, o.result, str(o.folder or "")] for o in known]
     with contextlib.suppress(OSError):
         print()
-        print_table([*keys, "status", "result", "dir"], rows)
+        print_columns(_table(known))
         skipped = sum(outcome.skipped for outcome in outcomes)
         before = f" ({skipped} had finished before)" if skipped else ""
         print(f"\n{_tally(Counter(outcome.status for outcome in outcomes))}{before}", flush=True)

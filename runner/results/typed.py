@@ -1,0 +1,120 @@
+"""What the user typed for a run: the keys, the options of config groups, and the whole command."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from runner.directory.names import ORIGIN
+from runner.errors import RunnerError
+from runner.files import read_json
+from runner.results.search import load_run
+from runner.results.stored_run import StoredRun
+
+_MOST_ANCESTORS = 100
+STORED_AS_TARGET = ("seeding", "loader")
+"""Groups of the runner's whose whole option is one parameter, and whose default is none."""
+
+
+def parent_of(run: StoredRun) -> StoredRun | None:
+    """The run that this one continues, if it is still there."""
+    if not (link := run.record.get("parent")):
+        return None
+    try:
+        parent = load_run(run.dir.resolve() / str(link.get("dir")))
+    except RunnerError:
+        return None
+    return parent if parent.id == link.get("id") else None
+
+
+def ancestry(run: StoredRun) -> list[StoredRun]:
+    """The run, its parent, and so on."""
+    line = [run]
+    while len(line) <= _MOST_ANCESTORS and (parent := parent_of(line[-1])):
+        line.append(parent)
+    return line
+
+
+def _bare(key: str) -> str:
+    """Beside a project's own config, the runner's keys are typed as `runner.seed` and `runner/device`."""
+    return key.lstrip("+~").removeprefix("runner.").removeprefix("runner/")
+
+
+def _package(group: str) -> str:
+    """Where a group's keys stand: `model/head` fills `model.head`, and `optimizer@second` fills `second`."""
+    return _bare(group).rpartition("@")[2].replace("/", ".")
+
+
+def _overrides(run: StoredRun) -> Iterator[tuple[str, str]]:
+    for word in run.record.get("command") or ():
+        key, _, value = str(word).partition("=")
+        yield _package(key), value
+
+
+class Typed:
+    """A child run has what was typed for its ancestors too."""
+
+    def __init__(self, run: StoredRun) -> None:
+        line, params = ancestry(run), run.record.get("params") or {}
+        self.keys: set[str] = set()
+        """The keys that were given a value."""
+        self.options: dict[str, str] = {}
+        """By the key under which each group stands. A record with no `choices` tells only those that were typed."""
+        self.complete = "command" in run.record and not line[-1].record.get("parent")
+        for each in reversed(line):
+            for key, value in _overrides(each):
+                if key in params:
+                    is_group = params[key] == {} or key in STORED_AS_TARGET
+                else:
+                    is_group = any(name.startswith(f"{key}.") for name in params)
+                if is_group and value and not value.startswith("{"):
+                    self.options[key] = value
+                else:
+                    self.keys.add(key)
+            choices = each.record.get("choices")
+            for group, option in choices.items() if isinstance(choices, dict) else ():
+                if option is not None and not group.startswith("hydra"):
+                    self.options[_package(group)] = ",".join(map(str, option)) if type(option) is list else str(option)
+
+
+def template(run: StoredRun) -> str:
+    """The config as YAML, before its interpolations were resolved."""
+    return str((read_json(run.dir / ORIGIN) or {}).get("template"))
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # A terminal must not see the control codes, and the shell must get them back.
+    plain = set(range(32, 127)) - set(b"\\'")
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
+
+
+def beside(run: StoredRun, stored: str, start: str = ".") -> str:
+    """A path that the record holds relative to the run's folder, as seen from `start`."""
+    return os.path.relpath(os.path.realpath(run.dir / stored), os.path.realpath(start))
+
+
+def reproducing_command(run: StoredRun) -> str | None:
+    """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
+    if not run.record.get("command"):
+        return None
+    words, project = [], beside(run, run.record["project"]) if run.record.get("project") else "."
+    for word in map(str, run.record["command"]):
+        name, _, value = word.lstrip("+").partition("=")
+        key = _bare(name)
+        if key == "resume" and value.lower() not in ("true", "false", "null"):
+            link = run.record.get("parent") or {}
+            # `latest` names another run by now, and a path may have moved.
+            words.append(f"{name}={beside(run, link['dir'], project)}" if link.get("dir") else word)
+        elif key == "seed" and value.lower() == "null" and "seed" in run.params:
+            words.append(f"{name}={run.params['seed']}")
+        elif key not in ("overwrite", "resume"):
+            words.append(word)
+    if "seed: null" in template(run).splitlines() and (seed := f"seed={run.params.get('seed')}") not in words:
+        words.append(seed)  # The experiment's own file asked for a drawn seed.
+    command = " ".join(["python -m runner", *map(_quote, words)])
+    return command if project == "." else f"cd {_quote(os.path.abspath(project))} && {command}"
+
+
+def resuming_command(run: StoredRun) -> str | None:
+    return f"python -m runner {_quote(f'resume={run.dir}')}" if run.status in ("stopped", "failed", "died") else None
