@@ -76,6 +76,13 @@ def read(path: Path, foreign: bool = False) -> Any:
             return _load(file)
 
 
+def read_lazily(path: Path) -> Any:
+    """Checks a checkpoint, and leaves its tensors on disk until they are used."""
+    with _opened(path) as file, numpy_scalars.allowed():
+        _check(file)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
 def _load(file: BinaryIO) -> Any:
     file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)

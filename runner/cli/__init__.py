@@ -6,7 +6,7 @@ from importlib import import_module
 
 from runner.errors import RunnerError, suggest
 
-COMMANDS = ("init", "ls", "show", "compare", "report", "eval", "verify", "gpus")
+COMMANDS = ("init", "ls", "show", "compare", "report", "eval", "verify", "gpus", "tag", "rm", "clean")
 
 
 def main(argv: list[str]) -> int:

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     runs = select(args.paths, args.where)
-    ranking = rank(runs, args)
+    (ranking,) = rank([runs], args)
     columns = ranking.data() if args.json or args.csv else ranking.table()
     headers, rows = list(columns), list(zip(*columns.values(), strict=True))
     if args.json:

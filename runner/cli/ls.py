@@ -4,21 +4,20 @@ import argparse
 import sys
 
 from runner.results.listing import disk_size, explain_marks, facts, remarks, table
-from runner.results.selection import add_selection, nothing_found, select, sort
+from runner.results.selection import add_selection, add_status, nothing_found, select, sort
 from runner.results.tables import print_columns, print_json
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner ls", description="List runs, oldest first.")
     add_selection(parser)
-    parser.add_argument("--status", help="keep runs with this status, or several, as in failed,died")
+    add_status(parser)
     parser.add_argument("--sort", metavar="KEY", help="a parameter, or best, result, age, size, step, ...")
     parser.add_argument("--reverse", action="store_true", help="largest or newest first")
     parser.add_argument("--json", action="store_true", help="print a JSON list")
     args = parser.parse_intermixed_args(argv)
 
-    tests = args.where + ([f"status={args.status}"] if args.status is not None else [])
-    runs = select(args.paths, tests)
+    runs = select(args.paths, args.where)
     if args.sort:
         runs = sort(runs, args.sort, args.reverse)
     elif args.reverse:
@@ -30,5 +29,5 @@ def main(argv: list[str]) -> int:
         for line in explain_marks(runs):
             print(line)
     if not runs:
-        print(nothing_found(args.paths, bool(tests)), file=sys.stderr)
+        print(nothing_found(args.paths, bool(args.where)), file=sys.stderr)
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.errors import RunnerError, require_integer
 from runner.files import atomic_write
 from runner.results.listing import format_size
-from runner.results.ranking import add_ranking, count, rank
+from runner.results.ranking import add_ranking, count
 from runner.results.selection import add_selection, nothing_found, select
 from runner.results.tables import printable
 
@@ -22,23 +22,22 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--curve", action="append", default=[], metavar="NAME", help="draw only this metric; may be repeated"
     )
-    parser.add_argument("--top", type=int, default=100, help="how many groups get curves (default: 100)")
+    parser.add_argument("--top", type=int, default=100, help="how many groups of each experiment get curves (default: 100)")
     args = parser.parse_intermixed_args(argv)
 
     require_integer("--top", args.top, 1)
     output = args.output.expanduser()
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise RunnerError(f"-o needs the name of an .html file, not {printable(str(output))}")
-    if find_spec("matplotlib") is None:
-        raise RunnerError("The report is drawn with matplotlib.\n  pip install 'exact-runner[report]'")
+    for name in (name for name in ("plotly", "orjson") if find_spec(name) is None):
+        raise RunnerError(f"The report needs {name}.\n  pip install 'exact-runner[report]'")
     runs = select(args.paths, args.where)
     if not runs:
         raise RunnerError(nothing_found(args.paths, bool(args.where)))
 
     from runner.results.report.page import render
 
-    ranking = rank(runs, args.metric, args.reduce, args.mode)
-    page = render(runs, ranking, args.curve, args.top).encode()
+    page = render(runs, args).encode()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(output) as file:

@@ -18,6 +18,12 @@ from runner.outputs.image import Image, is_picture
 _LARGE = 256
 
 
+def _holds_media(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_media, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, Image | Histogram) or is_picture(value)
+
+
 def to_logged(name: str, value: Any) -> Any:
     """What was given to `run.log`, as an image, a histogram or JSON's own types."""
     if type(value) is float or isinstance(value, Image | Histogram):
@@ -33,7 +39,7 @@ def to_logged(name: str, value: Any) -> Any:
     try:
         return to_json(value)
     except TypeError as error:
-        if str(error) in ("a Image", "a Histogram", "a Figure"):
+        if _holds_media(value):
             raise MisuseError(
                 f"{name} has media inside it. Log each under a name of its own, or a list as one grid: Image([a, b])."
             ) from None

@@ -16,8 +16,8 @@ from runner.directory.aside import standing
 from runner.directory.names import IMPORTS
 from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
-from runner.results.listing import INEXACT, headings, inexact
-from runner.results.settings import Settings, averaged_keys
+from runner.results.listing import INEXACT, headings, inexact, nonfinite
+from runner.results.settings import Settings, averaged_keys, check_averaged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
 from runner.results.typed import ancestry
@@ -99,7 +99,6 @@ class Ranking:
     groups: list[Group]
     notes: list[str]
     """What was ranked by, in which direction and why, and what was left out."""
-
     over: set[str]
     """The parameters that a group's runs may differ in."""
 
@@ -162,11 +161,25 @@ def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
     return None
 
 
-def rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
-    """`options` are those of `add_ranking`."""
-    metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
-    if reduce and metric in (None, "result", "best"):
+def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> list[Ranking]:
+    """A ranking for each part. `options` are those of `add_ranking`, and need to fit only one of the parts."""
+    runs = [run for part in parts for run in part]
+    if options.reduce and options.metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
+    check_averaged(runs, options.over or ())
+    rankings = [_rank(part, options) for part in parts]
+    finished = [run for run in runs if run.status == "finished"]
+    if options.metric and finished and not any(ranking.groups for ranking in rankings):
+        raise _unknown_metric(finished, options.metric)
+    return rankings
+
+
+def _named(runs: Sequence[StoredRun]) -> str:
+    return ", ".join(run.id[:8] for run in runs[:_NAMED]) + (", ..." if len(runs) > _NAMED else "")
+
+
+def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
+    metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
     finished = [run for run in runs if run.status == "finished"]
     # A repeat of the same seed is no new sample, and would shrink the spread.
     newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in finished}
@@ -190,8 +203,6 @@ def rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
             for each in grouped(values, over)
         ]
         verdicts[f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
-    if metric and finished and not groups:
-        raise _unknown_metric(finished, metric)
 
     def place(group: Group) -> tuple[str, str, bool, float]:
         mean = group.summary["mean"]
@@ -204,9 +215,13 @@ def rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     if options.over and groups:
         notes.append(f"Averaged over {', '.join(options.over)}.")
     notes += filter(None, map(_mixed_code, by_name.values()))
-    if marked := [run.id[:8] for group in groups for run in group.runs if inexact(run)]:
-        named = ", ".join(marked[:_NAMED]) + (", ..." if len(marked) > _NAMED else "")
-        notes.append(f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({named}). `show` says why.")
+    ranked = dict.fromkeys(run for group in groups for run in group.runs)
+    if marked := list(filter(inexact, ranked)):
+        notes.append(f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({_named(marked)}). `show` says why.")
+    if marked := list(filter(nonfinite, ranked)):
+        notes.append(f"A value became NaN or infinite in {count(len(marked), 'ranked run')} ({_named(marked)}).")
+    if marked := [run for run in runs if nonfinite(run) and run not in ranked]:
+        notes.append(f"No mean includes {count(len(marked), 'run')} that became NaN or infinite ({_named(marked)}).")
     if unfinished := Counter(run.status for run in runs if run.status != "finished"):
         detail = ", ".join(f"{number} {status}" for status, number in sorted(unfinished.items()))
         notes.append(f"Left out {count(unfinished.total(), 'unfinished run')} ({detail}).")

@@ -1,6 +1,7 @@
 """The number that a run is judged by, and whether more or less of it is better."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -49,6 +50,15 @@ def choose_metric(runs: Sequence[StoredRun], asked: str | None, reduce: str | No
         return f"result.{asked}" if asked not in names and f"result.{asked}" in names else asked
     preferred = ("result", f"result.{_monitor(runs[0])[0]}", *sorted(names, key=lambda name: name == "best"))
     return next((name for name in preferred if name in names), None)
+
+
+def result_scores(runs: Sequence[StoredRun]) -> list[float | None]:
+    """The number that stands for each run's result, which may be a dict."""
+    by_name = defaultdict(list)
+    for run in runs:
+        by_name[run.name].append(run)
+    metrics = {name: choose_metric(members, None, None) for name, members in by_name.items()}
+    return [_returned(run.result).get(metrics[run.name] or "") for run in runs]
 
 
 def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:

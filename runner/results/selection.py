@@ -1,15 +1,17 @@
-"""The options that choose runs, shared by `ls`, `compare` and `report`."""
+"""The options that choose runs, shared by the commands that take many."""
 
 import argparse
 import json
 import operator
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import RunnerError, require_choice, suggest
 from runner.results.listing import disk_size, facts
-from runner.results.search import find_runs
+from runner.results.scores import result_scores
+from runner.results.search import find_runs, load_run
 from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
@@ -19,13 +21,24 @@ _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="folders that hold runs (default: runs)")
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="folders that hold runs, or hashes (default: runs)")
     parser.add_argument(
         "--where",
         action="append",
         default=[],
         metavar="TEST",
         help="keep runs that pass, as in lr=1e-3, 'best>0.9', model!=mlp or tag=paper; may be repeated",
+    )
+
+
+def add_status(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--status",
+        dest="where",
+        action="append",
+        type="status={}".format,
+        metavar="STATUS",
+        help="keep runs with this status, or several, as in failed,died",
     )
 
 
@@ -97,9 +110,14 @@ def _passes(runs: Sequence[StoredRun], test: str) -> list[bool]:
     return [matches(run, values) != (sign == "!=") for run, values in zip(runs, column, strict=True)]
 
 
+def _find(path: str) -> list[StoredRun]:
+    is_hash = re.fullmatch(r"[0-9a-f]{4,64}", path) and not os.path.lexists(path)
+    return [load_run(path)] if is_hash else find_runs(path)
+
+
 def select(paths: Sequence[str], tests: Sequence[str]) -> list[StoredRun]:
     """The runs below any of `paths` that pass every test."""
-    runs = [run for path in paths or ["runs"] for run in find_runs(path)]
+    runs = [run for path in paths or ["runs"] for run in _find(path)]
     if len(paths) > 1:
         runs = list({run.dir.resolve(): run for run in runs}.values())
     verdicts = [_passes(runs, test) for test in tests]
@@ -114,6 +132,8 @@ def nothing_found(paths: Sequence[str], filtered: bool) -> str:
 def sort(runs: Sequence[StoredRun], key: str, reverse: bool) -> list[StoredRun]:
     """Numbers, then text. Runs that lack the key, and NaN, come last in either direction."""
     column = _column(runs, key) if runs else []
+    if key == "result":
+        column = [values if score is None else [score] for values, score in zip(column, result_scores(runs), strict=True)]
     pairs = [(next(iter(values), None), run) for values, run in zip(column, runs, strict=True)]
     known = [(value, run) for value, run in pairs if value is not None and value == value]
     known.sort(key=lambda p: (0, p[0]) if type(p[0]) in (int, float) else (1, spell(p[0])), reverse=reverse)

@@ -138,6 +138,10 @@ class Settings:
             or any(is_within(key, group) for each in self._params for key in each)
         )
 
+    def _follows_exp(self, key: str) -> bool:
+        exps = [run.record.get("exp") for run in self._runs]
+        return all(exps) and key not in self._typed_keys and _decides(map(str, exps), self._column(key))
+
     @cached_property
     def columns(self) -> dict[str, list[str | None]]:
         """Each run's settings as text, by column: the groups, and then the keys."""
@@ -145,7 +149,7 @@ class Settings:
         options = {group: each for group, each in options.items() if len(set(each)) > 1}
         everywhere = [group for group, each in options.items() if self._is_global(group, each)]
         shown, keys = set(), []
-        for key in (key for key in self.differing if key not in self._computed):
+        for key in (key for key in self.differing if key not in self._computed and not self._follows_exp(key)):
             owners = [group for group in options if is_within(key, group)]
             shown.update(owners)
             owners += everywhere
@@ -165,14 +169,19 @@ class Settings:
         ]
 
 
+def _inside(known: Iterable[str], name: str) -> set[str]:
+    return {key for key in known if is_within(key, name) or is_within(key, name.replace("/", "."))}
+
+
+def check_averaged(runs: Sequence[StoredRun], over: Sequence[str]) -> None:
+    known = {key for run in runs for key in run.params} if over else set()
+    for name in (name for name in over if runs and not _inside(known, name)):
+        names = known | {key.partition(".")[0] for key in known}
+        raise RunnerError(printable(f"--over {name}: no run has that key. {suggest(name, names)}"))
+
+
 def averaged_keys(runs: Sequence[StoredRun], over: Sequence[str] | None) -> set[str]:
     """The parameters that `--over` names, those inside them, and those that the config works out from them."""
     known = {key for run in runs for key in run.params}
-    keys = set()
-    for name in over or ["seed"]:
-        inside = {key for key in known if is_within(key, name) or is_within(key, name.replace("/", "."))}
-        if over and runs and not inside:
-            names = known | {key.partition(".")[0] for key in known}
-            raise RunnerError(printable(f"--over {name}: no run has that key. {suggest(name, names)}"))
-        keys |= inside
+    keys = {key for name in over or ["seed"] for key in _inside(known, name)}
     return keys | Settings(runs).computed_from(keys)

@@ -7,10 +7,10 @@ from typing import Any
 
 from runner.directory.aside import standing
 from runner.directory.media import pointer_in
-from runner.directory.names import TAGS
 from runner.directory.rows import read_rows
+from runner.directory.tags import Tags, read_tags
 from runner.errors import RunnerError
-from runner.files import read_json, retried, revive
+from runner.files import retried, revive
 
 
 class StoredRun:
@@ -55,17 +55,16 @@ class StoredRun:
         return best | {"score": revive(best.get("score"))} if best else None
 
     @cached_property
-    def _remarks(self) -> dict[str, Any]:
-        return read_json(self.dir / TAGS) or {}
+    def _tags(self) -> Tags:
+        return read_tags(self.dir)
 
     @property
     def tags(self) -> list[str]:
-        tags = self._remarks.get("tags")
-        return [str(tag) for tag in tags] if isinstance(tags, list) else []
+        return list(self._tags.tags)
 
     @property
     def note(self) -> str:
-        return str(self._remarks.get("note") or "")
+        return self._tags.note
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -1,0 +1,40 @@
+"""`python -m runner clean`: delete the checkpoints that finished runs no longer need."""
+
+import argparse
+from pathlib import Path
+
+from runner.checkpoint.cleaning import spare_files
+from runner.cli.deleting import add_options, carry_out, chosen_runs, plan
+from runner.directory.names import CHECKPOINTS
+from runner.results import StoredRun
+from runner.results.ranking import count
+
+_NAMED = 4
+
+
+def _names(run: StoredRun, files: list[Path]) -> str:
+    names = " ".join(str(file.relative_to(run.dir / CHECKPOINTS)) for file in files[:_NAMED])
+    return names + (f" and {len(files) - _NAMED} more" if len(files) > _NAMED else "")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m runner clean",
+        description="Delete all but the best, latest and permanent checkpoints of finished runs, after asking.",
+    )
+    add_options(parser)
+    parser.add_argument("--only-best", action="store_true", help="delete the latest and the permanent ones too")
+    args = parser.parse_intermixed_args(argv)
+
+    runs = chosen_runs(args)
+    finished = [run for run in runs if run.status == "finished"]
+    if len(finished) < len(runs):
+        print(f"Left out {count(len(runs) - len(finished), 'unfinished run')}.")
+    found = plan(finished, lambda run: spare_files(run.dir / CHECKPOINTS, (run.best or {}).get("file"), args.only_best))
+    if not (files := {run: each for run, each in found.items() if each}):
+        print("Nothing to clean.")
+    elif args.only_best:
+        print("Without its latest checkpoint a run serves init_from=, but no longer eval or resume=.")
+    names = [_names(run, each) for run, each in files.items()]
+    done = not files or carry_out(files, "checkpoints of {}", args.yes, files=names)
+    return 0 if done and len(found) == len(finished) else 1

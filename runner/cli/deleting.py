@@ -1,0 +1,98 @@
+"""What `rm` and `clean` share: show what would go, ask, and delete under each run's lock."""
+
+import argparse
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from runner.directory.deletion import bytes_freed, delete, held
+from runner.directory.lock import is_locked
+from runner.directory.names import ORIGIN, RECORD
+from runner.errors import RunnerError
+from runner.files import read_json
+from runner.results import StoredRun
+from runner.results.listing import format_size, marked_status
+from runner.results.ranking import count
+from runner.results.selection import add_selection, add_status, nothing_found, select
+from runner.results.tables import print_columns, printable, printable_lines
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_selection(parser)
+    add_status(parser)
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+
+
+def chosen_runs(args: argparse.Namespace) -> list[StoredRun]:
+    for path in args.paths:
+        # `ls` takes these for the whole run, or for everything here.
+        if not path or Path(path).expanduser().is_file():
+            raise RunnerError(printable(f"{path!r} is not a folder. Name a run's folder, or the start of its hash."))
+    if not (runs := select(args.paths, args.where)):
+        print(nothing_found(args.paths, bool(args.where)), file=sys.stderr)
+    return runs
+
+
+def _leave(run: StoredRun, reason: object) -> None:
+    print(f"Left {printable(str(run.dir))}: {printable_lines(str(reason))}", file=sys.stderr)
+
+
+def plan(runs: Sequence[StoredRun], files_of: Callable[[StoredRun], list[Path]]) -> dict[StoredRun, list[Path]]:
+    """The files of each run that may be touched. The others are named on stderr."""
+    found = {}
+    for run in runs:
+        try:
+            if run.status == "running" or is_locked(run.dir):
+                raise RunnerError("it is running. Stop it first.")
+            if run.dir.is_symlink():
+                raise RunnerError(f"it is a link. To delete there, name {run.dir.resolve()}")
+            if (read_json(run.dir / ORIGIN) or {}).get("id") is None:
+                raise RunnerError(f"it has no {ORIGIN}, so the runner may not have made this folder.")
+            found[run] = files_of(run)
+        except (RunnerError, OSError) as error:
+            _leave(run, error)
+    return found
+
+
+def _agrees(question: str) -> bool:
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        raise RunnerError("There was no answer, so nothing is deleted. Add --yes to go on without asking.") from None
+
+
+def carry_out(files: Mapping[StoredRun, list[Path]], what: str, yes: bool, /, **columns: list[str]) -> bool:
+    """Whether all of them have gone. `what` has a `{}` for the number of runs."""
+
+    def summary(runs: Sequence[StoredRun]) -> str:
+        return what.format(count(len(runs), "run"))
+
+    runs = list(files)
+    table = {
+        "run": [run.id[:8] for run in runs],
+        "frees": [format_size(bytes_freed(files[run])) for run in runs],
+        "status": [marked_status(run) for run in runs],
+        "tags": [", ".join(run.tags) for run in runs],
+        "dir": [str(run.dir) for run in runs],
+    }
+    print_columns({name: values for name, values in (table | columns).items() if any(values)})
+    size = format_size(bytes_freed(path for run in runs for path in files[run]))
+    if not (yes or _agrees(f"Delete {summary(runs)}, freeing {size}?")):
+        print("Nothing is deleted.")
+        return False
+    done, freed = [], 0
+    for run in sorted(runs, key=lambda run: -len(run.dir.resolve().parts)):  # A named run may hold others.
+        try:
+            with held(run.dir):
+                now = read_json(run.dir / RECORD) or run.record
+                if any(now.get(key) != run.record.get(key) for key in ("uid", "times")):
+                    raise RunnerError("it has run since it was listed. Repeat the command.")
+                freed += bytes_freed(files[run])
+                for path in files[run]:
+                    delete(path)
+            done.append(run)
+        except (RunnerError, OSError) as error:
+            _leave(run, error)
+    print(f"Deleted {summary(done)}, freeing {format_size(freed)}.")
+    return len(done) == len(runs)

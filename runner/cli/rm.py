@@ -1,0 +1,34 @@
+"""`python -m runner rm`: delete whole runs."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from runner.cli.deleting import add_options, carry_out, chosen_runs, plan
+from runner.directory.aside import is_pending
+from runner.directory.deletion import run_contents
+from runner.directory.names import CHECKPOINTS
+from runner.errors import RunnerError
+from runner.results import StoredRun
+from runner.results.tables import printable
+
+
+def _files(run: StoredRun) -> list[Path]:
+    if is_pending(run.dir):
+        raise RunnerError("an overwrite of it was killed. Repeat its command first, which puts it back in order.")
+    if (link := run.dir / CHECKPOINTS).is_symlink():
+        print(printable(f"{link} is a link. What it leads to stays: {link.resolve()}"), file=sys.stderr)
+    return run_contents(run.dir)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m runner rm", description="Delete runs, after showing them and asking.")
+    add_options(parser)
+    args = parser.parse_intermixed_args(argv)
+
+    if not args.paths and not args.where:
+        raise RunnerError("Say which runs to delete, as in `rm 3fa9c2d1`, `rm runs/foo` or `rm --status failed`.")
+    runs = chosen_runs(args)
+    files = plan(runs, _files)
+    done = not files or carry_out(files, "{}", args.yes)
+    return 0 if done and len(files) == len(runs) else 1
