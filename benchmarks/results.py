@@ -1,4 +1,4 @@
-"""How `ls` and `compare` grow with the number of runs, and how large a report gets.
+"""How `ls` and `compare` grow with the number of runs, and a report's size and its times to write and to open.
 
     python -m benchmarks.results [--runs 1000 10000] [--report-runs 100] [--rows 100000] [--repeats 5]
                                  [--long-rows 1000000]
@@ -12,6 +12,7 @@ import hashlib
 import json
 import math
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -79,7 +80,31 @@ def measure_listing(counts: list[int], repeats: int) -> None:
                 print(f"| {count:,} | {command} | {figures} |", flush=True)
 
 
-def measure_report(count: int, rows: int) -> None:
+def seconds_to_open(page: Path, repeats: int) -> str:
+    """From the request until every chart on or near a 1280 by 900 screen is drawn, in a new browser each time."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        return "not opened, as chromium is not on PATH"
+    drawn = """() => document.querySelector('.main-svg') && [...document.querySelectorAll('[aria-busy=true]')]
+        .every(chart => chart.getBoundingClientRect().top > innerHeight + 200)"""
+    times = []
+    with sync_playwright() as playwright:
+        for _ in range(repeats):
+            browser = playwright.chromium.launch(
+                executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+            )
+            tab = browser.new_page(viewport={"width": 1280, "height": 900})
+            began = time.perf_counter()
+            tab.goto(page.as_uri())
+            while not tab.evaluate(drawn):
+                time.sleep(0.02)
+            times.append(time.perf_counter() - began)
+            browser.close()
+    return f"opened in {statistics.median(times):.2f} s"
+
+
+def measure_report(count: int, rows: int, repeats: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for index in range(count):
@@ -87,8 +112,9 @@ def measure_report(count: int, rows: int) -> None:
         source = sum(path.stat().st_size for path in folder.glob("runs/*/*/*.jsonl"))
         elapsed = seconds_of(folder, "-m", "runner", "report", "-o", "report.html")
         size = (folder / "report.html").stat().st_size
+        opening = seconds_to_open(folder / "report.html", repeats)
     print(f"\nreport over {count:,} runs of {rows:,} rows ({source / 1e6:,.0f} MB of rows): ", end="")
-    print(f"{size / 1e6:.2f} MB, written in {elapsed:.1f} s")
+    print(f"{size / 1e6:.2f} MB, written in {elapsed:.1f} s, {opening}")
 
 
 def measure_wide_row(rows: int, repeats: int) -> None:
@@ -120,7 +146,7 @@ def main() -> None:
     if args.runs:
         measure_listing(args.runs, args.repeats)
     if args.report_runs:
-        measure_report(args.report_runs, args.rows)
+        measure_report(args.report_runs, args.rows, args.repeats)
     if args.long_rows:
         measure_wide_row(args.long_rows, args.repeats)
 

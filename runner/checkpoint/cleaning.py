@@ -29,7 +29,9 @@ def _is_ours(path: Path) -> bool:
     """Another trainer may use our names, but does not end its files with our checksum."""
     if (match := _LEFTOVER.fullmatch(path.name)) and is_checkpoint(match["begun"] or match["damaged"]):
         return True
-    if not (path.name in (LATEST, BEST, UNFINISHED) or STEP_FILE.fullmatch(path.name) or BEST_FILE.fullmatch(path.name)):
+    if not (
+        path.name in (LATEST, BEST, UNFINISHED) or STEP_FILE.fullmatch(path.name) or BEST_FILE.fullmatch(path.name)
+    ):
         return False
 
     def ending(path: Path) -> bytes:

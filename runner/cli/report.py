@@ -22,7 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--curve", action="append", default=[], metavar="NAME", help="draw only this metric; may be repeated"
     )
-    parser.add_argument("--top", type=int, default=100, help="how many groups of each experiment get curves (default: 100)")
+    parser.add_argument(
+        "--top", type=int, default=100, help="how many groups of each experiment get curves (default: 100)"
+    )
     args = parser.parse_intermixed_args(argv)
 
     require_integer("--top", args.top, 1)

@@ -180,9 +180,10 @@ def _named(runs: Sequence[StoredRun]) -> str:
 
 def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
-    finished = [run for run in runs if run.status == "finished"]
+    # A seed that failed of a NaN counts as NaN, since its group would look better without it.
+    ended = [run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))]
     # A repeat of the same seed is no new sample, and would shrink the spread.
-    newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in finished}
+    newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in ended}
     by_name = defaultdict(list)
     for run in newest.values():
         by_name[run.name].append(run)
@@ -190,14 +191,16 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     groups: list[Group] = []
     verdicts: dict[str, list[str]] = defaultdict(list)
     for name, members in by_name.items():
-        if (chosen := scores.choose_metric(members, metric, reduce)) is None:
+        finished = [run for run in members if run.status == "finished"]
+        if not finished or (chosen := scores.choose_metric(finished, metric, reduce)) is None:
             continue
-        values = {run: value for run in members if (value := scores.score(run, chosen, reduce)) is not None}
+        values = {run: value for run in finished if (value := scores.score(run, chosen, reduce)) is not None}
         if not values:
             continue
         way, reason = (mode, "--mode") if mode else scores.direction(list(values.items()), chosen)
         label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
         label = label or f"{reduce or 'last'} {chosen}"
+        values |= {run: math.nan for run in members if run.status != "finished"}
         groups += [
             Group(each, [values[run] for run in each], label, way, _without(each[0], over), lineage(each[0], over))
             for each in grouped(values, over)
@@ -217,17 +220,20 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     notes += filter(None, map(_mixed_code, by_name.values()))
     ranked = dict.fromkeys(run for group in groups for run in group.runs)
     if marked := list(filter(inexact, ranked)):
-        notes.append(f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({_named(marked)}). `show` says why.")
+        notes.append(
+            f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({_named(marked)}). `show` says why."
+        )
     if marked := list(filter(nonfinite, ranked)):
         notes.append(f"A value became NaN or infinite in {count(len(marked), 'ranked run')} ({_named(marked)}).")
     if marked := [run for run in runs if nonfinite(run) and run not in ranked]:
         notes.append(f"No mean includes {count(len(marked), 'run')} that became NaN or infinite ({_named(marked)}).")
-    if unfinished := Counter(run.status for run in runs if run.status != "finished"):
+    if unfinished := Counter(run.status for run in runs if run.status != "finished" and run not in ranked):
         detail = ", ".join(f"{number} {status}" for status, number in sorted(unfinished.items()))
         notes.append(f"Left out {count(unfinished.total(), 'unfinished run')} ({detail}).")
-    if repeats := len(finished) - len(newest):
+    counted = sum(run.status == "finished" for run in newest.values())
+    if repeats := sum(run.status == "finished" for run in runs) - counted:
         notes.append(f"Left out {count(repeats, 'older repeat')} of the same settings and seed.")
-    if unscored := len(newest) - sum(len(group.runs) for group in groups):
+    if unscored := counted - sum(run.status == "finished" for run in ranked):
         lack = metric or "numeric result; --metric ranks by a logged value"
         notes.append(f"Left out {count(unscored, 'finished run')} with no {lack}.")
     return Ranking(sorted(groups, key=place), [printable(note) for note in notes], over)

@@ -133,7 +133,9 @@ def sort(runs: Sequence[StoredRun], key: str, reverse: bool) -> list[StoredRun]:
     """Numbers, then text. Runs that lack the key, and NaN, come last in either direction."""
     column = _column(runs, key) if runs else []
     if key == "result":
-        column = [values if score is None else [score] for values, score in zip(column, result_scores(runs), strict=True)]
+        column = [
+            values if score is None else [score] for values, score in zip(column, result_scores(runs), strict=True)
+        ]
     pairs = [(next(iter(values), None), run) for values, run in zip(column, runs, strict=True)]
     known = [(value, run) for value, run in pairs if value is not None and value == value]
     known.sort(key=lambda p: (0, p[0]) if type(p[0]) in (int, float) else (1, spell(p[0])), reverse=reverse)

@@ -161,10 +161,11 @@ class Settings:
         columns = {group: each for group, each in options.items() if group in shown}
         return columns | {key: [spell(each[key]) if key in each else None for each in self._params] for key in keys}
 
-    def labels(self) -> list[str]:
+    def labels(self, without: Collection[str] = ()) -> list[str]:
         """For each run, its settings as they would be typed."""
+        columns = {key: column for key, column in self.columns.items() if key not in without}
         return [
-            " ".join(f"{key}={column[index]}" for key, column in self.columns.items() if column[index] is not None)
+            " ".join(f"{key}={column[index]}" for key, column in columns.items() if column[index] is not None)
             for index in range(len(self._runs))
         ]
 

@@ -1,114 +1,102 @@
-"""Histories as arrays: merged over seeds, and thinned without losing a spike."""
+"""Histories as curves: merged over seeds, and thinned without losing a spike or a NaN."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from runner.directory.rows import read_rows
+from runner.results.report.columns import LIMIT
 
-BUCKETS = 300
-"""About one for each pixel of a chart's width."""
-LIMIT = 1e100
-"""Larger values are drawn at this size: the arithmetic of an axis overflows on them."""
+_CROSSES = 10
+_COUNTED = re.compile(
+    r"(?<![a-z])(epoch|step|iter|iteration|update|batch|token|sample|example|episode|frame)e?s?$|seen$"
+)
 
 
-@dataclass
-class Curve:
-    """Each of the first three is a row of steps above a row of values."""
+class Curve(NamedTuple):
+    """Each point stands for `rows` rows, from step `first` to step `last`."""
 
+    first: np.ndarray
+    last: np.ndarray
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    rows: np.ndarray
+    runs: np.ndarray
+    """How many runs reach the point."""
     broken: np.ndarray
-    """Some of the steps at which a seed logged NaN or an infinity."""
+    """Some of the steps at which a run logged NaN or an infinity, the first among them."""
 
-    @property
-    def has_band(self) -> bool:
-        return not np.array_equal(self.low, self.high)
-
-    def thinned(self, buckets: int) -> "Curve":
+    def thinned(self, points: int) -> "Curve":
+        if len(self.first) <= points:
+            return self
+        starts = _starts(self.first, points)
+        weights = np.where(np.isnan(self.mean), 0, self.rows)
+        rows = np.add.reduceat(weights, starts)
+        with np.errstate(invalid="ignore"):
+            mean = np.add.reduceat(np.nan_to_num(self.mean) * weights, starts) / rows
+        last = self.last[np.append(starts[1:], len(self.last)) - 1]
+        low, high = np.fmin.reduceat(self.low, starts), np.fmax.reduceat(self.high, starts)
         return Curve(
-            _averages(self.mean, buckets),
-            _extremes(self.low, buckets, np.argmin),
-            _extremes(self.high, buckets, np.argmax),
-            self.broken[_starts(self.broken, 10)],
+            self.first[starts], last, mean, low, high, rows, np.minimum.reduceat(self.runs, starts), self.broken
         )
 
 
-def _starts(steps: np.ndarray, buckets: int) -> np.ndarray:
-    """The index at which each of up to `buckets` equal stretches begins."""
-    if len(steps) <= buckets:
+def _starts(steps: np.ndarray, stretches: int) -> np.ndarray:
+    """The index at which each of up to that many equal stretches begins."""
+    if len(steps) <= stretches:
         return np.arange(len(steps))
-    return np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], buckets, endpoint=False)))
+    return np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], stretches, endpoint=False)))
 
 
-def _averages(line: np.ndarray, buckets: int) -> np.ndarray:
-    if line.shape[1] <= buckets:
+def _spread(line: np.ndarray) -> np.ndarray:
+    """Rows logged within one iteration are spread across it, so that each keeps a place of its own."""
+    if np.all(np.diff(line[0]) > 0):
         return line
-    starts = _starts(line[0], buckets)
-    return np.add.reduceat(line, starts, axis=1) / np.diff([*starts, line.shape[1]])
-
-
-def _extremes(line: np.ndarray, buckets: int, pick: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """Keeps both ends, and the lowest or highest point of each stretch, which an average would hide."""
-    steps, values = line
-    if len(steps) <= buckets:
-        return line
-    stretches = pairwise([*_starts(steps, buckets), len(steps)])
-    kept = [start + pick(values[start:end]) for start, end in stretches]
-    return line[:, np.unique([0, *kept, len(steps) - 1])]
-
-
-def read_lines(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    """Steps and values for each numeric column of a file of rows that is `wanted`."""
-    columns: dict[str, list[float]] = defaultdict(list)
-    for row in read_rows(path):
-        step = row.pop("step", None)
-        row.pop("time", None)
-        if type(step) is not int or abs(step) > LIMIT:
-            continue
-        for key, value in row.items():
-            if type(value) is float:
-                columns[key] += step, value
-            elif type(value) is int:
-                columns[key] += step, min(max(value, -LIMIT), LIMIT)
-    lines = {}
-    for key, flat in columns.items():
-        if wanted(key):
-            line = np.array(flat, dtype=float).reshape(-1, 2).T
-            line = line[:, np.argsort(line[0], kind="stable")]
-            # Rows logged within one iteration are spread across it, so that each keeps a place of its own.
-            _, first, counts = np.unique(line[0], return_index=True, return_counts=True)
-            line[0] += (np.arange(line.shape[1]) - np.repeat(first, counts)) / np.repeat(counts, counts)
-            lines[key] = line
-    return lines
+    line = line[:, np.argsort(line[0], kind="stable")]
+    _, first, counts = np.unique(line[0], return_index=True, return_counts=True)
+    line[0] += (np.arange(line.shape[1]) - np.repeat(first, counts)) / np.repeat(counts, counts)
+    return line
 
 
 def merge(lines: Sequence[np.ndarray]) -> Curve:
-    """The mean, lowest and highest of the seeds that reach each step."""
+    """The mean, lowest and highest of the runs that reach each step.
+
+    Where one is not finite there is no mean, nor after a run has ended so: the others alone would flatter the group.
+    """
+    lines = [_spread(line) for line in lines]
+    steps = lines[0][0]
+    if not all(np.array_equal(line[0], steps) for line in lines[1:]):
+        steps = np.unique(np.concatenate([line[0] for line in lines]))
+    total, runs = np.zeros(len(steps)), np.zeros(len(steps))
+    low, high = np.full(len(steps), np.inf), np.full(len(steps), -np.inf)
+    for own_steps, logged in lines:
+        values = np.where(np.isfinite(logged), logged.clip(-LIMIT, LIMIT), np.nan)
+        reached = (steps >= own_steps[0]) & ((steps <= own_steps[-1]) | np.isnan(values[-1]))
+        if len(own_steps) < len(steps):
+            values = np.interp(steps, own_steps, values)
+        total += np.where(reached, values, 0)
+        runs += reached
+        np.minimum(low, values, out=low, where=reached)
+        np.maximum(high, values, out=high, where=reached)
     broken = np.unique(np.concatenate([line[0, ~np.isfinite(line[1])] for line in lines]))
-    sound = [line[:, np.isfinite(line[1])] for line in lines]
-    steps = np.unique(np.concatenate([line[0] for line in sound]))
-    total, present = np.zeros(len(steps)), np.zeros(len(steps))
-    low, high = np.full(len(steps), np.nan), np.full(len(steps), np.nan)
-    for own_steps, own_values in (line for line in sound if line.size):
-        values = np.interp(steps, own_steps, own_values.clip(-LIMIT, LIMIT), left=np.nan, right=np.nan)
-        total += np.nan_to_num(values)
-        present += ~np.isnan(values)
-        low, high = np.fmin(low, values), np.fmax(high, values)
-    mean, low, high = (np.stack([steps, values]) for values in (total / present, low, high))
-    return Curve(mean, low, high, broken).thinned(BUCKETS)
+    crosses = broken[_starts(broken, _CROSSES)]
+    # One cross is enough for a run that never comes back.
+    sound = steps[~np.isnan(total)]
+    crosses = crosses[: np.searchsorted(crosses, sound[-1] if len(sound) else -np.inf) + 1]
+    return Curve(steps, steps, total / runs, low, high, np.ones(len(steps)), runs, crosses)
 
 
-def read_curves(paths: Sequence[Path], wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Curve]:
-    """A curve for each metric of one group's files."""
-    lines = defaultdict(list)
-    for path in paths:
-        for key, line in read_lines(path, wanted).items():
-            lines[key].append(line)
-    return {key: merge(each) for key, each in lines.items()}
+def counts(name: str, line: np.ndarray) -> bool:
+    """Whether it only counts, as `epoch` and `tokens_seen` do. A score may rise too, but not in whole, even steps."""
+    steps, values = line
+    if not np.all(np.isfinite(values)):
+        return False
+    rises = np.diff(values)
+    if np.any(rises < 0) or (np.any(values % 1) and name != "epoch"):
+        return False
+    if _COUNTED.search(name.lower()):
+        return True
+    strides = np.diff(steps)
+    return bool(len(rises) >= 4 and rises[0] > 0 and np.array_equal(rises * strides[0], strides * rises[0]))

@@ -1,29 +1,47 @@
-for (const heading of document.querySelectorAll("th")) {
-  heading.addEventListener("click", () => {
-    const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
-    heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const body = heading.closest("table").tBodies[0];
-    const rows = Array.from(body.rows, (row) => {
-      const cell = row.cells[heading.cellIndex];
-      const text = cell.textContent;
-      const value = Number(cell.dataset.order ?? text.replace(/^(-?)inf$/, "$1Infinity"));
-      // In either direction: numbers, then text, then blanks and NaN.
-      return { row, text, value, kind: text === "" || text === "nan" ? 2 : Number.isNaN(value) ? 1 : 0 };
-    });
-    const collator = new Intl.Collator(undefined, { numeric: true });
-    rows.sort((a, b) => a.kind - b.kind || sign * (a.kind ? collator.compare(a.text, b.text) : a.value - b.value));
-    for (const { row } of rows) body.append(row);
-  });
+// The page: what needs a look, and then each experiment.
+function part(name, title, notes, ...body) {
+  return make("section", { class: name }, make("h3", {}, title), make("p", {}, notes.join(" ")), body);
 }
 
-const picked = new Set();
-document.addEventListener("click", (event) => {
-  const series = event.target.closest("[data-series]")?.dataset.series;
-  if (series === undefined) return;
-  if (!picked.delete(series)) picked.add(series);
-  document.body.classList.toggle("picking", picked.size > 0);
-  for (const part of document.querySelectorAll(`[data-series="${series}"]`)) {
-    part.classList.toggle("picked", picked.has(series));
-  }
-});
+function charts(name, title, hint, { notes, charts }, build, choice) {
+  if (!charts.length && !notes.length) return null;
+  const grid = make("div", { class: "grid" }, charts.map((chart) => build(chart, choice)));
+  return part(name, title, charts.length ? [hint, ...notes] : notes, grid);
+}
+
+function experimentSection(experiment, number) {
+  const choice = new Choice(experiment);
+  const { series, ranking, runs, notes } = experiment;
+  const rows = {
+    opened: (index) => groupDetails(series[index]),
+    lead: (index) => choice.checkbox(index),
+    mark: (index) => series[index].marks,
+  };
+  const curves = "Bands reach from the lowest value to the highest, and × marks NaN or an infinity. Drag to zoom.";
+  const drawn = [
+    charts("learning", "Learning curves", curves, experiment.learning, curveChart, choice),
+    charts("media", "Media", "", experiment.media, mediaChart, choice),
+    charts("parameters", "Parameters", "A dot for each run, and a bar at each group's mean.", experiment.parameters, parameterChart, choice),
+    charts("resources", "Resource use", "Sampled while each run trained.", experiment.resources, curveChart, choice),
+  ].filter(Boolean);
+  return make(
+    "article",
+    { id: `experiment-${number}` },
+    DATA.experiments.length > 1 && make("h2", {}, experiment.title),
+    ranking && part("ranked", "Ranking", [...notes, "Tick rows to pick their curves, and click one to open it."], table("ranking", ranking, rows)),
+    drawn.length > 0 && make("div", {}, choice.controls(), drawn),
+    part("listed", "Runs", ranking ? [] : notes, table("runs", experiment.table, { opened: (index) => runDetails(runs[index]) })),
+  );
+}
+
+const links = DATA.experiments.map((each, number) => make("a", { href: `#experiment-${number}` }, each.title));
+const trouble = { opened: (index) => runDetails(DATA.troubled[index]) };
+document.body.append(
+  make("header", {}, make("h1", {}, DATA.title), make("p", {}, DATA.summary), links.length > 1 && make("nav", {}, links)),
+  make(
+    "main",
+    {},
+    DATA.troubled.length > 0 && part("troubled", "Needs a look", ["Click a row for the cause and the commands."], table("trouble", DATA.trouble, trouble)),
+    DATA.experiments.map(experimentSection),
+  ),
+);

@@ -1,221 +1,100 @@
-"""The report's page. Every piece of a user's text reaches it through `_text`, or as text in a chart."""
+"""The report's one file. A user's text is in it only as JSON, which the scripts turn into text nodes."""
 
+import argparse
 import base64
 import hashlib
 import html
-import math
+import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 from runner.directory.aside import standing
 from runner.errors import RunnerError, suggest
-from runner.results import listing
-from runner.results.ranking import Group, Ranking, count, over_seeds
-from runner.results.report.charts import Series, draw_curves, draw_sweep
-from runner.results.report.curves import BUCKETS, Curve, read_curves
-from runner.results.scores import logged_names, number
+from runner.files import strict
+from runner.results.ranking import count, rank
+from runner.results.report import media
+from runner.results.report.experiment import MOST_CHARTS, Experiment
+from runner.results.report.histories import Curves, read_history
+from runner.results.report.packing import Pool, pack_curves
+from runner.results.report.tables import details, trouble, trouble_table
 from runner.results.stored_run import StoredRun
-from runner.results.tables import cell, differing, printable
+from runner.results.tables import printable
 
-_CHARTS = 24
-_POINTS = 400_000
-"""For all curves together, at some 14 bytes each: what bounds the size of the page."""
-_RESOURCES = {
-    "steps_per_second": ("Iterations a second", 1),
-    "samples_per_second": ("Samples a second", 1),
-    "data_wait": ("Waiting for data, %", 100),
-    "cpu_percent": ("CPU, %", 1),
-    "memory": ("Memory, MiB", 2**-20),
-    "worker_private": ("Workers' private memory, MiB", 2**-20),
-    "gpu_utilization": ("GPU, %", 1),
-    "gpu_memory": ("GPU memory, MiB", 2**-20),
-}
-_Charts = dict[tuple[str, str], list[tuple[Series, Curve]]]
+_SCRIPTS = ("elements.js", "tables.js", "choice.js", "plot.js", "curves.js", "parameters.js", "media.js", "page.js")
+_URGENCY = ("failed", "died", "finished", "stopped", "running")
 
 
-def _text(value: Any) -> str:
-    return html.escape(cell(value))
-
-
-def _section(title: str, notes: Sequence[str], body: str) -> str:
-    return f"<section><h2>{title}</h2><p>{_text(' '.join(notes))}</p>{body}</section>" if body else ""
-
-
-def _grid(figures: Sequence[tuple[str, str]]) -> str:
-    cards = "".join(f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>" for title, svg in figures)
-    return cards and f'<div class="grid">{cards}</div>'
-
-
-def _table(name: str, headers: Sequence[str], rows: Sequence[tuple[Series, Sequence[Any], Any]]) -> str:
-    """Each row comes with the values to sort by, where they are not what it shows."""
-    lines = []
-    for series, values, orders in rows:
-        cells = []
-        for column, (header, value) in enumerate(zip(headers, values, strict=True)):
-            order = number(orders.get(header, value))
-            attribute = f' data-order="{order!r}"' if order is not None and math.isfinite(order) else ""
-            if header == "status":
-                attribute = f' data-status="{_text(value.removesuffix(listing.INEXACT_MARK))}"'
-            swatch = "" if column else f'<i style="background:{series.colour}"></i>'
-            cells.append(f"<td{attribute}>{swatch}{_text(value)}</td>")
-        lines.append(f'<tr data-series="{series.index}">{"".join(cells)}</tr>')
-    head = "".join(f"<th><button>{_text(header)}</button></th>" for header in headers)
-    table = f'<table id="{name}"><thead><tr>{head}</tr></thead><tbody>{"".join(lines)}</tbody></table>'
-    return f'<div class="scroll">{table}</div>' if rows else ""
-
-
-def _ranking_table(ranking: Ranking, series: Sequence[Series]) -> str:
-    headers, rows = ranking.table()
-    places: Counter[tuple[str, str]] = Counter()
-    lines: list[tuple[Series, list[Any], Any]] = []
-    for each, group, row in zip(series, ranking.groups, rows, strict=False):
-        places[group.metric, group.mode] += 1
-        lines.append((each, [places[group.metric, group.mode], *row], {}))
-    return _table("ranking", ["#", *headers], lines)
-
-
-def _runs_table(series: Sequence[Series]) -> str:
-    members = [(each, run) for each in series for run in each.runs]
-    sizes = [listing.disk_size(run.dir) for _, run in members]
-    headers, rows = listing.table([run for _, run in members], sizes)
-    age = headers.index("age")
-    headers[age] = "run time"  # A page is read later than it is written.
-    lines = []
-    for (each, run), size, row in zip(members, sizes, rows, strict=True):
-        facts = listing.facts(run)
-        row[age] = listing.format_duration(facts["seconds"])
-        orders = {"size": size, "run time": facts["seconds"], "progress": facts["step"], "best": facts["best"]}
-        lines.append((each, row, orders))
-    return _table("runs", headers, lines)
-
-
-def _inexact_section(runs: Sequence[StoredRun]) -> str:
-    items = "".join(
-        f"<li><b>{_text(run.id[:8])}</b> {_text(run.name)}: {_text(' '.join(reason.split()))}</li>"
-        for run in runs
-        for reason in listing.inexact(run)
-    )
-    note = f"In these runs, marked {listing.INEXACT_MARK} in the table of runs, {listing.INEXACT}."
-    return _section("Not exact", [note], items and f'<ul id="inexact">{items}</ul>')
-
-
-def _collect(series: Sequence[Series], file: str, names: Container[Any], others: int) -> tuple[_Charts, int]:
-    """The charts of `names` and of the first `others` metrics, and how many there could be."""
-    charts: _Charts = defaultdict(list)
-    places: dict[tuple[str, str], int] = {}
-
-    def wanted(unit: str, key: str) -> bool:
-        return places.setdefault((key, unit), len(places)) < others or key in names
-
-    for each in series:
-        unit = str(each.runs[0].record.get("unit") or "step")
-        for key, curve in read_curves([standing(run.dir) / file for run in each.runs], partial(wanted, unit)).items():
-            charts[key, unit].append((each, curve))
-    return charts, len(places)
-
-
-def _fit(*sections: _Charts) -> None:
-    """Thins the curves further, until together they have no more than `_POINTS`."""
-    charts = [chart for section in sections for chart in section.values()]
-    curves = [curve for chart in charts for _, curve in chart]
-    if sum(c.mean.shape[1] + (c.low.size if c.has_band else 0) for c in curves) > _POINTS:
-        buckets = min(BUCKETS, max(10, _POINTS // (3 * len(curves))))
-        for chart in charts:
-            chart[:] = [(series, curve.thinned(buckets)) for series, curve in chart]
-
-
-def _sweeps(ranking: Ranking, series: Sequence[Series]) -> list[tuple[list[tuple[Series, Group]], str]]:
-    by_name = defaultdict(list)
-    for each, group in zip(series, ranking.groups, strict=False):
-        by_name[group.runs[0].name].append((each, group))
-    sweeps = []
-    for groups in by_name.values():
-        for key in differing([group.params for _, group in groups]):
-            having = [(each, group) for each, group in groups if key in group.params]
-            if differing([{key: group.params[key]} for _, group in having]):
-                sweeps.append((having, key))
-    return sweeps
-
-
-def _history_sections(series: Sequence[Series], names: Sequence[str], top: int) -> tuple[str, str]:
-    monitors = {(each.runs[0].best or {}).get("monitor") for each in series}
-    curves, logged = _collect(series[:top], "metrics.jsonl", set(names) or monitors, 0 if names else _CHARTS)
-    resources, _ = _collect(series[:top], "system.jsonl", _RESOURCES, 0)
-    for name in set(names) - {key for key, _ in curves}:
-        known = {key for each in series[:top] for key in logged_names(each.runs[0])} - {"step"}
+def _experiments(runs: Sequence[StoredRun], options: argparse.Namespace) -> list[Experiment]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[str(run.record.get("exp") or run.name)].append(run)
+    rankings = rank(list(parts.values()), options)
+    experiments = [Experiment(*part, each, options.top) for part, each in zip(parts.items(), rankings, strict=True)]
+    for experiment in experiments:
+        # More than are drawn, since some will turn out to be counters.
+        wanted, others = (set(options.curve), 0) if options.curve else (experiment.scores, MOST_CHARTS + 8)
+        for members in experiment.drawn:
+            experiment.histories.append(read_history([standing(run.dir) for run in members], wanted, others))
+    known = {name for experiment in experiments for history in experiment.histories for name in history.names}
+    for name in (name for name in options.curve if name not in known):
         raise RunnerError(printable(f"No run logged a number called {name}. {suggest(name, known)}"))
-    notes = ["Lines are means over seeds. Bands reach from the lowest value to the highest."]
-    if any(each.runs[0].status != "finished" for each in series[:top]):
-        notes.append("Unfinished runs are dashed.")
-    if any(len(curve.broken) for chart in curves.values() for _, curve in chart):
-        notes.append("A cross marks NaN or an infinity.")
-    if len(series) > top:
-        notes.append(f"Only the first {top} of {len(series)} groups are drawn; --top sets how many.")
-    order = sorted(curves, key=lambda chart: chart[0] not in monitors)
-    if not names and logged > _CHARTS:
-        notes.append(f"{count(logged - _CHARTS, 'more metric')} can be drawn with --curve NAME.")
-        order = order[:_CHARTS]
-    curves = {chart: curves[chart] for chart in order}
-    _fit(curves, resources)
-    learning = [(key, draw_curves(chart, unit)) for (key, unit), chart in curves.items()]
-    use = [
-        (title, draw_curves(chart, unit, scale))
-        for name, (title, scale) in _RESOURCES.items()
-        for (key, unit), chart in resources.items()
-        if key == name
+    return experiments
+
+
+def _data(runs: Sequence[StoredRun], options: argparse.Namespace) -> dict[str, Any]:
+    experiments, numbers = _experiments(runs, options), {run: number for number, run in enumerate(runs)}
+    media.fill([track for each in experiments for track in each.tracks_to_show()])
+    curves: list[Curves] = []
+    sections = [each.data(numbers, options.curve, curves) for each in experiments]
+    packed, arrays = pack_curves(curves)
+    labels = {run: label for each in experiments for run, label in each.labels.items()}
+    lines = Pool()
+    about = [
+        {
+            "id": printable(run.id[:8]),
+            "label": labels[run],
+            "status": printable(run.status),
+            "parts": details(run, lines),
+        }
+        for run in runs
     ]
-    return (
-        _section("Learning curves", notes, _grid(learning)),
-        _section("Resource use", ["Sampled every few seconds while each run trained."], _grid(use)),
-    )
+    titles = {run: each.title * (len(experiments) > 1) for each in experiments for run in each.runs}
+    troubled = sorted(filter(trouble, runs), key=lambda run: [*_URGENCY, run.status].index(run.status))
+    statuses = ", ".join(f"{n:,} {status}" for status, n in Counter(run.status for run in runs).most_common())
+    names = [each.title for each in experiments]
+    return {
+        "title": ", ".join(names) if len(names) <= 4 else count(len(names), "experiment"),
+        "summary": printable(f"{count(len(runs), 'run')}: {statuses} · {time.strftime('%Y-%m-%d %H:%M')}"),
+        "troubled": [numbers[run] for run in troubled],
+        "trouble": trouble_table(troubled, [f"{titles[run]} {labels[run]}".strip() or run.name for run in troubled]),
+        "experiments": sections,
+        "runs": about,
+        "lines": list(lines.strings),
+        "curves": packed,
+        "arrays": arrays,
+    }
 
 
-def _sweep_section(ranking: Ranking, series: Sequence[Series]) -> str:
-    sweeps = _sweeps(ranking, series)
-    notes = ["A dot for each run. The grey marks are the best mean at each setting."]
-    if len(sweeps) > _CHARTS:
-        notes.append(f"Only {_CHARTS} of {len(sweeps)} parameters are drawn; narrow the runs with --where.")
-    several = len({group.runs[0].name for group in ranking.groups}) > 1
-    figures = []
-    for groups, key in sweeps[:_CHARTS]:
-        first = groups[0][1]
-        prefix = f"{first.runs[0].name}: " if several else ""
-        figures.append((f"{prefix}{first.metric} against {key}", draw_sweep(groups, key)))
-    return _section("Parameters", notes, _grid(figures))
-
-
-def render(runs: Sequence[StoredRun], ranking: Ranking, names: Sequence[str], top: int) -> str:
-    """The page. `names` limits the learning curves to those metrics, and `top` to that many groups."""
-    ranked = {run for group in ranking.groups for run in group.runs}
-    members = [group.runs for group in ranking.groups]
-    members += over_seeds(run for run in runs if run not in ranked and run.status == "finished")
-    members += [[run] for run in runs if run.status != "finished"]
-    series = [Series(index, each) for index, each in enumerate(members)]
-
-    learning, resources = _history_sections(series, names, top)
-    experiments = list(dict.fromkeys(run.name for run in runs))
-    title = _text(", ".join(experiments) if len(experiments) <= 4 else count(len(experiments), "experiment"))
-    statuses = ", ".join(f"{n} {status}" for status, n in Counter(run.status for run in runs).most_common())
-    style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'"
-    hint = "Click a heading to sort, and a row to pick out its curves."
+def render(runs: Sequence[StoredRun], options: argparse.Namespace) -> str:
+    """`options` are those of the command."""
+    data, here = _data(runs, options), files(__package__)
+    stored = json.dumps(strict(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    scripts = [
+        (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
+        '"use strict";\n' + "\n".join((here / name).read_text("utf-8") for name in _SCRIPTS),
+    ]
+    allowed = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {allowed}"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title><style>{style}</style></head>
-<body><header><h1>{title}</h1>
-<p>{count(len(runs), "run")}: {_text(statuses)} · {time.strftime("%Y-%m-%d %H:%M")}</p></header>
-{_section("Ranking", [*ranking.notes, hint], _ranking_table(ranking, series))}
-{_inexact_section(runs)}
-{learning}
-{_sweep_section(ranking, series)}
-{resources}
-{_section("Runs", [hint] if ranking.groups else [*ranking.notes, hint], _runs_table(series))}
-<script>{script}</script></body></html>
+<link rel="icon" href="data:,">
+<title>{html.escape(data["title"])}</title><style>{(here / "page.css").read_text("utf-8")}</style></head>
+<body><noscript>This report needs JavaScript. It loads nothing from the network.</noscript>
+<script type="application/json" id="data">{stored}</script>
+{"".join(f"<script>{script}</script>" for script in scripts)}</body></html>
 """

@@ -1,0 +1,98 @@
+"""A file of rows as an array for each metric, read quickly enough for millions of rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from runner.directory.media import Pointer, pointer_in
+from runner.directory.rows import parse_rows, read_blocks
+from runner.files import NON_FINITE
+
+LIMIT = 1e100
+"""Larger values are drawn at this size: the arithmetic of an axis overflows on them."""
+_MOST_OTHER = 200
+_Row = dict[str, Any]
+
+
+@dataclass
+class Columns:
+    lines: dict[str, np.ndarray] = field(default_factory=dict)
+    """A row of steps above a row of values, in the order of the file."""
+    media: dict[str, list[tuple[int, Pointer]]] = field(default_factory=dict)
+    names: dict[str, None] = field(default_factory=dict)
+    """Of all the numbers, read or not."""
+
+
+def _parse(lines: list[bytes]) -> tuple[list[_Row], list[int]]:
+    """The rows that have a step, and their steps."""
+    try:
+        rows = orjson.loads(b"[" + b",".join(lines) + b"]")
+        steps = list(map(itemgetter("step"), rows))
+        if set(map(type, steps)) == {int}:
+            return rows, steps
+    except (ValueError, KeyError, TypeError):
+        pass
+    rows = [row for row in parse_rows(lines) if type(row.get("step")) is int and abs(row["step"]) < LIMIT]
+    return rows, [row["step"] for row in rows]
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is int:
+        return min(max(value, -LIMIT), LIMIT)
+    return value if type(value) is float else NON_FINITE.get(value) if type(value) is str else None
+
+
+def _column(rows: list[_Row], steps: list[int], name: str) -> tuple[list[int], list[Any]]:
+    try:
+        return steps, list(map(itemgetter(name), rows))
+    except KeyError:
+        rows = [row for row in rows if name in row]
+        return list(map(itemgetter("step"), rows)), list(map(itemgetter(name), rows))
+
+
+def _line(steps: list[int], values: list[Any]) -> np.ndarray:
+    try:
+        if set(map(type, values)) <= {float, int}:
+            return np.array([steps, values], float)
+    except OverflowError:
+        pass
+    pairs = [
+        (step, number) for step, value in zip(steps, values, strict=True) if (number := _number(value)) is not None
+    ]
+    return np.array(pairs, float).reshape(-1, 2).T
+
+
+def read_columns(path: Path, wanted: Container[Any], others: int) -> Columns:
+    """The `wanted` numbers and the first `others`, and the media."""
+    found, parts = Columns(), defaultdict(list)
+    seen, followed, counts = {"step", "time"}, dict[str, None](), Counter[bool]()
+    for lines in read_blocks(path):
+        rows, steps = _parse(lines)
+        present = set().union(*rows)
+        if new := present - seen:
+            seen |= new
+            firsts = dict(chain.from_iterable(row.items() for row in reversed(rows) if not new.isdisjoint(row)))
+            for name in (name for name in dict.fromkeys(chain.from_iterable(rows)) if name in new):
+                if is_number := _number(firsts[name]) is not None:  # The rest may be media, or begin with None.
+                    found.names[name] = None
+                counts[is_number] += 1
+                if name in wanted or counts[is_number] <= (others if is_number else _MOST_OTHER):
+                    followed[name] = None
+        for name in (name for name in followed if name in present):
+            own_steps, values = _column(rows, steps, name)
+            if (line := _line(own_steps, values)).size:
+                parts[name].append(line)
+                found.names.setdefault(name)
+            if line.shape[1] < len(values):
+                for step, pointer in zip(own_steps, map(pointer_in, values), strict=True):
+                    if pointer:
+                        found.media.setdefault(name, []).append((step, pointer))
+    found.lines = {name: np.concatenate(each, axis=1) for name, each in parts.items()}
+    return found

@@ -1,0 +1,186 @@
+"""One experiment's part of the page: its ranking, and the charts that are worth drawing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from runner.directory.aside import standing
+from runner.results import listing
+from runner.results.ranking import Ranking, count, grouped
+from runner.results.report.columns import LIMIT
+from runner.results.report.histories import RESOURCES, Curves, History
+from runner.results.report.media import Track
+from runner.results.report.tables import as_number, ranking_table, runs_table
+from runner.results.settings import Settings, is_within
+from runner.results.stored_run import StoredRun
+from runner.results.tables import printable
+
+MOST_CHARTS = 24
+
+
+def _joined(*words: str | None) -> str:
+    return printable(" ".join(filter(None, words)))
+
+
+class Experiment:
+    """A series is what one colour stands for: a group of finished runs, or one unfinished run."""
+
+    def __init__(self, key: str, runs: Sequence[StoredRun], ranking: Ranking, top: int) -> None:
+        self.runs, self.ranking = runs, ranking
+        named = len({run.name for run in runs}) > 1
+        self.title = printable(key if named else runs[0].name)
+        ranked = {run for group in ranking.groups for run in group.runs}
+        self.series = [group.runs for group in ranking.groups]
+        self.series += grouped((run for run in runs if run not in ranked and run.status == "finished"), ranking.over)
+        self.series += [[run] for run in runs if run not in ranked and run.status != "finished"]
+        self.drawn = self.series[:top]
+        self.histories: list[History] = []
+        """For each drawn series, once they are read."""
+
+        settings = Settings(runs)
+        averaged = (key for key in settings.columns if any(is_within(each, key) for each in ranking.over))
+        self._over = {key: settings.columns[key] for key in averaged if key not in ranking.settings.columns}
+        self._place = {run: place for place, run in enumerate(runs)}
+        self.labels = {run: _joined(run.name * named, each) for run, each in zip(runs, settings.labels(), strict=True)}
+        group_labels = ranking.settings.labels()
+        self._series_labels = [
+            _joined(group.runs[0].name * named, label, group.origin and f"from {group.origin}") or self.title
+            for group, label in zip(ranking.groups, group_labels, strict=True)
+        ]
+        others = settings.labels(without=self._over)
+        for first, *rest in self.series[len(ranking.groups) :]:
+            label = _joined(first.name * named, others[self._place[first]]) if rest else self.labels[first]
+            state = "not ranked" if first.status == "finished" else first.status
+            self._series_labels.append(f"{state}: {label or self.title}")
+
+    @property
+    def scores(self) -> set[str]:
+        """The logged names that its runs are judged by."""
+        names = {(run.best or {}).get("monitor") for run in self.runs}
+        names |= {group.metric.rpartition(" ")[2].removeprefix("result.") for group in self.ranking.groups}
+        return {name for name in names if name}
+
+    def _variant(self, run: StoredRun) -> str:
+        """What tells a run from the others of its group, such as `seed=1`."""
+        values = {key: column[self._place[run]] for key, column in self._over.items()}
+        return _joined(*(f"{key}={value}" for key, value in values.items() if value is not None))
+
+    def _charts(self, titles: Mapping[str, str], kind: str, curves: list[Curves]) -> list[dict[str, Any]]:
+        """Each line is the index of its series, and of its curves, which are added to `curves`."""
+        charts = []
+        for name, title in titles.items():
+            by_unit = defaultdict(list)
+            for index, history in enumerate(self.histories):
+                if found := getattr(history, kind).get(name):
+                    by_unit[str(self.series[index][0].record.get("unit") or "step")].append((index, len(curves)))
+                    curves.append(found)
+            charts += [{"title": printable(title), "unit": printable(u), "lines": each} for u, each in by_unit.items()]
+        return charts
+
+    def _learning(self, asked: Collection[str], curves: list[Curves]) -> dict[str, Any]:
+        histories, scores = self.histories, self.scores
+        read = dict.fromkeys(name for history in histories for name in history.metrics)
+        counters = [
+            name
+            for name in read
+            if name not in scores and all(name in each.counters for each in histories if name in each.metrics)
+        ]
+
+        def place(name: str) -> tuple[bool, bool]:
+            once = all(len(each.metrics[name].mean.first) == 1 for each in histories if name in each.metrics)
+            return once and name not in scores, name not in scores
+
+        chosen = sorted((name for name in read if name not in counters), key=place)
+        chosen = [name for name in asked if name in read] if asked else chosen[:MOST_CHARTS]
+        notes = []
+        if counters and not asked:
+            notes.append(f"Counters are not drawn: {printable(', '.join(counters))}.")
+        if not asked and (more := len({name for each in histories for name in each.names} - {*chosen, *counters})):
+            notes.append(f"{count(more, 'more metric')} can be drawn with --curve NAME.")
+        if len(self.series) > len(self.drawn):
+            notes.append(
+                f"Only the first {len(self.drawn)} of {len(self.series)} groups are drawn; --top sets how many."
+            )
+        return {"notes": notes, "charts": self._charts({name: name for name in chosen}, "metrics", curves)}
+
+    def _parameters(self) -> dict[str, Any]:
+        groups, charts = self.ranking.groups, []
+        for metric in dict.fromkeys(group.metric for group in groups):
+            for key, column in self.ranking.settings.columns.items():
+                own = {n: text for n, text in enumerate(column) if text is not None and groups[n].metric == metric}
+                if len(set(own.values())) < 2:
+                    continue
+                sizes = {text: as_number(text) for text in own.values()}
+                numbers = {text: size for text, size in sizes.items() if type(size) is float and abs(size) < LIMIT}
+                order = sorted(sizes, key=lambda text: (numbers.get(text, math.inf), text))
+                places = {text: place for place, text in enumerate(order)}
+                charts.append(
+                    {
+                        "title": printable(f"{metric} against {key}"),
+                        "key": printable(key),
+                        "settings": list(map(printable, order)),
+                        "numbers": [numbers[text] for text in order] if len(numbers) == len(order) else None,
+                        "points": [(index, places[text]) for index, text in own.items()],
+                    }
+                )
+        notes = [f"Only {MOST_CHARTS} of {len(charts)} parameters are drawn; narrow the runs with --where."]
+        return {"notes": notes if len(charts) > MOST_CHARTS else [], "charts": charts[:MOST_CHARTS]}
+
+    @cached_property
+    def _tracks(self) -> dict[tuple[str, str], dict[StoredRun, Track]]:
+        """By name and kind."""
+        found: dict[tuple[str, str], dict[StoredRun, Track]] = defaultdict(dict)
+        for runs, history in zip(self.drawn, self.histories, strict=True):
+            for run, media in zip(runs, history.media, strict=True):
+                for name, logged in media.items():
+                    kind = logged[-1][1].kind
+                    found[name, kind][run] = Track(standing(run.dir), [each for each in logged if each[1].kind == kind])
+        return found
+
+    def tracks_to_show(self) -> list[Track]:
+        return [track for by_run in list(self._tracks.values())[:MOST_CHARTS] for track in by_run.values()]
+
+    def _media(self, numbers: Mapping[StoredRun, int]) -> dict[str, Any]:
+        charts: list[dict[str, Any]] = []
+        for (name, kind), by_run in self._tracks.items():
+            frames = {
+                numbers[run]: [(track.logged[n][0], track.frames[n]) for n in sorted(track.frames)]
+                for run, track in by_run.items()
+                if track.frames
+            }
+            unit = printable(str(next(iter(by_run)).record.get("unit") or "step"))
+            charts += [{"title": printable(name), "kind": kind, "unit": unit, "frames": frames}] if frames else []
+        logged = sum(len(track.logged) for each in self._tracks.values() for track in each.values())
+        held = sum(len(frames) for chart in charts for frames in chart["frames"].values())
+        note = f"The page holds {held:,} of the {logged:,} that were logged. See each run's media folder for the rest."
+        return {"notes": [note] if held < logged else [], "charts": charts}
+
+    def data(self, numbers: Mapping[StoredRun, int], asked: Collection[str], curves: list[Curves]) -> dict[str, Any]:
+        """`numbers` are the runs' places in the page's list of runs."""
+        groups = self.ranking.groups
+        series: list[dict[str, Any]] = [
+            {"label": label, "runs": [numbers[run] for run in runs], "variants": list(map(self._variant, runs))}
+            | {"dashed": all(run.status != "finished" for run in runs)}
+            for label, runs in zip(self._series_labels, self.series, strict=True)
+        ]
+        for each, group in zip(series, groups, strict=False):
+            each |= {"values": group.values, "mean": group.summary["mean"]}
+            marks = ((listing.inexact, listing.INEXACT_MARK), (listing.nonfinite, listing.NONFINITE_MARK))
+            each["marks"] = "".join(mark for applies, mark in marks if any(map(applies, group.runs)))
+        for each, history in zip(series, self.histories, strict=False):
+            each["drawn"] = bool(history.metrics or history.resources or any(history.media))
+        resources = self._charts({name: title for name, (title, _) in RESOURCES.items()}, "resources", curves)
+        return {
+            "title": self.title,
+            "notes": self.ranking.notes,
+            "series": series,
+            "ranking": ranking_table(self.ranking, self._series_labels[: len(groups)]) if groups else None,
+            "runs": [numbers[run] for run in self.runs],
+            "table": runs_table(self.runs, [self.labels[run] or run.id[:8] for run in self.runs]),
+            "learning": self._learning(asked, curves),
+            "parameters": self._parameters(),
+            "media": self._media(numbers),
+            "resources": {"notes": [], "charts": resources},
+        }

@@ -1,0 +1,72 @@
+"""What the runs of one group logged: a curve for the group and for each run, and where the media are."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from runner.directory.media import Pointer
+from runner.directory.names import METRICS, SYSTEM
+from runner.results.report.columns import read_columns
+from runner.results.report.curves import Curve, counts, merge
+
+RESOURCES = {
+    "steps_per_second": ("Iterations a second", 1),
+    "samples_per_second": ("Samples a second", 1),
+    "data_wait": ("Waiting for data, %", 100),
+    "cpu_percent": ("CPU, %", 1),
+    "memory": ("Memory, MiB", 2**-20),
+    "worker_private": ("Workers' private memory, MiB", 2**-20),
+    "gpu_utilization": ("GPU, %", 1),
+    "gpu_memory": ("GPU memory, MiB", 2**-20),
+}
+MOST_POINTS = 2000
+_FEWEST_SAMPLES = 3
+
+
+@dataclass
+class Curves:
+    mean: Curve
+    members: dict[int, Curve]
+    """By the run's place in its group."""
+
+    def thinned(self, points: int) -> "Curves":
+        return Curves(self.mean.thinned(points), {place: each.thinned(points) for place, each in self.members.items()})
+
+
+@dataclass
+class History:
+    metrics: dict[str, Curves] = field(default_factory=dict)
+    resources: dict[str, Curves] = field(default_factory=dict)
+    media: list[dict[str, list[tuple[int, Pointer]]]] = field(default_factory=list)
+    """For each run."""
+    names: dict[str, None] = field(default_factory=dict)
+    counters: set[str] = field(default_factory=set)
+
+
+def _curves(lines: dict[int, np.ndarray]) -> Curves:
+    members = {place: merge([line]).thinned(MOST_POINTS) for place, line in lines.items()}
+    mean = merge(list(lines.values())).thinned(MOST_POINTS) if len(lines) > 1 else next(iter(members.values()))
+    return Curves(mean, members)
+
+
+def read_history(folders: Sequence[Path], wanted: Collection[str], others: int) -> History:
+    history = History()
+    metrics: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    resources: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for place, folder in enumerate(folders):
+        columns = read_columns(folder / METRICS, wanted, others)
+        history.names |= columns.names
+        history.media.append(columns.media)
+        for name, line in columns.lines.items():
+            metrics[name][place] = line
+        for name, line in read_columns(folder / SYSTEM, RESOURCES, 0).lines.items():
+            # A run without loaders reports zeros for them. An idle card is worth seeing.
+            if name in RESOURCES and line.shape[1] >= _FEWEST_SAMPLES and (line[1].any() or name == "gpu_utilization"):
+                resources[name][place] = line * [[1], [RESOURCES[name][1]]]
+    history.counters = {name for name, lines in metrics.items() if all(counts(name, line) for line in lines.values())}
+    history.metrics = {name: _curves(lines) for name, lines in metrics.items()}
+    history.resources = {name: _curves(lines) for name, lines in resources.items()}
+    return history
