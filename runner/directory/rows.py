@@ -53,19 +53,19 @@ class _File:
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The file's rows, oldest first. A torn line is left out, and a missing file has no rows."""
-    for lines in read_blocks(path):
-        yield from parse_rows(lines)
+    for block in read_blocks(path):
+        yield from parse_rows(block.split(b"\n"))
 
 
-def read_blocks(path: Path, size: int = _BLOCK) -> Iterator[list[bytes]]:
-    """The file's lines, about `size` bytes at a time."""
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """The file's lines, many at a time, without the last one's newline."""
     with contextlib.suppress(*MISSING, IsADirectoryError), contextlib.closing(_File(path)) as file:
         start = 0
-        while lines := file.read(start, lambda opened: opened.readlines(size)):
-            yield lines
-            if not lines[-1].endswith(b"\n"):
+        while block := file.read(start, lambda opened: opened.read(_BLOCK) + opened.readline()):
+            yield block.removesuffix(b"\n")
+            if not block.endswith(b"\n"):
                 return  # What a live run appends next is the other half of this line.
-            start += sum(map(len, lines))
+            start += len(block)
 
 
 def read_rows_backward(path: Path) -> Iterator[dict[str, Any]]:

@@ -30,17 +30,21 @@ class Columns:
     """Of all the numbers, read or not."""
 
 
-def _parse(lines: list[bytes]) -> tuple[list[_Row], list[int]]:
+def _floats(numbers: list[Any]) -> np.ndarray:
+    return np.fromiter(numbers, float, len(numbers))
+
+
+def _parse(block: bytes) -> tuple[list[_Row], np.ndarray]:
     """The rows that have a step, and their steps."""
     try:
-        rows = orjson.loads(b"[" + b",".join(lines) + b"]")
+        rows = orjson.loads(b"[" + block.replace(b"\n", b",") + b"]")
         steps = list(map(itemgetter("step"), rows))
         if set(map(type, steps)) == {int}:
-            return rows, steps
+            return rows, _floats(steps)
     except (ValueError, KeyError, TypeError):
         pass
-    rows = [row for row in parse_rows(lines) if type(row.get("step")) is int and abs(row["step"]) < LIMIT]
-    return rows, [row["step"] for row in rows]
+    rows = [row for row in parse_rows(block.split(b"\n")) if type(row.get("step")) is int and abs(row["step"]) < LIMIT]
+    return rows, _floats([row["step"] for row in rows])
 
 
 def _number(value: Any) -> float | None:
@@ -49,18 +53,18 @@ def _number(value: Any) -> float | None:
     return value if type(value) is float else NON_FINITE.get(value) if type(value) is str else None
 
 
-def _column(rows: list[_Row], steps: list[int], name: str) -> tuple[list[int], list[Any]]:
+def _column(rows: list[_Row], steps: np.ndarray, name: str) -> tuple[np.ndarray, list[Any]]:
     try:
         return steps, list(map(itemgetter(name), rows))
     except KeyError:
         rows = [row for row in rows if name in row]
-        return list(map(itemgetter("step"), rows)), list(map(itemgetter(name), rows))
+        return _floats(list(map(itemgetter("step"), rows))), list(map(itemgetter(name), rows))
 
 
-def _line(steps: list[int], values: list[Any]) -> np.ndarray:
+def _line(steps: np.ndarray, values: list[Any]) -> np.ndarray:
     try:
         if set(map(type, values)) <= {float, int}:
-            return np.array([steps, values], float)
+            return np.array([steps, _floats(values)])
     except OverflowError:
         pass
     pairs = [
@@ -73,8 +77,8 @@ def read_columns(path: Path, wanted: Container[Any], others: int) -> Columns:
     """The `wanted` numbers and the first `others`, and the media."""
     found, parts = Columns(), defaultdict(list)
     seen, followed, counts = {"step", "time"}, dict[str, None](), Counter[bool]()
-    for lines in read_blocks(path):
-        rows, steps = _parse(lines)
+    for block in read_blocks(path):
+        rows, steps = _parse(block)
         present = set().union(*rows)
         if new := present - seen:
             seen |= new
@@ -93,6 +97,6 @@ def read_columns(path: Path, wanted: Container[Any], others: int) -> Columns:
             if line.shape[1] < len(values):
                 for step, pointer in zip(own_steps, map(pointer_in, values), strict=True):
                     if pointer:
-                        found.media.setdefault(name, []).append((step, pointer))
+                        found.media.setdefault(name, []).append((int(step), pointer))
     found.lines = {name: np.concatenate(each, axis=1) for name, each in parts.items()}
     return found

@@ -29,7 +29,7 @@ def _array(values: np.ndarray, pool: Pool, exact: bool = True) -> int:
         values = values[:1]
     with np.errstate(over="ignore", under="ignore"):
         single = values.astype("<f4")
-    fits = np.allclose(single, values, rtol=0 if exact else 1e-7, atol=0, equal_nan=True)
+    fits = not np.any(np.abs(single - values) > (0 if exact else 1e-7 * np.abs(values)))
     packed = single if fits else values.astype("<f8")
     return pool.add(f"{packed.itemsize}{base64.b64encode(packed.tobytes()).decode()}")
 

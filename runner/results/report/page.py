@@ -83,8 +83,9 @@ def render(runs: Sequence[StoredRun], options: argparse.Namespace) -> str:
     data, here = _data(runs, options), files(__package__)
     stored = json.dumps(strict(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     scripts = [
-        (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
         '"use strict";\n' + "\n".join((here / name).read_text("utf-8") for name in _SCRIPTS),
+        # Last, since it takes a second to start, and the tables can be read meanwhile.
+        (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
     ]
     allowed = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
     policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {allowed}"

@@ -26,7 +26,7 @@ const stale = new Set();
 let drawing = false;
 
 async function drawStale() {
-  if (drawing) return;
+  if (drawing || !window.Plotly) return;
   drawing = true;
   try {
     for (let plot; (plot = [...stale].find((each) => each.near)); ) {
@@ -39,6 +39,8 @@ async function drawStale() {
     drawing = false;
   }
 }
+
+addEventListener("load", drawStale);
 
 // `content()` gives the traces, and what the x axis needs. A trace that can be read has `describe(point)`,
 // which gives the tooltip's lines. `logX` is undefined where the axis cannot be logarithmic.
