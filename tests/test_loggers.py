@@ -26,7 +26,7 @@ import pytest
 from project import is_alive, record, wait_for
 from project import rows as stored_rows
 
-from runner import Run
+from runner import Run, load_run
 from runner.errors import RunnerError
 from runner.logger import RunInfo
 from runner.logger.mlflow import MLflow
@@ -89,10 +89,10 @@ def warnings(caplog):
     return [text for name, level, text in caplog.record_tuples if (name, level) == ("runner", logging.WARNING)]
 
 
-def dashboard(folder):
+def dashboard(folder, **sizes):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-    return EventAccumulator(str(folder / "tensorboard"), tensor_size_guidance={"scalars": 0}).Reload()
+    return EventAccumulator(str(folder / "tensorboard"), tensor_size_guidance={"scalars": 0} | sizes).Reload()
 
 
 def tensorboard_curve(board, key):
@@ -365,6 +365,33 @@ def test_a_killed_run_resumes_into_one_history_in_every_logger(counter):
 
     counter.run("+exp=counter", "directory.root=plain")
     assert stored_rows(counter.only_run("plain")) == expected
+
+
+def test_media_reach_every_logger_once_through_a_resume(counter):
+    logged = 'run.log(half=step / 2, **{"a/../x": Image(torch.full((2, 3), step / 7))}, w=Histogram([0, step]))'
+    counter.edit("experiments/counter.py", "run.log(half=step / 2)", logged)
+    counter.edit("experiments/counter.py", "def main", "import torch\nfrom runner import Histogram, Image\n\ndef main")
+    loggers = "logger=[tensorboard,wandb,mlflow]"
+    process = held(counter, loggers)
+    folder = counter.only_run()
+    os.kill(process.pid, signal.SIGTERM)
+    (counter.dir / "go").touch()
+    process.wait()
+    text = counter.run("+exp=counter", loggers).text
+    assert "failed" not in text and "delivered" not in text
+    pictures = [each["path"].read_bytes() for each in load_run(folder).media["a/../x"]]
+    assert len(set(pictures)) == 8
+
+    board = dashboard(folder, images=0, histograms=0)
+    assert [event.tensor_proto.string_val[2] for event in board.Tensors("a/../x")] == pictures
+    assert [event.step for event in board.Tensors("w")] == list(range(8))
+    sent, (files,) = wandb_rows(folder), folder.glob("wandb/offline-run-*/files")
+    assert [(files / path).read_bytes() for _, path in curve(sent, "a/_/x.path")] == pictures
+    assert [sum(counts) for _, counts in curve(sent, "w.values")] == [2] * 8
+    client, (run,) = mlflow_runs(counter.dir / "runs/.mlflow/mlflow.db", "counter")
+    copies = Path(client.download_artifacts(run.info.run_id, "media", str(counter.dir / "configs")))
+    assert sorted(path.read_bytes() for path in copies.glob("*/*.png")) == sorted(pictures)
+    assert len(list(copies.glob("w/*.json"))) == 8 and not (counter.dir / "mlruns").exists()
 
 
 def test_a_signal_to_every_process_loses_no_row(counter):

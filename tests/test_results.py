@@ -4,6 +4,7 @@ import contextlib
 import csv
 import hashlib
 import io
+import itertools
 import json
 import math
 import os
@@ -191,7 +192,7 @@ def test_reading_imports_no_heavy_library(sweep):
         "for words in ['ls'], ['compare'], ['show', sys.argv[1]], ['show', *sys.argv[1:]]:\n"
         "    assert runner.cli.main(words) == 0\n"
         "runner.find_runs()[0].config\n"
-        "assert not {'torch', 'hydra', 'omegaconf', 'matplotlib', 'numpy'} & set(sys.modules)"
+        "assert not {'torch', 'hydra', 'omegaconf', 'plotly', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, *sweep[:2]], check=True, stdout=subprocess.DEVNULL)
 
@@ -209,20 +210,9 @@ def test_differing_tells_types_and_absence_apart():
 def test_ls_shows_only_the_parameters_that_differ(sweep):
     store({"depth": 3}, name="bar", status="failed", step=1)
     header, first, *_, last = (line.split() for line in command("ls")[0].splitlines())
-    assert header == [
-        "run",
-        "name",
-        "status",
-        "progress",
-        "best:val_acc",
-        "result",
-        "age",
-        "size",
-        "lr",
-        "seed",
-    ]
-    assert first[:6] + first[8:] == [sweep[0].name[4:], "foo", "finished", "4/4", "0.5", "0.5", "0.1", "0"]
-    assert last[1:4] == ["bar", "failed", "1/4"]
+    assert header == ["run", "result", "best:val_acc", "status", "name", "lr", "seed", "progress", "age", "size"]
+    assert first[:8] == [sweep[0].name[4:], "0.5", "0.5", "finished", "foo", "0.1", "0", "4/4"]
+    assert last[1:5] == ["failed", "bar", "0", "1/4"]
 
 
 def test_ls_counts_a_linked_checkpoint_once():
@@ -462,3 +452,88 @@ def test_show_gives_the_last_value_of_each_key_around_a_wide_row():
     metrics = as_json("show", folder)["metrics"]
     assert len(metrics) == 20_001
     assert (metrics["loss"], metrics["class7"]) == ({"value": 1, "step": 2}, {"value": 7, "step": 1})
+
+
+def columns(*words):
+    """The headings and the rows of a table that has no blank cell."""
+    return [line.split() for line in command(*words)[0].splitlines() if not line.endswith(".")]
+
+
+@pytest.mark.slow
+def test_the_tables_of_a_real_sweep_show_options_as_they_were_typed(project):
+    words = ["+exp=digits", "model=mlp,cnn", "optimizer=adamw,sgd", "epochs=1", "device.threads=1"]
+    assert re.search(
+        r"^result +model +optimizer +status +dir\n0\.\d+ +mlp +adamw ", project.run("-m", *words).out, re.M
+    )
+    header, *rows = columns("ls", project.dir / "runs")
+    assert header[1:8] == ["result", "best:val_acc", "status", "name", "model", "optimizer", "progress"]
+    assert sorted(row[5:7] for row in rows) == [[model, each] for model in ("cnn", "mlp") for each in ("adamw", "sgd")]
+    assert columns("compare", project.dir / "runs")[0] == [
+        "mean",
+        "std",
+        "n",
+        "name",
+        "model",
+        "optimizer",
+        "min",
+        "max",
+    ]
+
+
+def chosen(option, *words, changes=None, **fields):
+    contents = {
+        "mlp": {"model._target_": "MLP", "model.hidden": 8},
+        "cnn": {"model._target_": "CNN", "model.kernel": 3},
+    }
+    return store(contents[option] | (changes or {}), result=1, command=["+exp=foo", *words], **fields)
+
+
+def test_a_released_run_shows_its_option_and_json_keeps_its_keys():
+    chosen("mlp", "model=mlp")
+    chosen("mlp", "seed=1", changes={"seed": 1})
+    chosen("cnn", "model=cnn")
+    assert [row[4:6] for row in columns("ls")] == [["model", "seed"], ["mlp", "0"], ["mlp", "1"], ["cnn", "0"]]
+    assert len(as_json("ls", "--where", "model=mlp")) == 2
+    assert as_json("compare")[0].items() >= {"model._target_": "MLP", "model.hidden": 8, "model": "mlp"}.items()
+
+
+def test_a_key_that_the_option_does_not_explain_keeps_its_column():
+    chosen("cnn", choices={"model": "cnn"})
+    chosen("mlp", choices={"model": "mlp"})
+    assert [row[4] for row in columns("ls")] == ["model", "cnn", "mlp"] and columns("ls")[0][5] == "progress"
+    chosen("mlp", choices={"model": "mlp"}, changes={"model.hidden": 16})  # Its file was edited.
+    assert columns("ls")[0][4:7] == ["model", "model.hidden", "progress"]
+
+
+def test_keys_that_only_follow_from_the_experiment_get_no_column():
+    store({"batch": 8, "lr": 1}, exp="foo")
+    store({"batch": 16, "lr": 2}, name="bar", exp="bar", command=["+exp=bar", "lr=2"])
+    assert columns("ls")[0][2:5] == ["name", "lr", "progress"]
+
+
+def test_compare_averages_over_any_keys_and_those_computed_from_them():
+    for lr, fold, seed in itertools.product((1, 2), (0, 1), (0, 1)):
+        folder = store({"lr": lr, "fold": fold, "data.file": f"{fold}.csv", "seed": seed}, result=10 * lr + fold)
+        (folder / "origin.json").write_text(json.dumps({"template": "data:\n  file: ${fold}.csv\n"}))
+    assert [(row["lr"], row["n"], row["mean"]) for row in as_json("compare", "--over", "fold,seed")] == [
+        (1, 4, 10.5),
+        (2, 4, 20.5),
+    ]
+    assert columns("compare", "--over", "fold")[0][4:7] == ["lr", "seed", "min"]
+    assert "Did you mean fold?" in command("compare", "--over", "flod", status=2)[1]
+
+
+def test_a_seed_that_failed_of_a_nan_is_marked_and_ranks_its_group_last():
+    store({"lr": 1}, result=0.5, best=best(0.5))
+    store({"lr": 2}, result=0.9, best=best(0.9))
+    folder = store({"lr": 2, "seed": 1}, status="failed", nonfinite={"step": 12, "name": "loss"}, stopped_by="a guard")
+    assert [(row["lr"], row["n"], row["mean"]) for row in as_json("compare")] == [(1, 1, 0.5), (2, 2, "NaN")]
+    assert "Left out" not in command("compare")[0]
+    assert "failed!" in command("ls")[0] and "! A value became NaN" in command("ls")[0]
+    assert re.search(r"stopped by +a guard\n +not finite +loss at step 12", command("show", folder)[0])
+
+
+def test_ls_sorts_dict_results_by_their_score():
+    for score in (10, 9, -2):
+        store({"lr": score}, result={"n": -score, "val_acc": score}, best=best(score))
+    assert [row["best"] for row in as_json("ls", "--sort", "result")] == [-2, 9, 10]

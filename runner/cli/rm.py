@@ -18,7 +18,10 @@ def _files(run: StoredRun) -> list[Path]:
         raise RunnerError("an overwrite of it was killed. Repeat its command first, which puts it back in order.")
     if (link := run.dir / CHECKPOINTS).is_symlink():
         print(printable(f"{link} is a link. What it leads to stays: {link.resolve()}"), file=sys.stderr)
-    return run_contents(run.dir)
+    files = run_contents(run.dir)
+    if any(path.is_dir() and path not in files for path in run.dir.iterdir()):
+        print(printable(f"{run.dir} holds other runs. Those that are not listed stay."), file=sys.stderr)
+    return files
 
 
 def main(argv: list[str]) -> int:

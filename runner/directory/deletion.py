@@ -13,7 +13,9 @@ from runner.directory.names import CHECKPOINTS, CODE, LEASE, LOCK, OLD_CODE, ORI
 
 
 def _holds_a_run(path: Path) -> bool:
-    if path.is_symlink() or path.name == CODE or OLD_CODE.fullmatch(path.name):
+    if path.is_symlink():
+        return os.path.exists(path / ORIGIN)
+    if path.name == CODE or OLD_CODE.fullmatch(path.name):
         return False
     return any(LOCK in names or {RECORD, ORIGIN} <= {*names} for _, _, names in os.walk(path))
 

@@ -1,6 +1,6 @@
 // A chart's frame: scales, zoom, the tooltip and the keys. plotly reads markup in its own labels and tooltips,
 // so the legend and the tooltip are ours, and the few words that it does get are escaped.
-const forPlotly = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+const forPlotly = (text) => text.replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
 const TOUCH = matchMedia("(pointer: coarse)");
 const KEYS = "Arrow keys read values, + and - zoom, and 0 resets.";
@@ -126,7 +126,8 @@ class Plot {
     const plain = traces.map(({ describe, ...rest }) => ({ hoverinfo: describe ? "none" : "skip", ...rest }));
     const first = !this.size;
     this.size = this.measure();
-    await Plotly.react(this.area, plain, layout, { displayModeBar: false, showTips: false, doubleClick: "autosize" });
+    const config = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
+    await Plotly.react(this.area, plain, layout, config);
     if (first) {
       for (const event of ["plotly_hover", "plotly_click"]) {
         this.area.on(event, ({ points: [point] }) => this.show(point.curveNumber, point.pointNumber));
@@ -140,6 +141,7 @@ class Plot {
 
   hide() {
     this.tip.hidden = this.dot.hidden = true;
+    if (this.area.data) Plotly.Fx.unhover(this.area);  // Or it would not report the same point again.
   }
 
   show(index, point) {
