@@ -59,7 +59,8 @@ def asking(project, *words):
     process = subprocess.Popen([sys.executable, "-m", "runner", *map(str, words)], cwd=project.dir, text=True, **pipes)
     shown = ""
     while not shown.endswith("[y/N] "):
-        assert (char := process.stdout.read(1)), process.stderr.read()
+        char = process.stdout.read(1)
+        assert char, process.stderr.read()
         shown += char
     return process, shown
 
@@ -115,7 +116,7 @@ def test_a_live_run_is_tagged_but_never_deleted(project, runs):
 def test_a_run_that_goes_on_while_rm_asks_is_left(project, runs):
     process, _ = asking(project, "rm", "--status", "failed")
     project.run("+exp=small", "lr=2")
-    assert "has run since it was listed" in process.communicate("y\n")[1]
+    assert "has changed since it was listed" in process.communicate("y\n")[1]
     assert process.returncode == 1 and load_run(runs[1]).status == "finished"
 
 

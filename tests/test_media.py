@@ -144,7 +144,13 @@ def test_what_cannot_be_shown_says_why(run, make, message):
 
 
 def test_a_large_bare_tensor_gets_one_warning_and_is_stored_but_not_printed(project):
-    code = "import torch\ndef main(run):\n    for _ in run.steps(3):\n        run.log(w=torch.ones(40, 40), few=torch.ones(2))"
+    code = """
+        import torch
+
+        def main(run):
+            for _ in run.steps(3):
+                run.log(w=torch.ones(40, 40), few=torch.ones(2))
+    """
     project.experiment("bare", code)
     text = project.run("+exp=bare").text + project.run("show", project.only_run()).out
     assert text.count("runner.Histogram(w)") == 1 and "w=[1,600 values]" in text and "few=[1.0, 1.0]" in text

@@ -509,6 +509,8 @@ def test_keys_that_only_follow_from_the_experiment_get_no_column():
     store({"batch": 8, "lr": 1}, exp="foo")
     store({"batch": 16, "lr": 2}, name="bar", exp="bar", command=["+exp=bar", "lr=2"])
     assert columns("ls")[0][2:5] == ["name", "lr", "progress"]
+    store({"batch": 16, "lr": 1}, exp="bar", command=["+exp=bar", "name=foo"])
+    assert [row[2:4] for row in columns("ls")] == [["name", "exp"], ["foo", "foo"], ["bar", "bar"], ["foo", "bar"]]
 
 
 def test_compare_averages_over_any_keys_and_those_computed_from_them():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.directory.deletion import bytes_freed, delete, held
 from runner.directory.lock import is_locked
-from runner.directory.names import ORIGIN, RECORD
+from runner.directory.names import ORIGIN, RECORD, listing
 from runner.errors import RunnerError
 from runner.files import read_json
 from runner.results import StoredRun
@@ -68,7 +68,7 @@ def carry_out(files: Mapping[StoredRun, list[Path]], what: str, yes: bool, /, **
     def summary(runs: Sequence[StoredRun]) -> str:
         return what.format(count(len(runs), "run"))
 
-    runs = list(files)
+    runs, names = list(files), {run: set(listing(run.dir)) for run in files}
     table = {
         "run": [run.id[:8] for run in runs],
         "frees": [format_size(bytes_freed(files[run])) for run in runs],
@@ -86,8 +86,9 @@ def carry_out(files: Mapping[StoredRun, list[Path]], what: str, yes: bool, /, **
         try:
             with held(run.dir):
                 now = read_json(run.dir / RECORD) or run.record
-                if any(now.get(key) != run.record.get(key) for key in ("uid", "times")):
-                    raise RunnerError("it has run since it was listed. Repeat the command.")
+                ran = any(now.get(key) != run.record.get(key) for key in ("uid", "times"))
+                if ran or any(name[0] != "." for name in set(listing(run.dir)) - names[run]):
+                    raise RunnerError("it has changed since it was listed. Repeat the command.")
                 freed += bytes_freed(files[run])
                 for path in files[run]:
                     delete(path)

@@ -36,7 +36,7 @@ def bytes_freed(paths: Iterable[Path]) -> int:
     total, links = 0, Counter[tuple[int, int]]()
     for path in paths:
         walk = () if path.is_symlink() else os.walk(path)
-        for file in (path, *(os.path.join(place, name) for place, _, names in walk for name in names)):
+        for file in (str(path), *(os.path.join(place, name) for place, _, names in walk for name in names)):
             with contextlib.suppress(OSError):
                 status = os.lstat(file)
                 links[status.st_dev, status.st_ino] += 1

@@ -126,9 +126,8 @@ class Settings:
                 return "(default)" if group in STORED_AS_TARGET else None
             return by_content.get(content, "(default)" if typed.complete else "(unknown)")
 
-        return [
-            option or guess(*each) for option, *each in zip(known, contents, self._typed, self._params, strict=True)
-        ]
+        clues = zip(contents, self._typed, self._params, strict=True)
+        return [option or guess(*each) for option, each in zip(known, clues, strict=True)]
 
     def _is_global(self, group: str, options: Sequence[str | None]) -> bool:
         """Whether the group varies within an experiment and has no keys of its own, as under `@package _global_`."""
@@ -138,9 +137,12 @@ class Settings:
             or any(is_within(key, group) for each in self._params for key in each)
         )
 
+    @cached_property
+    def _exps(self) -> list[str | None]:
+        return [str(run.record.get("exp") or "") or None for run in self._runs]
+
     def _follows_exp(self, key: str) -> bool:
-        exps = [run.record.get("exp") for run in self._runs]
-        return all(exps) and key not in self._typed_keys and _decides(map(str, exps), self._column(key))
+        return all(self._exps) and key not in self._typed_keys and _decides(self._exps, self._column(key))
 
     @cached_property
     def columns(self) -> dict[str, list[str | None]]:
@@ -159,6 +161,8 @@ class Settings:
             elif key not in owners:
                 keys.append(key)
         columns = {group: each for group, each in options.items() if group in shown}
+        if all(self._exps) and not _decides((run.name for run in self._runs), self._exps):
+            columns = {"exp": self._exps} | columns
         return columns | {key: [spell(each[key]) if key in each else None for each in self._params] for key in keys}
 
     def labels(self, without: Collection[str] = ()) -> list[str]:

@@ -121,7 +121,7 @@ def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
     try:
         config = retried((standing(run.dir) / CONFIG).read_bytes).decode(errors="replace")
     except OSError:
-        config = "\n".join(f"{key}: {spell(value)}" for key, value in run.params.items())
+        config = ""
     parts = [
         ("State", "text", trouble(run)),
         ("Error", "block", listing.error_text(run)),
@@ -132,6 +132,7 @@ def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
         ("Folder", "copy", str(run.dir)),
         ("Command", "copy", reproducing_command(run)),
         ("Resume", "copy", resuming_command(run)),
+        ("Parameters", "block", "\n".join(printable(f"{key}={spell(value)}") for key, value in run.params.items())),
         ("Config", "block", config),
     ]
     return [(title, kind, list(map(pool.add, _shareable(text).split("\n")))) for title, kind, text in parts if text]
