@@ -8,10 +8,12 @@ from runner.errors import RunnerError
 if TYPE_CHECKING:
     from runner.cli.decorator import main
     from runner.config.pieces import build_node as build
+    from runner.outputs.histogram import Histogram
+    from runner.outputs.image import Image
     from runner.results import find_runs, load_run
     from runner.run import Run
 
-__all__ = ["Run", "RunnerError", "build", "find_runs", "load_run", "main"]
+__all__ = ["Histogram", "Image", "Run", "RunnerError", "build", "find_runs", "load_run", "main"]
 __version__ = "0.1.0"
 
 
@@ -21,6 +23,8 @@ def __getattr__(name: str) -> Any:
         return import_module("runner.run").Run
     if name == "main":
         return import_module("runner.cli.decorator").main
+    if name in ("Histogram", "Image"):
+        return getattr(import_module(f"runner.outputs.{name.lower()}"), name)
     if name == "build":
         return import_module("runner.config.pieces").build_node
     if name in ("find_runs", "load_run"):

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from runner.launch.script import Script
 
 RUN_THE_FUNCTION = ("eval", "verify")
-
-COMMANDS = ("init", "ls", "show", "compare", "report", "eval", "verify", "gpus")
+COMMANDS = ("init", "ls", "show", "compare", "report", *RUN_THE_FUNCTION, "gpus", "tag", "rm", "clean")
 
 
 def main(argv: list[str], script: "Script | None" = None) -> int:

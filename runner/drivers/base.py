@@ -61,7 +61,7 @@ class Driver(abc.ABC):
         self.loops, self.verifying = Stack(self), context.probe is not None
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None)
         self.loaders = NamedLoaders(setup.loader, usage)
-        self.history = History(setup.folder, setup.loggers if writes else (), writes)
+        self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
         self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
         self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold)

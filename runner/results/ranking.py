@@ -1,23 +1,25 @@
-"""Runs grouped over seeds, best group first."""
+"""Runs grouped over seeds or other keys, best group first."""
 
 import argparse
 import contextlib
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from runner.directory.aside import standing
 from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
-from runner.results.listing import INEXACT, headings, inexact, settings, telling_keys
-from runner.results.search import load_run
+from runner.results.listing import INEXACT, headings, inexact, nonfinite
+from runner.results.settings import Settings, averaged_keys, check_averaged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
+from runner.results.typed import ancestry
 from runner.snapshot.imports import RunCode
 
 BETTER = {"max": "higher", "min": "lower"}
@@ -30,35 +32,39 @@ def add_ranking(parser: argparse.ArgumentParser) -> None:
         "--reduce", choices=("last", "min", "max"), help="which value of a logged metric (default: last)"
     )
     parser.add_argument("--mode", choices=("min", "max"), help="whether lower or higher is better")
+    parser.add_argument(
+        "--over",
+        type=lambda text: [key.strip() for key in text.split(",")],
+        action="extend",
+        metavar="KEYS",
+        help="the keys to average over, as in fold,seed (default: seed)",
+    )
 
 
-def _unseeded(run: StoredRun) -> dict[str, Any]:
-    return {key: value for key, value in run.params.items() if key != "seed"}
+def _without(run: StoredRun, keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in run.params.items() if key not in keys}
 
 
-def lineage(run: StoredRun, depth: int = 0) -> str | None:
+def lineage(run: StoredRun, over: Collection[str]) -> str | None:
     """Where a child run began, in words that are the same for the same recipe under any seed."""
-    if not (link := run.record.get("parent")):
-        return None
-    start = f"step {link.get('step')} of"
-    try:
-        parent = load_run(run.dir.resolve() / str(link.get("dir")))
-    except RunnerError:
-        parent = None
-    if parent is None or parent.id != link.get("id") or depth > 100:
-        return f"{start} {str(link.get('id'))[:8]}"
-    params = _unseeded(parent)
-    changes = ",".join(f"{key}={spell(params.get(key))}" for key in sorted(differing([params, _unseeded(run)])))
-    earlier = lineage(parent, depth + 1)
-    return f"{start} {changes or 'the same settings'}" + (f", from {earlier}" if earlier else "")
+    line, parts = ancestry(run), []
+    for child, parent in zip_longest(line, line[1:]):
+        if link := child.record.get("parent"):
+            source = str(link.get("id"))[:8]
+            if parent is not None:
+                params = _without(parent, over)
+                keys = sorted(differing([params, _without(child, over)]))
+                source = ",".join(f"{key}={spell(params.get(key))}" for key in keys) or "the same settings"
+            parts.append(f"step {link.get('step')} of {source}")
+    return ", from ".join(parts) or None
 
 
-def over_seeds(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
-    """Runs that differ in nothing but their seed. A child run never joins a fresh one."""
+def grouped(runs: Iterable[StoredRun], over: Collection[str]) -> list[list[StoredRun]]:
+    """Runs that differ in nothing but the keys `over`. A child run never joins a fresh one."""
     groups = defaultdict(list)
     for run in runs:
-        params = frozenset((key, fingerprint(value)) for key, value in _unseeded(run).items())
-        groups[run.name, params, lineage(run)].append(run)
+        params = frozenset((key, fingerprint(value)) for key, value in _without(run, over).items())
+        groups[run.name, params, lineage(run, over)].append(run)
     return list(groups.values())
 
 
@@ -68,10 +74,10 @@ class Group:
     values: list[float]
     metric: str
     mode: str
-
-    @cached_property
-    def params(self) -> dict[str, Any]:
-        return _unseeded(self.runs[0])
+    params: dict[str, Any]
+    """All but those that are averaged over."""
+    origin: str | None
+    """Where its runs began, if they continue others."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -92,27 +98,42 @@ class Ranking:
     groups: list[Group]
     notes: list[str]
     """What was ranked by, in which direction and why, and what was left out."""
+    over: set[str]
+    """The parameters that a group's runs may differ in."""
 
     @cached_property
-    def keys(self) -> list[str]:
-        return telling_keys((group.runs[0].name, group.params) for group in self.groups)
+    def settings(self) -> Settings:
+        return Settings([group.runs[0] for group in self.groups], [group.params for group in self.groups])
 
-    def table(self, raw: bool = False) -> tuple[list[str], list[list[Any]]]:
-        """Headers, and a row a group. `raw` leaves parameters as values instead of spelling them out."""
-        columns: dict[str, list[Any]] = {"name": [group.runs[0].name for group in self.groups]}
-        for key in ("n", "mean", "std", "min", "max"):
-            columns[key] = [group.summary[key] for group in self.groups]
+    def _own(self, *keys: str) -> dict[str, list[Any]]:
+        return {key: [group.summary[key] for group in self.groups] for key in keys}
+
+    def _context(self) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {}
         if len({(group.metric, group.mode) for group in self.groups}) > 1:
             columns["metric"] = [group.metric for group in self.groups]
             columns["better"] = [BETTER[group.mode] for group in self.groups]
-        if any(origins := [lineage(group.runs[0]) for group in self.groups]):
+        if any(origins := [group.origin for group in self.groups]):
             columns["from"] = origins
-        rows = []
-        for group, name, *values in zip(self.groups, *columns.values(), strict=True):
-            params = map(group.params.get, self.keys) if raw else settings(group.params, self.keys)
-            rows.append([name, *params, *values])
-        taken = [*columns, "metric", "mode", "from", "params", "runs"]
-        return ["name", *headings(self.keys, taken), *list(columns)[1:]], rows
+        return columns
+
+    def _headed(self, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        taken = ["name", "n", "mean", "std", "min", "max", "metric", "mode", "from", "params", "runs", *self._context()]
+        return dict(zip(headings(columns, taken), columns.values(), strict=True))
+
+    def table(self) -> dict[str, list[Any]]:
+        """For people: the score first, and the settings as they were typed."""
+        names = {"name": [group.runs[0].name for group in self.groups]}
+        settings = self._headed(self.settings.columns)
+        return self._own("mean", "std", "n") | names | settings | self._own("min", "max") | self._context()
+
+    def data(self) -> dict[str, list[Any]]:
+        """For programs: every parameter that differs, as a value, and last the options of config groups."""
+        params = {key: [group.params.get(key) for group in self.groups] for key in self.settings.differing}
+        options = {key: column for key, column in self.settings.columns.items() if key not in params}
+        names = {"name": [group.runs[0].name for group in self.groups]}
+        scores = self._own("n", "mean", "std", "min", "max")
+        return names | self._headed(params) | scores | self._context() | self._headed(options)
 
 
 def count(number: int, noun: str) -> str:
@@ -142,12 +163,29 @@ def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
     return None
 
 
-def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode: str | None) -> Ranking:
-    if reduce and metric in (None, "result", "best"):
+def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> list[Ranking]:
+    """A ranking for each part. `options` are those of `add_ranking`, and need to fit only one of the parts."""
+    runs = [run for part in parts for run in part]
+    if options.reduce and options.metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
+    check_averaged(runs, options.over or ())
+    rankings = [_rank(part, options) for part in parts]
     finished = [run for run in runs if run.status == "finished"]
+    if options.metric and finished and not any(ranking.groups for ranking in rankings):
+        raise _unknown_metric(finished, options.metric)
+    return rankings
+
+
+def _named(runs: Sequence[StoredRun]) -> str:
+    return ", ".join(run.id[:8] for run in runs[:_NAMED]) + (", ..." if len(runs) > _NAMED else "")
+
+
+def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
+    metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
+    # A seed that failed of a NaN counts as NaN, since its group would look better without it.
+    ended = [run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))]
     # A repeat of the same seed is no new sample, and would shrink the spread.
-    newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in finished}
+    newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in ended}
     by_name = defaultdict(list)
     for run in newest.values():
         by_name[run.name].append(run)
@@ -155,18 +193,21 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
     groups: list[Group] = []
     verdicts: dict[str, list[str]] = defaultdict(list)
     for name, members in by_name.items():
-        if (chosen := scores.choose_metric(members, metric, reduce)) is None:
+        finished = [run for run in members if run.status == "finished"]
+        if not finished or (chosen := scores.choose_metric(finished, metric, reduce)) is None:
             continue
-        values = {run: value for run in members if (value := scores.score(run, chosen, reduce)) is not None}
+        values = {run: value for run in finished if (value := scores.score(run, chosen, reduce)) is not None}
         if not values:
             continue
         way, reason = (mode, "--mode") if mode else scores.direction(list(values.items()), chosen)
         label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
         label = label or f"{reduce or 'last'} {chosen}"
-        groups += [Group(each, [values[run] for run in each], label, way) for each in over_seeds(values)]
+        values |= {run: math.nan for run in members if run.status != "finished"}
+        groups += [
+            Group(each, [values[run] for run in each], label, way, _without(each[0], over), lineage(each[0], over))
+            for each in grouped(values, over)
+        ]
         verdicts[f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
-    if metric and finished and not groups:
-        raise _unknown_metric(finished, metric)
 
     def place(group: Group) -> tuple[str, str, bool, float]:
         mean = group.summary["mean"]
@@ -176,16 +217,25 @@ def rank(runs: Sequence[StoredRun], metric: str | None, reduce: str | None, mode
     notes = [
         f"Ranked {', '.join(names) + ' ' if len(verdicts) > 1 else ''}{verdict}" for verdict, names in verdicts.items()
     ]
+    if options.over and groups:
+        notes.append(f"Averaged over {', '.join(options.over)}.")
     notes += filter(None, map(_mixed_code, by_name.values()))
-    if marked := [run.id[:8] for group in groups for run in group.runs if inexact(run)]:
-        named = ", ".join(marked[:_NAMED]) + (", ..." if len(marked) > _NAMED else "")
-        notes.append(f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({named}). `show` says why.")
-    if unfinished := Counter(run.status for run in runs if run.status != "finished"):
+    ranked = dict.fromkeys(run for group in groups for run in group.runs)
+    if marked := list(filter(inexact, ranked)):
+        notes.append(
+            f"Not exact: in {count(len(marked), 'ranked run')}, {INEXACT} ({_named(marked)}). `show` says why."
+        )
+    if marked := list(filter(nonfinite, ranked)):
+        notes.append(f"A value became NaN or infinite in {count(len(marked), 'ranked run')} ({_named(marked)}).")
+    if marked := [run for run in runs if nonfinite(run) and run not in ranked]:
+        notes.append(f"No mean includes {count(len(marked), 'run')} that became NaN or infinite ({_named(marked)}).")
+    if unfinished := Counter(run.status for run in runs if run.status != "finished" and run not in ranked):
         detail = ", ".join(f"{number} {status}" for status, number in sorted(unfinished.items()))
         notes.append(f"Left out {count(unfinished.total(), 'unfinished run')} ({detail}).")
-    if repeats := len(finished) - len(newest):
+    counted = sum(run.status == "finished" for run in newest.values())
+    if repeats := sum(run.status == "finished" for run in runs) - counted:
         notes.append(f"Left out {count(repeats, 'older repeat')} of the same settings and seed.")
-    if unscored := len(newest) - sum(len(group.runs) for group in groups):
+    if unscored := counted - sum(run.status == "finished" for run in ranked):
         lack = metric or "numeric result; --metric ranks by a logged value"
         notes.append(f"Left out {count(unscored, 'finished run')} with no {lack}.")
-    return Ranking(sorted(groups, key=place), [printable(note) for note in notes])
+    return Ranking(sorted(groups, key=place), [printable(note) for note in notes], over)
