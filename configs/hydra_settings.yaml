@@ -34,6 +34,8 @@ hydra:
         ls        list runs                            eval      score a run's checkpoint
         show      one run, or how two differ           verify    prove that an experiment resumes exactly
         compare   rank runs, grouped over seeds        gpus      the cards, their load and claims
+        tag       tag a run, or give it a note         export    write a model's weights to a file
+        rm        delete runs                          clean     delete checkpoints that are not needed
         tag       a run's tags and note                clean     delete spare checkpoints
         rm        delete runs
 

@@ -20,3 +20,5 @@ init_from: null             # a run or a state-dict file to take weights from
 diagnostics:
   enabled: true
   interval: 5               # seconds between rows of system.jsonl
+  on_nan: warn              # or stop
+  hang_seconds: null        # end a run that has not moved for this long

@@ -24,6 +24,10 @@ class LostError(SaveError):
     """The run's folder is no longer this process's to write."""
 
 
+class DivergedError(SaveError):
+    """A value is NaN or infinite, under `diagnostics.on_nan=stop`. It fails the run, and nothing more is saved."""
+
+
 class UnreadableError(RunnerError):
     """The filesystem would not give a file, which says nothing about its content."""
 

@@ -16,7 +16,7 @@ from torch import nn
 from runner.checkpoint import BestAndLatest, Checkpoints, SingleFile, Storage
 from runner.device import available_cpus
 from runner.directory.lock import Lock
-from runner.drivers.base import Driver, Setup
+from runner.drivers.base import BOTH_WAYS, Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.training import Training
 from runner.errors import MisuseError, RunnerError
@@ -103,7 +103,8 @@ class Run:
         return self._owns_folder and isinstance(error, Stopped)  # `run.stop` ends the block, and not the program.
 
     def loader(self, name: str, dataset: Any, batch_size: int | None = 1, shuffle: bool = False, **kw: Any) -> Loader:
-        """A seeded, seekable loader that puts batches on `device`. `kw` are `DataLoader`'s, `lanes` and `buffer`."""
+        """A seeded, seekable loader that puts batches on `device`. `kw` are `DataLoader`'s, and `lanes`, `buffer` and
+        `microbatches`."""
         driver = self._driver
         if not isinstance(name, str):
             raise MisuseError('A loader needs a name first, as in run.loader("train", dataset, batch_size=64).')
@@ -112,8 +113,7 @@ class Run:
         cpus = driver.context.cpus or available_cpus()
         place = (self.device, cpus, self.rank, self.world_size)
         request = Request(name, dataset, batch_size, shuffle, driver.setup.seed, *place, kw, driver.ranks)
-        driver.loops.settle()
-        return driver.loaders.make(request, driver.loops.here, driver.loops.clock)
+        return driver.loader(request)
 
     def track(self, /, **objects: Any) -> None:
         """Registers objects to be saved, and restored in place. A name that is tracked again is replaced."""
@@ -167,7 +167,8 @@ class Run:
 
     def average(self, batch_size: Any = 1, **values: Any) -> None:
         """Adds to running means, weighted by `batch_size`, which the next `log` writes."""
-        self._driver.state.means.add(batch_size, values)
+        driver = self._driver
+        (driver.stepping.current or driver.state.means).add(batch_size, values)
 
     def log(self, /, **values: Any) -> dict[str, Any]:
         """Writes one metrics row, and returns its values: these and the means, reduced across ranks."""
@@ -179,6 +180,9 @@ class Run:
 
     def parallel(self, model: Model, **kw: Any) -> Model:
         """The model under DDP when there are several ranks, else the model itself. `kw` are DDP's."""
+        self._driver.state.parallel.wanted = True
+        if self._driver.stepping.used:
+            raise MisuseError(BOTH_WAYS)
         if self.world_size == 1:
             return model
         self._driver.ranks.make_default_group()

@@ -23,6 +23,9 @@ def main(run: Run) -> float:
     if cfg.get("init_weights", False):
         init_weights(model)
     model.to(run.device)
+    split, shards = cfg.get("microbatches"), cfg.get("fsdp", False) and run.world_size > 1
+    if shards:
+        shard(model, run)
     accumulate = cfg.get("accumulate", 1)
     per_epoch = math.ceil(len(train) / accumulate)
     total = cfg.get("epochs", 10) * per_epoch
@@ -34,7 +37,7 @@ def main(run: Run) -> float:
         scheduler = build(cfg.scheduler, optimizer, T_max=total, total_steps=total, total_iters=total)
         run.track(scheduler=scheduler)
     stopping = run.state(best=-math.inf, waited=0)
-    parallel = run.parallel(model)
+    parallel = model if split or shards else run.parallel(model)
     # With dynamic shapes, a batch's kernels would depend on which shapes this process had met before it.
     forward = torch.compile(parallel, dynamic=False) if cfg.get("compile", False) else parallel
 
@@ -42,10 +45,11 @@ def main(run: Run) -> float:
         batches = [train.next()]
         while len(batches) < accumulate and not train.pass_ended:
             batches.append(train.next())
-        samples = sum(len(y) for _, y in batches)
-        for number, (x, y) in enumerate(batches, 1):
-            with parallel.no_sync() if run.world_size > 1 and number < len(batches) else contextlib.nullcontext():
-                scaler.scale(score(run, forward, x, y, "") * (len(y) / samples)).backward()
+        samples = None if split else sum(len(y) for _, y in batches)
+        for number, (x, y) in enumerate(batches[0] if split else batches, 1):
+            with parallel.no_sync() if parallel is not model and number < len(batches) else contextlib.nullcontext():
+                loss = score(run, forward, x, y, "")
+                scaler.scale(loss * (len(y) / samples) if samples else loss).backward()
         if cfg.get("clip_grad_norm") is not None:
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), cfg.clip_grad_norm)
@@ -86,8 +90,21 @@ def loaders(run: Run) -> list[Any]:
     if not hasattr(train, "__len__"):
         raise RunnerError("data must give (train, valid, test) or a dict of those, and train must have a length.")
     size, shuffle = run.cfg.get("batch_size", 64), not isinstance(train, IterableDataset)
-    others = (None if s is None else run.loader(name, s, size) for name, s in (("valid", valid), ("test", test)))
-    return [run.loader("train", train, size, shuffle), *others]
+    split = {"microbatches": run.cfg.get("microbatches")} if run.cfg.get("microbatches") else {}
+    others = (None if s is None else run.loader(name, s, size, **split) for name, s in (("valid", valid), ("test", test)))
+    return [run.loader("train", train, size, shuffle, **split), *others]
+
+
+def shard(model: nn.Module, run: Run) -> None:
+    """Each block that has layers of its own is gathered by itself, and the rest with the whole."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(run.device.type, (run.world_size,))
+    holders = (each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
+    blocks = [block for holder in holders for block in holder if block._modules and any(True for _ in block.parameters())]
+    for block in (*reversed([each for each in blocks if not isinstance(each, nn.ModuleList)]), model):
+        fully_shard(block, mesh=mesh)
 
 
 def input_shape(dataset: Any) -> tuple[int, ...]:
@@ -117,6 +134,7 @@ def score(run: Run, model: Any, x: Any, y: torch.Tensor, prefix: str) -> torch.T
 @torch.no_grad()
 def evaluate(run: Run, model: Any, loader: Any, prefix: str) -> None:
     model.eval()
-    for x, y in loader if loader is not None else ():
-        score(run, model, x, y, prefix)
+    for batch in loader if loader is not None else ():
+        for x, y in batch if run.cfg.get("microbatches") else [batch]:
+            score(run, model, x, y, prefix)
     model.train()

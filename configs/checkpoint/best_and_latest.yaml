@@ -5,4 +5,7 @@ keep_last: 2
 keep_best: 1
 every_steps: null    # iterations. With neither of these two, saving takes about 0.5% of the time
 every_seconds: null
+keep_every: null     # also save every Nth step, and keep it for good
+stop_after_seconds: null
+frozen: save         # or skip: leave out parameters that never train
 grace_seconds: 20    # how long a signal waits for the end of an iteration

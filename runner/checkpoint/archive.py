@@ -88,6 +88,12 @@ def _load(file: BinaryIO) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
+def mapped(path: Path) -> Any:
+    """Loads a file that has been checked, reading each tensor only when it is used."""
+    with _opened(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
 def check(path: Path) -> None:
     with _opened(path) as file:
         _check(file)

@@ -5,24 +5,24 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from runner.checkpoint.catalog import Entry, saved_steps, step_file
+from runner.checkpoint.catalog import Entry, read_lasting, saved_steps, step_file
 from runner.checkpoint.policy import kept
-from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, STEP_FILE, UNFINISHED, is_checkpoint, listing
+from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, SHARDS, STEP_FILE, UNFINISHED, is_checkpoint, listing
 from runner.errors import RunnerError
 from runner.files import MISSING, PARTIAL, patiently
 
-_PERMANENT, _SHARDS = "kept/", ".shards"
 _LEFTOVER = re.compile(rf"\.(?P<begun>.+)\.\d+-\d+{PARTIAL}|(?P<damaged>.+){DAMAGED}")
 
 
 def unneeded(ours: Collection[str], best: Collection[str], latest: Collection[str], only_best: bool) -> list[str]:
     """The names below `checkpoints/` that may go, each file before its shards.
 
-    `best` and `latest` are the names that those two need. A run that has no best keeps its latest in any case.
+    `best` and `latest` are the names that those two, and the lasting steps with the latest, need.
+    A run that has no best keeps its latest in any case.
     """
     needed = {*best, *(() if only_best and best else latest)}
-    files = [name for name in ours if name not in needed and (only_best or not name.startswith(_PERMANENT))]
-    return [each for name in files for each in (name, re.sub(r"\.pt(?=(\.damaged)?$)", _SHARDS, name))]
+    files = [name for name in ours if name not in needed]
+    return [each for name in files for each in (name, re.sub(r"\.pt(?=(\.damaged)?$)", SHARDS, name))]
 
 
 def _is_ours(path: Path) -> bool:
@@ -52,11 +52,12 @@ def _with_target(folder: Path, link: str, otherwise: str | None) -> list[str]:
 
 def spare_files(folder: Path, best_file: str | None, only_best: bool) -> list[Path]:
     """Raises `RunnerError` if what would stay is damaged, as an older checkpoint may then be the only sound one."""
-    names = [*listing(folder), *(_PERMANENT + name for name in listing(folder / _PERMANENT))]
+    names = listing(folder)
     ours = sorted(name for name in names if _is_ours(folder / name))
     newest = next((step_file(folder, step).name for step in saved_steps(folder)), None)
     best = _with_target(folder, BEST, best_file) if BEST in ours else []
     latest = _with_target(folder, LATEST, newest)
+    latest += [name for needed in read_lasting(folder).values() for name in needed]
     if not unneeded(ours, best, latest, only_best):
         return []
 

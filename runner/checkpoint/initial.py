@@ -1,5 +1,8 @@
 """`init_from`: weights, and nothing else, from a run, a state-dict file or safetensors."""
 
+from runner.checkpoint.shards import Opened, check_shards, open_shards
+from runner.process.ranks import Ranks
+from runner.state import sharded
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +19,9 @@ _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
 
 def _is_weights(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(isinstance(item, torch.Tensor) for item in value.values())
+    return isinstance(value, Mapping) and any(
+        isinstance(item, torch.Tensor) or sharded.is_mark(item) for item in value.values()
+    )
 
 
 def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
@@ -47,15 +52,22 @@ def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
 class InitialWeights:
     """Loads each module as it is tracked, so that the code below `run.track` already sees the weights."""
 
-    def __init__(self, source: WeightsSource | None, optional: bool, storage: Storage | None = None) -> None:
+    def __init__(self, source: WeightsSource | None, optional: bool, storage: Storage | None = None, ranks: Ranks | None = None) -> None:
         self._path = source.path if source else None
         self._content: Any = None
         self._by_name_only = False
         self._loaded = 0
+        self._shards: Opened | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         if source is not None and (source.path.exists() or not optional):  # A resume gets by without the file.
             self._by_name_only = not source.custom_storage and safetensor_files.holds_safetensors(source.path)
             self._content = safetensor_files.read(source.path) if self._by_name_only else _read(source, storage)
+            if index := self._content.get("_runner", {}).get("shards"):
+                try:
+                    check_shards(source.path.parent, index, ranks or Ranks())
+                except DamagedError as error:
+                    raise RunnerError(f"init_from: {error}.\n  Name another checkpoint of that run.") from None
+                self._shards = open_shards(source.path.parent, index)
 
     def apply(self, objects: Mapping[str, Any]) -> None:
         if self._content is None:
@@ -66,7 +78,12 @@ class InitialWeights:
             named["model"] = self._main_weights()
         self._modules += found.items()
         for name, weights in named.items():
-            self._loaded += load_weights(name, found[name], weights)
+            self._load(name, found[name], weights)
+
+    def _load(self, name: str, module: nn.Module, weights: Any) -> None:
+        if self._shards is not None:
+            weights = sharded.filled(weights, self._shards, module.state_dict().values())
+        self._loaded += load_weights(name, module, weights)
 
     def _main_weights(self) -> Any:
         candidates = [*(self._content.get(key) for key in _USUAL_KEYS), self._content]
@@ -76,7 +93,7 @@ class InitialWeights:
     def check_used(self) -> None:
         """At the start of the loop. With no module of the file's names, nor a `model`, the first gets the weights."""
         if self._content is not None and not self._loaded and self._modules and "model" not in dict(self._modules):
-            self._loaded += load_weights(*self._modules[0], self._main_weights())
+            self._load(*self._modules[0], self._main_weights())
         content, self._content = self._content, None
         if content is not None and not self._loaded:
             raise RunnerError(

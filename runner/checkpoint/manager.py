@@ -4,6 +4,10 @@ The rename of `step-<n>.pt` is the one commit point. That file lists the best fi
 was saved and the checkpoints on the way to it. They are kept for as long as it is among the newest.
 """
 
+from runner.checkpoint.draft import Draft, Hooks
+from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, remove_replaced
+from runner.process.ranks import Ranks
+import functools
 import logging
 import math
 import os
@@ -13,12 +17,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.checkpoint import layout
-from runner.checkpoint.catalog import Catalog, Entry, saved_steps, step_file
+from runner.checkpoint.catalog import Catalog, Entry, saved_steps, step_file, write_lasting
 from runner.checkpoint.policy import Checkpoints, anchors, kept
 from runner.checkpoint.storage import Payload, Storage
 from runner.checkpoint.writer import Writer
 from runner.directory.hold import Hold
-from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, UNFINISHED, listing
+from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, SHARDS, UNFINISHED, listing
 from runner.directory.record import check_format
 from runner.errors import DamagedError, RunnerError, suggest
 from runner.files import PARTIAL, exists, is_passing, patiently, point, remove
@@ -39,8 +43,12 @@ def _from_storage(read: Callable[[Path], T], path: Path) -> T:
     return patiently(attempt, path)
 
 
+def _nothing() -> None:
+    pass
+
+
 class Manager:
-    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold) -> None:
+    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold, ranks: Ranks) -> None:
         self.folder = folder
         self.best: list[dict[str, Any]] = []
         """The top scores, best first: `score`, `step` and `file`."""
@@ -49,8 +57,9 @@ class Manager:
         self.catalog: Catalog = {}
         self.writer = Writer(folder, hold)
         self._policy, self._storage, self._writes, self._hold = policy, storage, writes, hold
+        self._ranks = ranks
         self._damaged: list[Path] = []
-        self._newest_best = ""
+        self._newest_best, self._sharded = "", False
         self._remade: list[Path] | None = []
         """The best files that a replay has written. None once the folder has been rewound."""
 
@@ -101,7 +110,17 @@ class Manager:
             raise DamagedError(f"{path} is damaged (it is not a checkpoint of the runner)")
         check_format(payload["_runner"].get("format"), path)
         layout.upgrade(payload)
+        if index := payload["_runner"].get("shards"):
+            self._sharded = True
+            check_shards(self.folder, index, self._ranks)
         return payload
+
+    def shards_of(self, payload: Payload) -> Opened | None:
+        return open_shards(self.folder, index) if (index := payload["_runner"].get("shards")) else None
+
+    @functools.cached_property
+    def _shards(self) -> ShardWriting:
+        return ShardWriting(self._ranks)
 
     def read_step(self, step: int) -> Payload | None:
         """None for one that is gone or damaged."""
@@ -115,7 +134,7 @@ class Manager:
     def _is_sound(self, path: Path) -> bool:
         if path not in self._damaged:
             try:
-                _from_storage(self._storage.check, path)
+                self.read(path) if self._sharded else _from_storage(self._storage.check, path)
             except DamagedError as error:
                 self._note_damage(path, error)
         return path not in self._damaged
@@ -157,57 +176,103 @@ class Manager:
             return None
         self.writer.wait()  # The writer reads the list.
         self.best = ranked
-        return name if self._writes else None
+        return name
 
-    def save_best(self, name: str, capture: Callable[[], Payload]) -> None:
+    def _prepared(self, path: Path, draft: Draft) -> Payload:
+        if draft.own is not None:
+            draft.payload["_runner"]["shards"] = self._shards.index(path, draft.tensors or {})
+        return {"draft": draft}
+
+    def _commit(self, path: Path, draft: Draft, after: Callable[[], None] = _nothing, before: Callable[[], None] = _nothing) -> None:
+        """In the writer's thread. With shards, on all ranks, which then fail or succeed together."""
+        index = draft.payload["_runner"].get("shards")
+
+        def begin() -> None:
+            self._hold.check()
+            self.folder.mkdir(exist_ok=True)
+            before()
+            if index and draft.own is not None:
+                self._shards.write(self.folder, index, draft.own)
+
+        def end() -> None:
+            if self._writes:
+                self._hold.check()
+                self._storage.write(path, draft.payload)
+                self._hold.check()
+                if index:
+                    remove_replaced(self.folder, index)
+                after()
+
+        for action in (begin, end):
+            self._shards.together(action) if index else action()
+
+    def save_best(self, name: str, capture: Callable[[], Draft]) -> None:
         """A replay writes only a file that has been pruned since, which `load_best` may need on the way."""
         path, replaying = self.folder / name, self._remade is not None
 
-        def write(payload: Payload) -> None:
-            self._storage.write(path, payload)
+        def after() -> None:
             if not replaying:
                 self._link(BEST, self.best[0]["file"])
                 self._prune()
 
         if self._remade is not None:
-            if path.exists() and path not in self._damaged:
+            is_there = self._writes and path.exists() and path not in self._damaged
+            if self._ranks.most("a best checkpoint", is_there)[0]:
                 return
-            self._remade.append(path)
+            self._remade += [path] * self._writes
             self._damaged = [other for other in self._damaged if other != path]
+        draft = capture()
+        if not self._writes and draft.own is None:
+            return
         if not self._retry_best():
             raise self.writer.failure("a best checkpoint")
         self._newest_best = name
-        if not self.writer.insist(write, capture()):
+        if not self.writer.insist(lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)):
             raise self.writer.failure("the best checkpoint")
 
-    def save(self, payload: Payload, way: Way, before: Callable[[], None], after: Callable[[], None]) -> None:
-        """Writes a step in the background. `before` and `after` run there too, around the commit."""
+    def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks) -> None:
+        """Writes a step in the background."""
         if not self._retry_best():
             return  # This step would name a best file that does not exist.
-        began, saved = time.monotonic(), payload["_runner"]
-        step, position = saved["step"], saved["position"]
-        catalog = self.catalog | {step: Entry(position, self._best_files(), [])}
-        catalog[step].anchors.extend(anchors(catalog, way))
-        catalog = kept(catalog, self._policy.keep_last)
-        saved.update(best=self.best, catalog={other: tuple(entry) for other, entry in catalog.items()})
+        began, (step, position) = time.monotonic(), (draft.payload["_runner"][key] for key in ("step", "position"))
+        path, best, best_files = step_file(self.folder, step), self.best, self._best_files()
 
-        def write(payload: Payload) -> None:
-            before()
-            self._hold.check()
-            self._storage.write(step_file(self.folder, step), payload)
-            self._hold.check()
-            self.catalog = catalog
-            after()
-            self._link(LATEST, step_file(self.folder, step).name)
-            self._prune()
+        def write(staged: Payload) -> None:
+            draft: Draft = staged["draft"]
+            found = [draft.nonfinite()] if draft.own is None else self._shards.behind.gather("a write", draft.nonfinite())
+            nonfinite = hooks.nonfinite(next(filter(None, found), None))
+            if not hooks.admits():
+                return
+            lasts = lasting or (step in self.catalog and self.catalog[step].lasting)
+            catalog = self.catalog | {step: Entry(position, best_files, [], lasts)}
+            catalog[step].anchors.extend(anchors(catalog, way))
+            catalog = kept(catalog, self._policy.keep_last)
+            listed = {other: tuple(entry) for other, entry in catalog.items()}
+            draft.payload["_runner"].update(best=best, catalog=listed, nonfinite=nonfinite)
+
+            def after() -> None:
+                self.catalog = catalog
+                hooks.after()
+                self._link(LATEST, path.name)
+                self._prune()
+
+            self._commit(path, draft, after, hooks.before)
             self.cost = time.monotonic() - began
 
-        self.writer.write(write, payload)
+        self.writer.write(write, self._prepared(path, draft))
+
+    def keep_newest(self) -> int | None:
+        """Keeps the newest checkpoint for good, and gives its step. Not while another thread writes."""
+        if not self._writes or not self.catalog:
+            return None
+        step = max(self.catalog)
+        self.catalog[step] = self.catalog[step]._replace(lasting=True)
+        return step
 
     def save_unfinished(self, payload: Payload) -> None:
         """A state that no run may go on from."""
         self.flush()
-        self.writer.write(lambda staged: self._storage.write(self.folder / UNFINISHED, staged), payload)
+        self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, Draft(staged)), payload)
 
     def flush(self) -> None:
         """Returns once the best state is on disk."""
@@ -222,7 +287,7 @@ class Manager:
         trained = {step: e for step, e in self.catalog.items() if not e.position or e.position[0] not in scoring}
         catalog = kept(trained or self.catalog, self._policy.keep_last, resumable)
         last = catalog[max(catalog)].position[:1]
-        unneeded = [] if resumable else [step for step, entry in catalog.items() if entry.position[:1] == last]
+        unneeded = [] if resumable else [s for s, entry in catalog.items() if entry.position[:1] == last and not entry.lasting]
         self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded if step != max(catalog)}
         self._link(LATEST, step_file(self.folder, max(catalog)).name)
         self._prune()
@@ -253,6 +318,7 @@ class Manager:
 
     def _prune(self) -> None:
         self._hold.check()
+        write_lasting(self.folder, self.catalog)
         for step in saved_steps(self.folder):
             if step not in self.catalog:
                 self._storage.delete(step_file(self.folder, step))
@@ -260,3 +326,7 @@ class Manager:
         for name in listing(self.folder):
             if BEST_FILE.fullmatch(name) and name not in needed:
                 self._storage.delete(self.folder / name)
+        names = set(listing(self.folder))
+        for name in (name for name in names if name.endswith(SHARDS)):
+            if names.isdisjoint(f"{name.removesuffix(SHARDS)}.pt{ending}" for ending in ("", DAMAGED)):
+                remove(self.folder / name)

@@ -10,6 +10,8 @@ from runner.position import Way
 
 
 class Checkpoints(Protocol):
+    """It may also have `keep_every`, `stop_after_seconds` and `frozen`."""
+
     monitor: str | None
     mode: str
     keep_last: int
@@ -29,6 +31,9 @@ class BestAndLatest:
     every_steps: int | None = None
     every_seconds: float | None = None
     grace_seconds: float = 20
+    keep_every: int | None = None
+    stop_after_seconds: float | None = None
+    frozen: str = "save"
 
     def __post_init__(self) -> None:
         if not isinstance(self.monitor, str | None):
@@ -39,6 +44,11 @@ class BestAndLatest:
         require_number("checkpoint.grace_seconds", self.grace_seconds, 0)
         if self.every_steps is not None:
             require_integer("checkpoint.every_steps", self.every_steps, 1)
+        if self.keep_every is not None:
+            require_integer("checkpoint.keep_every", self.keep_every, 1)
+        if self.stop_after_seconds is not None:
+            require_number("checkpoint.stop_after_seconds", self.stop_after_seconds, 0)
+        require_choice("checkpoint.frozen", self.frozen, ("save", "skip"))
         if self.every_seconds is not None:
             require_number("checkpoint.every_seconds", self.every_seconds, 0)
 
@@ -78,10 +88,11 @@ def anchors(catalog: Mapping[int, Entry], way: Way) -> list[int]:
 
 
 def kept(catalog: Mapping[int, Entry], keep_last: int, resumable: bool = True) -> dict[int, Entry]:
-    """The newest checkpoints and their anchors. A finished run needs only those that lead to its last loop."""
+    """The newest and the lasting checkpoints, with their anchors. A finished run needs fewer of those."""
     newest = sorted(catalog)[-keep_last:] if keep_last else []
     steps = {anchor for step in newest for anchor in catalog[step].anchors if anchor in catalog}
     if newest and not resumable:
         last = catalog[newest[-1]]
         steps = {step for step in steps & set(last.anchors) if catalog[step].position[:1] < last.position[:1]}
-    return {step: catalog[step] for step in sorted(steps.union(newest))}
+    steps |= {each for step, entry in catalog.items() if entry.lasting for each in (step, *entry.anchors)}
+    return {step: catalog[step] for step in sorted(steps.union(newest)) if step in catalog}

@@ -74,8 +74,6 @@ class Writer:
 
     def _attempt(self, job: Callable[[], None]) -> bool:
         try:
-            self._hold.check()
-            self._folder.mkdir(exist_ok=True)
             job()
         except Exception as error:
             self.error = error.with_traceback(None)

@@ -12,7 +12,7 @@ from runner.errors import RunnerError, suggest
 if TYPE_CHECKING:
     from runner.launch.script import Script
 
-RUN_THE_FUNCTION = ("eval", "verify")
+RUN_THE_FUNCTION = ("eval", "verify", "export")
 COMMANDS = ("init", "ls", "show", "compare", "report", *RUN_THE_FUNCTION, "gpus", "tag", "rm", "clean")
 
 

@@ -1,5 +1,11 @@
 """`python -m runner eval RUN`: the code below a run's loop, on one of its checkpoints."""
 
+from collections.abc import Callable
+from pathlib import Path
+from runner.launch.init_source import initial_weights
+from runner.launch.job import Job
+from runner.process.ranks import Ranks
+from runner.results import StoredRun
 import argparse
 import contextlib
 import functools
@@ -31,22 +37,28 @@ from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode
 
 
-class _Evaluation(Task):
+class Evaluating(Task):
     checkpoint = "best"
-    answer: dict[str, Any]
+    on_arrival: Callable[[Any], object] = id
+    answer: dict[str, Any] | None = None
+    """None on a rank other than 0."""
 
     def __call__(self, config: DictConfig) -> None:
+        assert self.stored is not None
+        record = read_record(self.stored) or {}
+        # A sharded model may fit in no one process. Any other is scored by each process alone.
+        ranks = Ranks.from_environment() if (record.get("saved_by") or {}).get("sharded") else Ranks()
+        if ranks.rank:
+            logging.getLogger("runner").setLevel(logging.ERROR)
         try:
-            self._evaluate(config)
+            with ranks.joined(default_group=self.script is None):
+                self._evaluate(self.job(config), self.stored, record, ranks)
         except RunnerError as error:
             if isinstance(error, MisuseError):
                 raise
             raise Refusal(str(error)) from None
 
-    def _evaluate(self, config: DictConfig) -> None:
-        job = self.job(config)
-        assert job.stored is not None
-        folder, record = job.stored, read_record(job.stored) or {}
+    def _evaluate(self, job: Job, folder: Path, record: dict[str, Any], ranks: Ranks) -> None:
         drawn = {"seed": setting(record["params"], "seed")} if ours(job.template)["seed"] is None else {}
         template = with_ours(job.template, **drawn)
         resolved = resolve(template)
@@ -57,17 +69,40 @@ class _Evaluation(Task):
         environment.import_torch()
         from runner.drivers.evaluation import Evaluation
 
-        secrets = secrets_in(template)
-        context = Context(record["id"], record["uid"], record["name"], secrets=secrets)
-        drive = functools.partial(Evaluation, wanted=self.checkpoint)
+        secrets, (weights, _) = secrets_in(template), initial_weights(ours(resolved), needed=False)
+        context = Context(record["id"], record["uid"], record["name"], ranks=ranks, init_from=weights, secrets=secrets)
+        drive = functools.partial(Evaluation, wanted=self.checkpoint, on_arrival=self.on_arrival)
         with (
             Importer(job.sources, folder.absolute() if saved else None) as importer,
             entry.prepared(job, template, folder, record, context, importer, drive, writes=False) as prepared,
         ):
-            result = secrets.hide(entry.storable(prepared.call()))
+            result = entry.agreed(ranks.gather("the end", secrets.hide(entry.storable(prepared.call()))))
         assert prepared.driver is not None
-        metrics = prepared.driver.metrics
-        self.answer = {"dir": str(folder), "checkpoint": self.checkpoint, "result": result, "metrics": metrics}
+        answer = {"dir": str(folder), "checkpoint": self.checkpoint, "result": result, "metrics": prepared.driver.metrics}
+        self.answer = None if ranks.rank else answer
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    def checkpoint(text: str) -> str:
+        if text not in ("best", "latest") and not text.isdecimal():
+            raise RunnerError(f"--checkpoint takes best, latest or a step's number, not {text!r}")
+        return text
+
+    parser.add_argument("run", help="a run's folder, or the start of its hash")
+    parser.add_argument("--checkpoint", default="best", type=checkpoint, metavar="best|latest|STEP")
+    parser.add_argument("--root", default="runs", help="where a hash is looked up (default: runs)")
+
+
+def evaluate(task: Evaluating, run: StoredRun, overrides: list[str], command: list[str]) -> None:
+    """`command` is what was typed after the program."""
+    script = task.script
+    prefix = "runner." if script else ""
+    for key in set(map(key_of, overrides)) & {prefix + key for key in ("resume", "overwrite", "init_from")}:
+        raise RunnerError(f"eval only reads the run, so it takes no {key}. Leave it out.")
+    check_is_run_of(run, script, shlex.join(command))
+    if script is not None and not script.takes_run:
+        raise RunnerError(f"{script.name} takes no `run`, so {run.dir} has no checkpoint of the runner's to evaluate.")
+    compose([f"{prefix}resume={quote(os.path.join('.', run.dir))}", *overrides], task)
 
 
 def main(argv: list[str], script: Script | None = None) -> int:
@@ -75,29 +110,19 @@ def main(argv: list[str], script: Script | None = None) -> int:
         "python -m runner eval",
         description="Restore a checkpoint with the run's own config and code, and run what stands below its loop.",
     )
-    parser.add_argument("run", help="a run's folder, or the start of its hash")
+    add_checkpoint_arguments(parser)
     parser.add_argument("overrides", nargs="*", help="key=value, as for a run")
-    parser.add_argument("--checkpoint", default="best", metavar="best|latest|STEP")
-    parser.add_argument("--root", default="runs", help="where a hash is looked up (default: runs)")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
-    if arguments.checkpoint not in ("best", "latest") and not arguments.checkpoint.isdecimal():
-        raise RunnerError(f"--checkpoint takes best, latest or a step's number, not {arguments.checkpoint!r}")
-    prefix = "runner." if script else ""
-    for key in set(map(key_of, arguments.overrides)) & {prefix + key for key in ("resume", "overwrite", "init_from")}:
-        raise RunnerError(f"eval only reads the run, so it takes no {key}. Leave it out.")
-    task, run = _Evaluation(script), load_run(arguments.run, arguments.root)
-    check_is_run_of(run, script, shlex.join(["eval", *argv]))
-    if script is not None and not script.takes_run:
-        raise RunnerError(f"{script.name} takes no `run`, so {run.dir} has no checkpoint of the runner's to evaluate.")
+    task = Evaluating(script)
     task.checkpoint = arguments.checkpoint
     if arguments.json:
         logging.basicConfig(level=logging.WARNING, format="%(message)s")
         logging.disable(logging.INFO)
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        compose([f"{prefix}resume={quote(os.path.join('.', run.dir))}", *arguments.overrides], task)
-    if arguments.json:
+        evaluate(task, load_run(arguments.run, arguments.root), arguments.overrides, ["eval", *argv])
+    if task.answer and arguments.json:
         print_json(task.answer)
-    else:
+    elif task.answer:
         print("\n".join(filter(None, [format_values(task.answer["metrics"]), show_result(task.answer["result"])])))
     return 0

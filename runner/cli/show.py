@@ -1,5 +1,7 @@
 """`python -m runner show`: one run in full, or the difference between two."""
 
+from runner.checkpoint.catalog import read_lasting
+from runner.directory.names import CHECKPOINTS, SHARDS
 import argparse
 import contextlib
 import os
@@ -61,11 +63,12 @@ def _last_metrics(run: StoredRun) -> dict[str, dict[str, Any]]:
 
 
 def _checkpoints(run: StoredRun) -> list[dict[str, Any]]:
-    files = []
+    files, lasting = [], {f"step-{step}" for step in read_lasting(run.dir / CHECKPOINTS)}
     for path in run.checkpoints.values():
         with contextlib.suppress(OSError):  # A live run may prune it meanwhile.
             target = os.readlink(path) if path.is_symlink() else None
-            files.append({"file": path.name, "size": path.stat().st_size, "target": target})
+            size = sum(each.stat().st_size for each in (path, *path.with_suffix(SHARDS).glob("*.pt")))
+            files.append({"file": path.name, "size": size, "target": target, "kept": path.stem in lasting})
     return files
 
 
@@ -141,7 +144,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     _print_section(
         "Checkpoints",
         {
-            each["file"]: f"-> {each['target']}" if each["target"] else format_size(each["size"])
+            each["file"]: f"-> {each['target']}" if each["target"] else format_size(each["size"]) + ", kept for good" * each["kept"]
             for each in about["checkpoints"]
         },
     )

@@ -35,7 +35,7 @@ def check_is_run_of(run: StoredRun, script: Script | None, arguments: str) -> No
         raise Unworded(f"{run.dir} is a run of another program. Use: {program} {arguments}")
 
 
-def _stored_run(overrides: list[str], script: Script | None) -> StoredRun | None:
+def _stored_run(overrides: list[str], script: Script | None) -> tuple[StoredRun, int | None] | None:
     prefix = "runner." if script else ""
     typed = next((each.partition("=")[2] for each in reversed(overrides) if key_of(each) == f"{prefix}resume"), "")
     if typed.lower() in ("", "true", "false", "null"):
@@ -45,10 +45,10 @@ def _stored_run(overrides: list[str], script: Script | None) -> StoredRun | None
     root = str(stored_config.given(overrides, f"{prefix}directory.root") or "runs")
     if wanted == "latest":
         experiment = None if script else stored_config.given(overrides, "exp")
-        return stored_config.latest_run(root, experiment, script.entry if script else None)
-    run = stored_config.find_run(wanted, root)
+        return stored_config.latest_run(root, experiment, script.entry if script else None), None
+    run, step = stored_config.find_run(wanted, root)
     check_is_run_of(run, script, shlex.quote(f"{'runner.' * bool(prefix_in(run.params))}resume={run.dir}"))
-    return run
+    return run, step
 
 
 def compose(argv: list[str], task: Task) -> None:
@@ -62,7 +62,8 @@ def compose(argv: list[str], task: Task) -> None:
         output.stand_apart(Wording(script.program))
     register_launchers()
     options = dict(script.options) if script else {"version_base": "1.3", "config_path": None, "config_name": "config"}
-    if not parsed.shell_completion and (run := _stored_run(overrides, script)):
+    if not parsed.shell_completion and (found := _stored_run(overrides, script)):
+        run, task.step = found
         key = "runner.resume" if script else "resume"
         others = [override for override in overrides if key_of(override) != key]
         overrides = [f"{key}={quote(os.fspath(run.dir))}", *stored_config.register(run, others, task.project)]

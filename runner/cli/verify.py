@@ -1,5 +1,6 @@
 """`python -m runner verify +exp=NAME`: short runs, with and without kills, compared bit for bit."""
 
+import functools
 import argparse
 import tempfile
 from pathlib import Path
@@ -27,14 +28,14 @@ class _Verification(Task):
     """Runs while Hydra does, whose resolvers the config may call."""
 
     limits: "Limits"
-    status = 0
+    ranks, status = 1, 0
 
     def __call__(self, config: DictConfig) -> None:
         try:
             job = self.job(config)
             pieces.check(resolve(job.template))
             with tempfile.TemporaryDirectory(prefix="runner-verify-") as scratch:
-                self.status = _verify(job, Path(scratch), self.limits)
+                self.status = _verify(job, Path(scratch), self.limits, self.ranks)
         except RunnerError as error:
             raise Refusal(str(error)) from None
 
@@ -63,12 +64,13 @@ def _coverage(boundaries: "list[Boundary]") -> str:
     return "\n  ".join([f"Exact: state, batches, metrics and result match over {', '.join(spans.values())}.", *missed])
 
 
-def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
+def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     from runner.verify.causes import causes_of, first_difference
     from runner.verify.probe import to_cross_ends, to_find_ends
-    from runner.verify.trial import run_trial
+    from runner.verify import trial
 
-    print("Running it twice, unstopped", flush=True)
+    run_trial = functools.partial(trial.run_trial, ranks=[ranks])
+    print("Running it twice, unstopped" + f", on {ranks} ranks" * (ranks > 1), flush=True)
     reference = run_trial(job, scratch / "reference", limits, [0])
     further = to_find_ends(reference.boundaries, limits)
     scout = run_trial(job, scratch / "scout", further, [0]) if further.reach and not reference.error else reference
@@ -96,15 +98,28 @@ def _verify(job: Job, scratch: Path, limits: "Limits") -> int:
             cause = "loader=plain seeds each worker, not each batch. Use loader=seeded."
         return _fail("0 workers and 2 give different runs", found.text, [] if found.what == "error" else [cause])
 
+    counts = [ranks]
+    if ranks > 1 and reference.boundaries[-1].microbatches:
+        print("Running it on 1 rank", flush=True)
+        counts, found = list(range(ranks, 0, -1)), first_difference(reference, run_trial(job, scratch / "alone", limits, [0], ranks=[1]))
+        if found or not reference.elastic:
+            cause = (
+                "something depends on the number of ranks. Each rank sees only its own microbatches: change tracked\n"
+                "    state outside the loop over them, and give values from inside it to run.average."
+            )
+            return _fail(f"1 rank and {ranks} give different runs", found and found.text, [cause])  # type: ignore[arg-type]
+
     kills = sum(each.position[-1] > 0 for each in reference.boundaries)
     print(f"Running it with SIGKILL at each of its {kills} boundaries, at 0 and 2 workers in turn", flush=True)
-    killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True)
+    killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True, ranks=counts)
     found = first_difference(reference, killed)
     causes = causes_of(reference, again, killed, found)
     if found or causes:
         unknown = "something that changes in the loop is not tracked, where the check cannot see it."
         return _fail("a resumed run differs from an unstopped one", found and found.text, causes or [unknown])  # type: ignore[arg-type]
     print(_coverage(reference.boundaries))
+    if ranks > 1:
+        print(f"  That is on 1 to {ranks} ranks." if counts[1:] else f"  That is on {ranks} ranks. Another number needs microbatches.")
     return 0
 
 
@@ -121,8 +136,9 @@ def main(argv: list[str], script: Script | None = None) -> int:
         help="iterations of each top-level loop (default: 3 epochs, or 12 steps or a short pass)",
     )
     parser.add_argument("--inner", type=int, metavar="N", help="iterations of each loop inside another (default: 6)")
+    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="run it on N ranks, and with microbatches on 1 to N")
     arguments, rest = parser.parse_known_args(argv)
-    for flag, count in (("--steps", arguments.steps), ("--inner", arguments.inner)):
+    for flag, count in (("--steps", arguments.steps), ("--inner", arguments.inner), ("--ranks", arguments.ranks)):
         if count is not None and count < 1:
             raise RunnerError(f"{flag} must be at least 1, not {count}")
     if Ranks.from_environment().world_size > 1:
@@ -139,6 +155,6 @@ def main(argv: list[str], script: Script | None = None) -> int:
     from runner.verify.probe import Limits
 
     task = _Verification(script)
-    task.limits = Limits(arguments.steps, arguments.inner)
+    task.limits, task.ranks = Limits(arguments.steps, arguments.inner), arguments.ranks
     compose(rest, task)
     return task.status

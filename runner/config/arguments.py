@@ -48,7 +48,7 @@ def _mend(override: str, multirun: bool) -> str:
         return key + equals + value
     # A run's folder has = and , in its name, and people paste it without quotes.
     is_path = "/" in value and "${" not in value
-    if is_path and "," in value and os.path.exists(os.path.expanduser(value)):
+    if is_path and "," in value and os.path.exists(os.path.expanduser(re.sub(r"@\d+$", "", value))):
         return f"{key}={quote(value)}"
     if _is_readable(f"{key}={value}"):
         return f"{key}={value}"

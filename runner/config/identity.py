@@ -59,7 +59,7 @@ def _canonical(value: Any) -> Any:
     return [_canonical(item) for item in value] if isinstance(value, list) else value
 
 
-def digest(name: str, identity: Config, parent: tuple[str, int] | None) -> str:
+def digest(name: str, identity: Config, parent: tuple[Any, ...] | None) -> str:
     text = json.dumps([name, _canonical(identity), parent], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -19,6 +19,12 @@ GROUPS = ("directory", "snapshot", "seeding", "device", "loader", "checkpoint", 
 COMMAND_KEYS: Config = {"resume": None, "overwrite": False, "code": None}
 """Keys that say what to do with a run this time, with their defaults."""
 RUNNER_KEYS = (*GROUPS, *COMMAND_KEYS, "name", "entry", "seed", "init_from", "diagnostics")
+LATER_KEYS: Config = {
+    "directory": {"ignore": [], "assume": None},
+    "checkpoint": {"keep_every": None, "stop_after_seconds": None, "frozen": "save"},
+    "diagnostics": {"on_nan": "warn", "hang_seconds": None},
+}
+"""With their defaults, those that a stored run, or a piece that was written for format 1, may not know."""
 SECTIONS = ("runner", "runner_")
 """Where those keys stand under `runner.main`: the second is for a project that has a `runner` key of its own."""
 

@@ -9,7 +9,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.keys import GROUPS, RUNNER_KEYS, Config, ours, section
+from runner.config.keys import GROUPS, LATER_KEYS, RUNNER_KEYS, Config, ours, section
 from runner.config.resolving import NOW, RUN_DIR
 from runner.config.sameness import RULE_KEYS, Rules
 from runner.config.template import literal
@@ -21,6 +21,8 @@ TRAINER_KEYS: dict[str, Any] = {
     "epochs": 10,
     "batch_size": 64,
     "accumulate": 1,
+    "microbatches": None,
+    "fsdp": False,
     "clip_grad_norm": None,
     "precision": "float32",
     "compile": False,
@@ -94,7 +96,8 @@ def group_nodes(config: Config) -> dict[str, Any]:
     if isinstance(nodes["directory"], dict):
         nodes["directory"] = {key: value for key, value in nodes["directory"].items() if key not in RULE_KEYS}
     if isinstance(nodes["checkpoint"], dict):
-        nodes["checkpoint"] = policy = dict(nodes["checkpoint"])
+        later = LATER_KEYS["checkpoint"]
+        nodes["checkpoint"] = policy = {k: v for k, v in nodes["checkpoint"].items() if k not in later or v != later[k]}
         # A policy of the user's may have a `storage` key of its own, which the group's default would not replace.
         is_ours = isinstance(policy.get("storage"), dict)
         nodes["checkpoint.storage"] = policy.pop("storage") if is_ours else {"_target_": "runner.checkpoint.SingleFile"}
@@ -130,8 +133,13 @@ def check(whole: Config) -> None:
     if config["code"] is not None:
         require_choice("code", config["code"], ("saved", "current"))
     diagnostics = config["diagnostics"]
-    if not isinstance(diagnostics, dict) or diagnostics.keys() != {"enabled", "interval"}:
-        raise RunnerError(f"diagnostics has the keys enabled and interval, and cannot be {diagnostics!r}")
+    if not isinstance(diagnostics, dict) or diagnostics.keys() - LATER_KEYS["diagnostics"].keys() != {"enabled", "interval"}:
+        raise RunnerError(
+            f"diagnostics has the keys enabled, interval, on_nan and hang_seconds, and cannot be {diagnostics!r}"
+        )
+    require_choice("diagnostics.on_nan", diagnostics.get("on_nan", "warn"), ("warn", "stop"))
+    if diagnostics.get("hang_seconds") is not None:
+        require_number("diagnostics.hang_seconds", diagnostics["hang_seconds"], 1)
     require_number("diagnostics.interval", diagnostics["interval"], 0.01)
     for key, value in (("overwrite", config["overwrite"]), ("diagnostics.enabled", diagnostics["enabled"])):
         _require_switch(key, value)
@@ -173,13 +181,15 @@ def check_trainer(config: Config, template: Config) -> None:
             "  `entry: experiments.NAME:main`, or take /model, /data and /optimizer in the defaults list."
         )
     values = TRAINER_KEYS | config
-    for key in ("epochs", "batch_size", "accumulate", "patience"):
-        if values[key] is not None or key != "patience":
+    for key in ("epochs", "batch_size", "accumulate", "patience", "microbatches"):
+        if values[key] is not None or TRAINER_KEYS[key] is not None:
             require_integer(key, values[key], 1)
+    if values["microbatches"] and (values["accumulate"] > 1 or values["fsdp"]):
+        raise RunnerError("microbatches takes the place of accumulate, and does not go with fsdp. Give one of them.")
     if values["clip_grad_norm"] is not None:
         require_number("clip_grad_norm", values["clip_grad_norm"], 0)
     require_choice("precision", values["precision"], ("float32", "bfloat16", "float16"))
-    for key in ("compile", "init_weights"):
+    for key in ("compile", "init_weights", "fsdp"):
         _require_switch(key, values[key])
     require_choice("loss", values["loss"], ("cross_entropy", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"))
     monitor = config["checkpoint"].get("monitor")

@@ -29,6 +29,8 @@ LATEST = "latest.pt"
 BEST = "best.pt"
 UNFINISHED = "unfinished.pt"
 DAMAGED = ".damaged"
+SHARDS = ".shards"
+LASTING = "kept.json"
 BEST_FILE = re.compile(r"best-\d+-\d+\.pt")
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
 OLD_CODE = re.compile(r"code-\d+")
@@ -44,9 +46,15 @@ def listing(folder: Path) -> list[str]:
 
 def is_checkpoint(name: str) -> bool:
     name = name.removesuffix(DAMAGED)
+    name = name.removesuffix(SHARDS) + ".pt" if name.endswith(SHARDS) else name
     return bool(
-        name in (LATEST, BEST, UNFINISHED)
+        name in (LATEST, BEST, UNFINISHED, LASTING)
         or name.endswith(PARTIAL)
         or STEP_FILE.fullmatch(name)
         or BEST_FILE.fullmatch(name)
     )
+
+
+def step_of(name: str) -> int:
+    """That of a checkpoint's file or shards, by its name."""
+    return int(match[0]) if (match := re.search(r"\d+", name)) else 0

@@ -1,5 +1,10 @@
 """What training and evaluation share: the rooms of a run, and its rows."""
 
+from runner.microbatches.stepping import Stepping, summed
+from runner.observers.likeness import Likeness
+from runner.state.rank_differences import Tracked
+from runner.loader.source import Request
+from runner.seeding import generators
 import abc
 import logging
 from collections.abc import Sequence
@@ -15,22 +20,26 @@ from torch.optim.lr_scheduler import LRScheduler
 from runner.checkpoint import Checkpoints, Storage, layout
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
-from runner.checkpoint.storage import Hiding
+from runner.checkpoint.storage import Hiding, Payload
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders
-from runner.loader.cursor import Usage
+from runner.loader.cursor import Loader, Usage
 from runner.loader.named import NamedLoaders
 from runner.logger import Logger
 from runner.loop.stack import Exit, Loop, Stack
 from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
-from runner.state.registry import NAMESPACE
+from runner.state.registry import NAMESPACE, Registry
 from runner.state.run_state import RunState
 
 log = logging.getLogger("runner")
+BOTH_WAYS = (
+    "Microbatches and run.parallel would each sum the gradients across the ranks.\n"
+    "  With microbatches, leave run.parallel out, and call the model itself."
+)
 
 
 @dataclass(frozen=True)
@@ -59,12 +68,16 @@ class Driver(abc.ABC):
         self.setup, self.context = setup, context
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
         self.loops, self.verifying = Stack(self), context.probe is not None
-        usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None)
+        registry, skips = Registry(setup.device), getattr(setup.policy, "frozen", "save") == "skip"
+        self.stepping, self.likeness = Stepping(registry, self.ranks, setup.device), Likeness()
+        usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
-        self.state = RunState(setup.device, self.ranks, self.loaders, self.history)
+        members: Any = {"loaders": self.loaders, "microbatches": self.stepping}
+        self.state = RunState(registry, setup.device, self.ranks, self.history, skips, **members)
+        self.state.synchronised = lambda: self.stepping.parameters
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
-        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold)
+        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold, self.ranks)
         self.loaded, self._lacks_best = Loaded(setup.folder), False
 
     @abc.abstractmethod
@@ -107,8 +120,50 @@ class Driver(abc.ABC):
             self.loaded.note(link, self.loops.here, path)
         return path
 
-    def ignore(self, names: Sequence[str]) -> None:  # noqa: B027
-        pass
+    def ignore(self, names: Sequence[str]) -> None:
+        self.likeness.ignored.update(names)
+
+    def loader(self, request: Request) -> Loader:
+        self.loops.settle()
+        if request.options.get("microbatches") is not None:
+            self.use_microbatches()
+        return self.loaders.make(request, self.loops.here, self.loops.clock)
+
+    def use_microbatches(self) -> None:
+        """From here on the ranks do alike, outside their microbatches."""
+        if self.state.parallel.wanted:
+            raise MisuseError(BOTH_WAYS)
+        if not self.stepping.used:
+            self.stepping.begin()
+            self.context.use_one_thread()
+            if self.ranks.world_size > 1:
+                self.loaders.read_alike()
+            if self.ranks.world_size > 1 and self.loops.phases:  # They have drawn apart since the first loop began.
+                first = self.ranks.gather("a loader", generators.global_states(self.device))[0]
+                generators.set_global_states(first, self.device)
+
+    def is_own(self, saved: dict[str, Any]) -> bool:
+        """Whether a checkpoint was saved under this run's config, and not under a parent's other one."""
+        return saved.get("id") in (self.context.id, self.context.repeats or self.context.id)
+
+    def is_same_code(self, saved: dict[str, Any]) -> bool:
+        return bool(saved["id"] == self.context.id and saved["code"] == self.context.code)
+
+    def best_in(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+        """A checkpoint's best scores, unless they are by another monitor."""
+        return list(saved["best"]) if saved["monitor"] == [self.policy.monitor, self.policy.mode] else []
+
+    def prepare_for(self, payload: Payload) -> None:
+        """Before the experiment's function runs, for the checkpoint that it is to reach."""
+        if payload["_runner"].get("microbatches"):
+            self.use_microbatches()
+        if payload["_runner"].get("shards"):
+            self.ranks.make_group_of_one()
+
+    def tracked_in(self, payload: Payload) -> Tracked:
+        """A checkpoint's objects, as this rank is to have them."""
+        shares, stored = payload["_runner"].get("ranks", []), self.checkpoints.shards_of(payload)
+        return self.state.own_objects(layout.tracked_in(payload), shares, stored)
 
     def tidy(self) -> None:  # noqa: B027
         """Once the run is known to have finished."""
@@ -121,7 +176,17 @@ class Driver(abc.ABC):
 
     def _row(self, values: dict[str, Any]) -> dict[str, Any]:
         """`values` and the running means, over all ranks. The means start afresh."""
-        row = combine(self.ranks.gather("run.log", (self.state.means.state_dict(), values)))
+        stepping = self.stepping
+        if stepping.open is not None:
+            stepping.refuse("A row was logged")
+        parts = self.ranks.gather("run.log", (self.state.means.state_dict(), values, stepping.state_dict()))
+        if stepping.used:  # Outside microbatches every rank has added the same.
+            self.likeness.values([values for _, values, _ in parts])
+            sums = [parts[0][0], *summed(stepping.merged([shares for *_, shares in parts]))]
+            row = combine([(each, {}) for each in sums] + [({}, values) for _, values, _ in parts])
+            stepping.load_state_dict({})
+        else:
+            row = combine([part[:2] for part in parts])
         self.state.means.load_state_dict({})
         for name in row.keys() & {"step", "time"}:
             raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
@@ -135,13 +200,13 @@ class Driver(abc.ABC):
             self._lacks_best = True
             return
         payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
+        saved = registry.fitting(self.tracked_in(payload))
         self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
-        saved = registry.fitting(layout.tracked_in(payload))
         tracked = {key: entry for key, entry in saved.items() if not key.startswith(NAMESPACE)}
         for key, value in registry.objects.items():
             if key not in tracked and isinstance(value, nn.Module):
                 log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
-        if payload["_runner"].get("id") != self.context.id:  # The parent's, whose schedule may be of another kind.
+        if not self.is_own(payload["_runner"]):  # The parent's, whose schedule may be of another kind.
             tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
         try:
             registry.restore(tracked, complete=False)

@@ -1,5 +1,6 @@
 """What the launcher tells a `Run`, beyond its pieces. The defaults are those of a run with no launcher."""
 
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,9 +31,17 @@ class Context:
     init_from: WeightsSource | None = None
     parent_phases: int | None = None
     """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
+    repeats: str | None = None
+    """For a child that goes back to a step and changes nothing, its parent's `id`."""
     inexact: tuple[str, ...] = ()
     """Why earlier resumes are known to have differed."""
     sample_every: float | None = None
+    stops_on_nan: bool = False
+    hang_seconds: float | None = None
+    began: float = field(default_factory=time.time)
+    """When the time of `checkpoint.stop_after_seconds` began to run."""
+    use_one_thread: Callable[[], None] = _nothing
+    """Called for a run with microbatches, whose bits must not depend on each rank's share of the CPUs."""
     report: Callable[..., None] = _nothing
     """Takes fields of `run.json`, from any thread."""
     commit: Callable[[], None] = _nothing

@@ -1,5 +1,7 @@
 """Drives the experiment's function past its training, on one checkpoint. Changes nothing that the run stored."""
 
+from collections.abc import Callable
+from runner.microbatches.stepping import summed
 import logging
 from typing import Any
 
@@ -24,13 +26,17 @@ class Evaluation(Driver):
 
     _trains = False
 
-    def __init__(self, setup: Setup, context: Context, wanted: str) -> None:
+    def __init__(self, setup: Setup, context: Context, wanted: str, on_arrival: Callable[[Driver], object] = id) -> None:
         """`wanted` is `best`, `latest` or a step."""
         super().__init__(setup, context, writes=False)
-        self.resumed, self.initial = True, InitialWeights(None, optional=True)
+        self.resumed, self._on_arrival = True, on_arrival
+        # Frozen parameters that a checkpoint leaves out may have come from there.
+        source = context.init_from if getattr(setup.policy, "frozen", "save") == "skip" else None
+        self.initial = InitialWeights(source, optional=True, storage=setup.storage, ranks=self.ranks)
         self.artifact_folders = [setup.folder / "eval", setup.folder]
         self.metrics: dict[str, Any] = {}
         self._wanted, self._replay = wanted, Replay(self.checkpoints, self.checkpoints.choose(wanted))
+        self.prepare_for(self._replay.target)
         self._arrived = False
         self._best: list[dict[str, Any]] | None = None
         self._from_training: dict[str, Any] = {}
@@ -42,6 +48,8 @@ class Evaluation(Driver):
 
     def enter(self, loop: Loop) -> None:
         self.state.registry.enter()
+        if len(loop.key) == 1:
+            self.state.frozen.enter(hints=False)
         replay, key = self._replay, loop.key
         if len(key) > 1:
             return
@@ -59,10 +67,11 @@ class Evaluation(Driver):
         self._restore(replay.target, complete=replay.is_open(key))
         self._arrived, self.metrics = True, {}
         self.load_best()
+        self._on_arrival(self)
 
     def _restore(self, payload: Payload, complete: bool = False) -> None:
-        saved, tracked, registry = payload["_runner"], layout.tracked_in(payload), self.state.registry
-        members = self.state.own_share(tracked, saved["ranks"])
+        saved, tracked, registry = payload["_runner"], self.tracked_in(payload), self.state.registry
+        members = self.state.own_members(saved["ranks"], merges=self.stepping.used, alike=self.stepping.used)
         if complete:
             inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
@@ -70,8 +79,8 @@ class Evaluation(Driver):
                 log.warning("%s is made inside the loop, which eval does not run, so it is not restored.", name)
         registry.restore(registry.fitting(tracked))
         self.state.restore_members(members)
-        self._from_training = combine([(members["means"], {})])
-        self._best = saved["best"] if saved["monitor"] == [self.policy.monitor, self.policy.mode] else []
+        self._from_training = combine([(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))])
+        self._best = self.best_in(saved)
         self.loops.step = saved["step"]
 
     def boundary(self, loop: Loop) -> None:

@@ -1,5 +1,8 @@
 """Takes a run from the top of its function back to its newest checkpoint."""
 
+import os
+import shlex
+from pathlib import Path
 import contextlib
 import logging
 from collections.abc import Callable
@@ -24,10 +27,16 @@ def find_target(driver: Driver) -> Payload | None:
     ranks, folder = driver.ranks, driver.setup.folder
     found = driver.checkpoints.find(lambda saved: bool(saved["position"]))
     _agree(driver, found)
-    if found and (count := len(found["_runner"]["ranks"])) != ranks.world_size:
+    saved = found["_runner"] if found else {}
+    # A child run may have another number of ranks, and says that it is not exact.
+    if saved and len(saved["ranks"]) != ranks.world_size and not saved.get("elastic") and saved["id"] == driver.context.id:
+        count, shown = len(saved["ranks"]), os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
+        start = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
+        child = f"{start} -m runner {shlex.quote(f'resume={shown}')}"
         raise RunnerError(
             f"{folder} was saved by {count} rank(s), and cannot go on exactly with {ranks.world_size}.\n"
-            f"  Run it with {count}, start a new run from its weights with init_from=PATH, or use overwrite=true."
+            f"  Run it with {count}, or use overwrite=true."
+            + (f" To go on as a child run that is not exact:\n  {child}" if driver.context.id else "")
         )
     return found
 
@@ -56,11 +65,8 @@ class Resuming:
         self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
         self._replay = Replay(driver.checkpoints, target)
         self._announced = False
-        self._inherited = not self._is_own(target["_runner"])
+        self._inherited = not driver.is_own(target["_runner"])
         """Whether this is a child run that has saved nothing itself."""
-
-    def _is_own(self, saved: dict[str, Any]) -> bool:
-        return bool(saved["id"] == self._driver.context.id)
 
     def lost(self) -> RunnerError:
         if self._driver.loops.phases:
@@ -143,9 +149,9 @@ class Resuming:
         _agree(self._driver, payload)
         if payload is None:
             return False
-        driver, saved, tracked = self._driver, payload["_runner"], layout.tracked_in(payload)
+        driver, saved, tracked = self._driver, payload["_runner"], self._driver.tracked_in(payload)
         registry, final = driver.state.registry, payload is self._replay.target
-        members = driver.state.own_share(tracked, saved["ranks"])
+        members = driver.state.own_members(saved["ranks"], merges=True, alike=driver.stepping.used)
         if final:
             registry.check_names(tracked)
         tracked = {name: entry for name, entry in tracked.items() if name in registry.objects}
@@ -154,15 +160,16 @@ class Resuming:
             entry = tracked.pop(name)
             with contextlib.suppress(RunnerError):
                 registry.restore({name: entry} if len(registry.born[name]) > 1 else {})
-        if self._is_own(saved) and saved["code"] == driver.context.code:
+        if driver.is_same_code(saved):
             registry.restore(tracked)
         else:
             NewSettings(registry, self._built, saved["settings"], tracked, quiet=not final).restore(tracked)
         driver.state.restore_members(members)
         driver.loops.load_state_dict(saved)
         self._take_records(saved)
-        if saved["seed"] != driver.setup.seed:
-            seed_everything(derive(driver.setup.seed, driver.ranks.rank, saved["step"]) % 2**63)
+        rank = 0 if driver.stepping.used else driver.ranks.rank
+        if saved["seed"] != driver.setup.seed or rank >= len(saved["ranks"]):
+            seed_everything(derive(driver.setup.seed, rank, saved["step"]) % 2**63)
         self._jumped(saved, self._replay.is_open(loop.key[:-1]))
         if final:
             self._arrive(saved)
@@ -180,6 +187,4 @@ class Resuming:
         driver = self._driver
         driver.checkpoints.flush()
         driver.history.load_state_dict(saved["history"])
-        driver.checkpoints.best = (
-            saved["best"] if saved["monitor"] == [driver.policy.monitor, driver.policy.mode] else []
-        )
+        driver.checkpoints.best = driver.best_in(saved)

@@ -1,5 +1,8 @@
 """Saving a run that trains: whether a boundary calls for it, and what goes into the checkpoint."""
 
+import functools
+from runner.checkpoint.draft import Draft, Hooks
+from runner.observers.divergence import Divergence
 import logging
 import math
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from runner.errors import SaveError
 from runner.loop.stack import Loop
 from runner.position import Position, Way, way_to
 from runner.state.settings import Built
-from runner.state.weights import weights_mark
+from runner.state.weights import learnt, weights_mark
 
 log = logging.getLogger("runner")
 
@@ -28,17 +31,20 @@ class Saved(NamedTuple):
     """When the run stood there, by `monotonic`."""
     new: bool
     """Whether this process wrote it."""
+    elastic: bool
+    """Whether any number of ranks can go on from it."""
 
 
 class Saving:
-    def __init__(self, driver: Driver, built: Built, check: Callable[[], None], unsaved: Callable[[bool], Any]) -> None:
+    def __init__(self, driver: Driver, built: Built, divergence: Divergence, check: Callable[[], None], unsaved: Callable[[bool], Any]) -> None:
         """`check` runs before each save, and `unsaved` gives the record of what it has to leave out."""
         self.saved: Saved | None = None
         self.position: Position | None = None
         """Where the newest checkpoint lies, written yet or not."""
         self._driver, self._built, self._check, self._unsaved = driver, built, check, unsaved
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
-        self._saved_at = monotonic()
+        self._saved_at, self._divergence = monotonic(), divergence
+        self._keep_every: int | None = getattr(driver.policy, "keep_every", None)
         self._anchored_at: dict[Loop, float] = {}
         self._weights: object = None
         """How the weights stood when the top-level loop began, if it may be one that only scores them."""
@@ -62,21 +68,25 @@ class Saving:
 
     def arrived(self, saved: dict[str, Any]) -> None:
         self._saved_at, self.position = monotonic(), saved["position"]
-        self.saved = Saved(saved["step"], saved["loops"], self._saved_at, new=False)
+        self.saved = Saved(saved["step"], saved["loops"], self._saved_at, new=False, elastic=saved.get("elastic", False))
 
     def is_due(self, loop: Loop) -> bool:
         now, cost = monotonic(), self._checkpoints.cost
-        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost):
+        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (self._keep_every and self._lasts()):
             return self.enabled
         # A resume passes here on its way into the next iteration, or to run the last one again.
         passed = loop.count + 1 == loop.total or (loop.outer_at and loop.more and loop.expects_loops)
         return bool(passed) and worth_an_anchor(now - self._anchored_at[loop], cost) and self.enabled
 
+    def _lasts(self) -> bool:
+        return self._keep_every is not None and self._loops.step > 0 and not self._loops.step % self._keep_every
+
     def rehearse(self) -> None:
         if self.enabled:
             self._check()
-            if self._driver.ranks.rank == 0:
-                self._checkpoints.writer.rehearse(self._registry.capture())
+            tracked, split = self._driver.state.objects()
+            if self._driver.ranks.rank == 0 or split:
+                self._checkpoints.writer.rehearse({"draft": Draft.of(tracked, split)})
 
     def _births(self) -> list[Position]:
         births = {*self._registry.born.values(), *self._registry.first_born.values(), *self._driver.loaders.births()}
@@ -89,11 +99,14 @@ class Saving:
         """Copies the state, and has it written in the background."""
         driver, loops = self._driver, self._loops.state_dict()
         self._check()
-        tracked, shares = driver.state.capture()
+        if driver.stepping.used:
+            driver.stepping.check_alike()
+        tracked, shares, split = driver.state.capture()
         self._saved_at, self.position = monotonic(), loops["position"]
         self._anchored_at |= dict.fromkeys(self._loops.open[-1:], self._saved_at)
-        if driver.ranks.rank:
+        if driver.ranks.rank and not split:
             return
+        elastic = driver.stepping.used and not driver.likeness.state_differs(shares)
         payload = layout.assemble(
             tracked,
             id=driver.context.id,
@@ -107,20 +120,31 @@ class Saving:
             history=driver.history.state_dict(),
             settings=dict(self._built.settings),
             ranks=shares,
+            microbatches=driver.stepping.used,
+            elastic=elastic,
         )
+        unwritten: SaveError | None = None
         try:
             driver.history.flush()
-        except SaveError as error:  # The checkpoint would count rows that are not there.
-            self._checkpoints.writer.wait()
-            self._checkpoints.writer.error = error
-            return
-        saved = Saved(loops["step"], loops["loops"], self._saved_at, new=True)
+        except SaveError as error:
+            unwritten = error
+        saved = Saved(loops["step"], loops["loops"], self._saved_at, new=True, elastic=elastic)
+
+        def before() -> None:
+            if unwritten:  # The checkpoint would count rows that are not there.
+                raise unwritten
+            driver.history.sync()
+            if not elastic and self.saved and self.saved.elastic:
+                driver.context.report(saved_by=None)
 
         def committed() -> None:
             self.saved = saved
             (driver.setup.folder / FINISHED).unlink(missing_ok=True)
+            driver.context.report(saved_by={"ranks": driver.ranks.world_size, "elastic": elastic, "sharded": bool(split)})
 
-        self._checkpoints.save(payload, self.way(), driver.history.sync, committed)
+        found = functools.partial(self._divergence.found, saved.step)
+        hooks = Hooks(found, lambda: not self._divergence.fatal, before, committed)
+        self._checkpoints.save(Draft.of(payload, split, learnt(self._registry)), self.way(), self._lasts(), hooks)
 
     def save_now(self) -> None:
         """Returns once the state is on disk."""
@@ -133,13 +157,17 @@ class Saving:
             writer.wait()
             if self._driver.ranks.most("the end of a save", writer.error is not None)[0]:
                 raise writer.failure("the last state")
+            self._divergence.check()
         finally:
             signals.saving = False
 
     def save_unfinished(self) -> None:
         if self.enabled and self._driver.ranks.rank == 0:
-            about = {"id": self._driver.context.id, "step": self._loops.step}
-            self._checkpoints.save_unfinished(layout.assemble(self._registry.capture(), **about))
+            about, (tracked, split) = {"id": self._driver.context.id, "step": self._loops.step}, self._driver.state.objects()
+            if split:  # The other ranks may not have met the exception.
+                log.warning("An exception cut the loop's last iteration short, so its state is not saved.")
+                return
+            self._checkpoints.save_unfinished(layout.assemble(tracked, **about))
             log.warning(
                 "An exception cut the loop's last iteration short, so its state is kept as %s,\n"
                 "  and no run goes on from it. To end a loop on purpose, use `break`.",

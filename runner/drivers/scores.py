@@ -1,5 +1,6 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
+from runner.checkpoint.draft import Draft
 import logging
 from typing import Any
 
@@ -29,8 +30,14 @@ class Scores:
         driver, registry = self._driver, self._driver.state.registry
         about = {"id": driver.context.id, "step": driver.loops.step, "monitor": monitor, "score": float(score)}
         name = driver.checkpoints.rank(float(score), driver.loops.step, driver.history.rows, bool(registry.objects))
+
+        def draft() -> Draft:
+            tracked, shares, split = driver.state.capture(complete=False)
+            differing = {"ranks": shares} if any(share["differences"] for share in shares) else {}
+            return Draft.of(layout.assemble(tracked, **about, **differing), split)
+
         if name is not None:
-            driver.checkpoints.save_best(name, lambda: layout.assemble(registry.capture(complete=False), **about))
+            driver.checkpoints.save_best(name, draft)
 
     def check_logged(self, needed: bool) -> None:
         monitor, names = self._driver.policy.monitor, self._driver.history.names

@@ -1,12 +1,15 @@
 """Drives a run that trains: at each boundary it goes on, saves or stops."""
 
+import time
+from runner.observers.divergence import Divergence
+from runner.observers.watchdog import Watchdog
 import logging
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from runner.checkpoint.initial import InitialWeights
-from runner.directory.names import FINISHED, METRICS
+from runner.directory.names import FINISHED, LOG, METRICS
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.resuming import Resuming, find_target
@@ -18,7 +21,7 @@ from runner.observers.check.checker import Checker
 from runner.observers.check.exactness import Exactness
 from runner.observers.display import Display
 from runner.observers.mistakes import Mistakes
-from runner.process.signals import ASKED
+from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
 from runner.state import modules
 from runner.state.settings import Built
@@ -34,19 +37,26 @@ class Training(Driver):
         self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
         self._exactness = Exactness(self._checker, context.inexact, context.report)
         self.state.registry.on_cut = self._exactness.cut
-        self.saving = Saving(self, self._built, self._mistakes.check_variables, self._checker.at_save)
+        self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
+        self.saving = Saving(self, self._built, self._divergence, self._mistakes.check_variables, self._checker.at_save)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)
+        if target:
+            self.prepare_for(target)
         self._resuming = Resuming(self, self._built, target, self._jumped, self._arrived) if target else None
         self.resumed = target is not None
-        self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage)
+        self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage, ranks=self.ranks)
         self.live_since: float | None = None
         """When this process began to do new work."""
         self._stop_asked_in: list[Loop] | None = None
         """The innermost loop when `run.stop` was called, if there was one."""
-        self._inherited_step = target["_runner"]["step"] if target and target["_runner"]["id"] != context.id else None
+        self._inherited_step = target["_runner"]["step"] if target and not self.is_own(target["_runner"]) else None
         """For a child run that has trained nothing yet, where its parent was."""
-        self._reseeds = self._cut_short = self._rehearsed = False
+        self._reseeds = self._cut_short = self._rehearsed = self._timed_out = False
+        limit, self._first_step = getattr(self.policy, "stop_after_seconds", None), 0
+        self._deadline = None if limit is None or context.probe else monotonic() + limit - (time.time() - context.began)
+        watches = context.hang_seconds is not None or context.sample_every is not None
+        self._watchdog = Watchdog(self, setup.folder / LOG, context.hang_seconds, self._signals) if watches else None
 
     @property
     def repeating(self) -> bool:
@@ -57,17 +67,22 @@ class Training(Driver):
         return self.saving.enabled
 
     def ignore(self, names: Sequence[str]) -> None:
+        super().ignore(names)
         self._checker.ignored.update(names)
 
     def enter(self, loop: Loop) -> None:
         registry, probe = self.state.registry, self.context.probe
+        if self.stepping.open is not None:
+            self.stepping.refuse("A loop of the run began")
         if new := registry.enter():
             self._built.note(new, copies=self._resuming is not None)
             self._reseeds = self.device.type == "cuda" and modules.has_rnn_dropout(registry.originals.values())
         if probe:
             loop.limit = probe.limit(self, loop)
             loop.measure()
-        if loop.key == (0,) and self.ranks.rank:  # Ranks build one model, and then draw apart.
+        if len(loop.key) == 1:
+            self.state.frozen.enter(hints=self.saves)
+        if loop.key == (0,) and self.ranks.rank and not self.stepping.used:  # They build one model, and draw apart.
             seed_everything(derive(self.setup.seed, self.ranks.rank, 0) % 2**63)
         self.saving.enter(loop)
         self._mistakes.enter(loop)
@@ -94,18 +109,15 @@ class Training(Driver):
         signals.saves = not leaving and self.saving.enabled and not self._resuming
         signals.deferred = signals.saves or self.ranks.world_size > 1 or signals.raised
 
-    def _is_same_code(self, saved: dict[str, Any]) -> bool:
-        return bool(saved["id"] == self.context.id and saved["code"] == self.context.code)
-
     def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
         self.saving.jumped(saved)
         if lasts:
-            self._exactness.jump(saved, self._is_same_code(saved))
+            self._exactness.jump(saved, self.is_same_code(saved) and len(saved["ranks"]) == self.ranks.world_size)
 
     def _arrived(self, saved: dict[str, Any]) -> None:
         self._resuming, self._signals.deferred = None, True
         self.saving.arrived(saved)
-        self._exactness.arrive(saved, self.setup.folder / METRICS if self._is_same_code(saved) else None)
+        self._exactness.arrive(saved, self.setup.folder / METRICS if self.is_same_code(saved) else None)
         self._go_live(saved)
         self._defer_signals()
 
@@ -119,18 +131,34 @@ class Training(Driver):
             self.checkpoints.rewind(saved)
             info = {"name": self.context.name, "uid": self.context.uid, "config": self.setup.config}
             self.history.open(dir=self.setup.folder, step=self.loops.step, **info)
-            self.live_since = monotonic()
+            self.live_since, self._first_step = monotonic(), self.loops.step
+            self._divergence.arrive(saved)
+            self._divergence.check()
         if self.loops.open and self.ranks.rank == 0:
             self._display.begin()
 
+    def _check_iteration(self) -> None:
+        """At its end."""
+        if self.stepping.open is not None:
+            self.stepping.refuse("An iteration ended")
+        self._divergence.check()
+        is_late = self._deadline is not None and monotonic() > self._deadline and not self._resuming
+        if is_late and self.loops.step > self._first_step and self.ranks.rank == 0:
+            self._timed_out = True
+
+    def _own_stop(self, loop: Loop) -> int:
+        return ASKED if self._is_asked(loop) else TIMED * self._timed_out
+
     def boundary(self, loop: Loop) -> None:
+        if self.stepping.open is not None or self._divergence.fatal or self._deadline is not None:
+            self._check_iteration()
         if loop.outer_at or loop.count == 1 or self.state.registry.born_inside or self.loaders.born_inside:
             self._end_iteration(loop)
         save = not self._resuming and self.saving.is_due(loop)
         if self.ranks.world_size > 1:
             stop, save = self._agree(loop, save)
         else:
-            stop = self._signals.number or (self._stop_asked_in is not None and self._is_asked(loop) and ASKED)
+            stop = self._signals.number or ((self._stop_asked_in is not None or self._timed_out) and self._own_stop(loop))
         if self._resuming:
             if stop:
                 self._signals.stop(stop)
@@ -171,10 +199,10 @@ class Training(Driver):
     def _agree(self, loop: Loop, save: bool) -> tuple[int, bool]:
         """One decision for all ranks: the signal to stop for, and whether to save. A loop goes on for the longest."""
         own = loop.more and loop.feed.has(loop.count)
-        flags = self._signals.number, self._is_asked(loop), save and self.ranks.rank == 0, own, not own
+        flags = self._signals.number, self._own_stop(loop), save and self.ranks.rank == 0, own, not own
         number, asked, saves, more, idle = self.ranks.most(f"a boundary of loop {loop.key}", *flags)
         loop.more, loop.everywhere = bool(more), min(loop.everywhere, loop.count) if idle else loop.everywhere
-        return number or asked * ASKED, bool(saves)
+        return number or asked, bool(saves)
 
     def leave(self, loop: Loop, how: Exit) -> None:
         top = len(loop.key) == 1
@@ -200,7 +228,8 @@ class Training(Driver):
     def _save_at_end(self, loop: Loop, how: Exit) -> None:
         """A top-level loop's end is always saved. An inner one's is a boundary like any other."""
         top, loop.more = len(loop.key) == 1, False
-        flags = self._signals.number, self._is_asked(loop), self.ranks.rank == 0 and self.saving.is_due(loop)
+        self._check_iteration()
+        flags = self._signals.number, self._own_stop(loop), self.ranks.rank == 0 and self.saving.is_due(loop)
         number, asked, due = self.ranks.most(f"the end of loop {loop.key}", *flags)
         # The checkpoint of a loop with no iteration would take the name of the one before it.
         moved = loop.position != self.saving.position and (loop.count > 0 or loop.key == (0,))
@@ -211,7 +240,7 @@ class Training(Driver):
         if moved and how is not Exit.UNSEEN:
             self._probe(loop)
         if (number or asked) and (top or loop.count):
-            self._signals.stop(number or ASKED)
+            self._signals.stop(number or asked)
 
     def _probe(self, loop: Loop) -> None:
         probe = self.context.probe
@@ -239,6 +268,9 @@ class Training(Driver):
             if not self._resuming and not self.history.opened:
                 self._go_live(None)
             row = self.history.append(self.loops.step, row)
+            if not self._resuming:
+                self._divergence.row(self.loops.step, row)
+                self._divergence.check()
             self._scores.enter(row)
             self._exactness.compare(self.loops.step, row)
         return row
@@ -284,6 +316,8 @@ class Training(Driver):
             (self.setup.folder / FINISHED).touch()
 
     def close(self, status: str) -> None:
+        if self._watchdog is not None:
+            self._watchdog.close()
         self._display.close()
         if self._resuming:
             self._resuming.close()

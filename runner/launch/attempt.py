@@ -1,5 +1,6 @@
 """One attempt at a run, from its plan to its final status."""
 
+import psutil
 import contextlib
 import dataclasses
 import json
@@ -149,7 +150,7 @@ class _Attempt:
         signals.deferred = self.ranks.world_size > 1
         from runner.drivers.training import Training
 
-        diagnostics = ours(resolve(template))["diagnostics"]
+        diagnostics, link = ours(resolve(template))["diagnostics"], record["parent"] or {}
         context = Context(
             record["id"],
             record["uid"],
@@ -161,9 +162,13 @@ class _Attempt:
             init_from=weights,
             sample_every=diagnostics["interval"] if diagnostics["enabled"] else None,
             secrets=self._secrets,
+            stops_on_nan=diagnostics.get("on_nan") == "stop",
+            hang_seconds=diagnostics.get("hang_seconds"),
+            began=job.began if job.quiet else psutil.Process().create_time(),  # A local sweep has one allowance.
+            repeats=link["id"] if link.get("same") else None,
             probe=job.probe,
             inexact=tuple(record.get("inexact") or ()),
-            parent_phases=(record["parent"] or {}).get("phases", 1),
+            parent_phases=link.get("phases", 1),
         )
         if folder is not None:
             context = dataclasses.replace(context, report=folder.update, commit=folder.commit, hold=hold)
@@ -187,7 +192,10 @@ class _Attempt:
                 driver and driver.loops.phases
             ):
                 raise Stopped(number)  # A handler of the function's own has cut its work short.
-            result = entry.agreed(self.ranks.gather("the end", self._secrets.hide(entry.storable(result))))
+            results = self.ranks.gather("the end", self._secrets.hide(entry.storable(result)))
+            if driver is not None and driver.stepping.used:
+                driver.likeness.values([each if isinstance(each, dict) else {"The result": each} for each in results])
+            result = entry.agreed(results)
             if folder is not None:
                 folder.update(status="finished", result=result)
                 if driver is not None:
@@ -242,6 +250,8 @@ class _Attempt:
         stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
         self._mark(status="stopped", **stop.fields())
         log.error("%s", stop.message(self.job.sources.project, self.ranks))
+        if not self.job.quiet:  # The job is a whole sweep's.
+            stop.requeue_if_hung()
         return self._outcome("stopped", stop.status)
 
     def _ended_by(self, error: BaseException, stack: contextlib.ExitStack) -> Outcome:

@@ -97,7 +97,8 @@ def prepared(
     seeding = pieces.build("seeding", settings["seeding"])
     option = pieces.build("device", like_before(settings["device"], record.get("hardware")))
     cpus = max((context.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
-    environment.set_threads(settings["device"].get("threads"), (record.get("hardware") or {}).get("threads"), cpus)
+    recorded = (record.get("hardware") or {}).get("threads")
+    environment.set_threads(settings["device"].get("threads"), recorded, cpus)
     # Only rank 0's count is recorded, so a node with other CPUs would have another one after a resume.
     torch.set_num_threads(ranks.gather("the start", torch.get_num_threads())[0])
     seeding.apply(settings["seed"])
@@ -112,9 +113,19 @@ def prepared(
             hydra_job.point_output_at(path)
         drivers: list[Driven] = []
 
+        described = environment.describe(device, ranks.world_size)
+
+        def use_one_thread() -> None:
+            is_free = settings["device"].get("threads", "auto") == "auto" and recorded is None
+            if is_free and device.type == "cpu" and torch.get_num_threads() > 1:
+                torch.set_num_threads(1)
+                described["hardware"]["threads"] = 1
+                context.report(hardware=described["hardware"])
+                log.info("threads  1, as on any number of ranks. device.threads=N sets another number for all of them.")
+
         def start(setup: "Setup") -> Driven:
             shown = dataclasses.replace(setup, config=storable(masked) if context.secrets else setup.config)
-            drivers.append(drive(shown, dataclasses.replace(context, cpus=cpus)))
+            drivers.append(drive(shown, dataclasses.replace(context, cpus=cpus, use_one_thread=use_one_thread)))
             return drivers[0]
 
         if job.script is None or job.script.takes_run:
@@ -124,7 +135,6 @@ def prepared(
             run = Run(path, cfg, seed=settings["seed"], device=device, seeding=seeding, **rest, _drive=start)
         else:
             seeding.apply(settings["seed"])
-        described = environment.describe(device, ranks.world_size)
         others = f", {ranks.world_size} ranks" if ranks.world_size > 1 else ""
         log.info("run      %s", folder)
         log.info("device   %s (%s), %d threads%s", device, reason, described["hardware"]["threads"], others)

@@ -1,5 +1,6 @@
 """Taking a run's folder, and filling it: config, records, code, and what a child inherits."""
 
+from runner.launch.inheriting import inherit
 import contextlib
 import fcntl
 import logging
@@ -18,7 +19,7 @@ from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
 from runner.config.keys import COMMAND_KEYS, Config, setting, with_ours
 from runner.config.resolving import place, resolve
-from runner.config.sameness import portable
+from runner.config.sameness import PROJECT_DIR, Rules, portable
 from runner.config.template import literal
 from runner.directory import foreign
 from runner.directory.folder import Folder, check_is_ours
@@ -151,9 +152,10 @@ def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code:
     folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
     theirs = (METRICS,) if same and not same.get("takes_run", True) else ()
     folder.clear(everything=overwrite, spare=((CODE, IMPORTS) if keep_code else ()) + theirs)
+    link = (earlier or {}).get("parent") if plan.branch is None else None
     record = _new_record(plan, same)
     if plan.parent is not None:
-        _inherit(plan, plan.parent, record)
+        inherit(plan, plan.parent, record, link or {})
     shown = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
     config = with_ours(place(resolve(final_template(plan, record)), shown), **COMMAND_KEYS)
     with atomic_write(path / CONFIG) as file:
@@ -170,8 +172,8 @@ def final_template(plan: Plan, record: Record) -> Config:
 
 def write_origin(plan: Plan, folder: Folder, record: Record) -> None:
     job, project = plan.job, plan.job.sources.project
-    template = portable(with_ours(plan.template, **COMMAND_KEYS), project)
-    origin = {"template": OmegaConf.to_yaml(template), "home": str(project), "schemas": job.schemas}
+    template = OmegaConf.to_yaml(portable(with_ours(plan.template, **COMMAND_KEYS), project))
+    origin = {"template": template, "home": str(project) if PROJECT_DIR in template else None, "schemas": job.schemas}
     folder.hold.check()
     write_json(folder.path / ORIGIN, record | origin | {"hydra": job.hydra and job.hydra.stored})
 
@@ -199,6 +201,9 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
         "error": None,
         "params": params,
         "choices": job.choices,
+        "config_name": job.config_name,
+        "configs": list(map(str, config_folders(job.hydra.config, job.sources.frozen or project))) if job.hydra else None,
+        "has_rules": bool(Rules.of(plan.settings["directory"])),
         "parent": None,
         "program": job.script and job.script.program,
         "command": same.get("command", job.overrides) if plan.directory is None else job.overrides,
@@ -210,37 +215,3 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
     }
 
 
-def _inherit(plan: Plan, parent: Path, record: Record) -> None:
-    """Gives a child its own copy of all that it needs, so that the parent can change or go."""
-    before, path = read_record(parent), plan.folder
-    if before is None:
-        raise RunnerError(f"{path} began from {parent}, which is gone, so it cannot start again.")
-    step = parent_step(parent)
-    plan.check_code(parent, before)
-    lines = identity.difference(revive(before["params"]), record["params"])
-    log.info("Going on from %s at %s %d, as a new run:\n%s", parent, before["unit"] or "step", step, "\n".join(lines))
-    record["parent"] = {"id": before["id"], "dir": os.path.relpath(parent.resolve(), path.resolve()), "step": step}
-    # A release of format 1 had one loop. An unfinished parent may have had more than it reached.
-    record["parent"]["phases"] = (
-        before.get("phases", 1) if before["status"] == "finished" or before["format"] == 1 else None
-    )
-    record.update(versions=before["versions"], hardware=before["hardware"], step=step)
-    if before.get("inexact"):
-        record["inexact"] = before["inexact"]
-    (path / CHECKPOINTS).mkdir(exist_ok=True)
-    for name in listing(parent / CHECKPOINTS):
-        if is_checkpoint(name) and name not in (BEST, LATEST, UNFINISHED) and not name.endswith((DAMAGED, PARTIAL)):
-            retried(partial(duplicate, parent / CHECKPOINTS / name, path / CHECKPOINTS / name))
-    artifacts = (parent / ARTIFACTS).read_text("utf-8").splitlines() if (parent / ARTIFACTS).exists() else []
-    for name in (METRICS, IMPORTS, ARTIFACTS, *artifacts):
-        if (parent / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
-            retried(partial(shutil.copyfile, parent / name, path / name))
-    for name in media_files(parent):
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # A live parent has renamed a file that it was writing.
-            retried(partial(duplicate, parent / name, path / name))
-    if (parent / LOADED).is_dir():
-        duplicate(parent / LOADED, path / LOADED)
-    if (parent / CODE).is_dir():
-        shutil.copytree(parent / CODE, path / CODE, dirs_exist_ok=True, copy_function=shutil.copyfile)

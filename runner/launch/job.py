@@ -31,9 +31,12 @@ class Job:
     quiet: bool = False
     """Whether output goes to `run.log` alone."""
     probe: Probe | None = None
+    step: int | None = None
+    """The one that `resume=PATH@STEP` names."""
     schemas: Schemas = field(default_factory=dict)
     choices: dict[str, str | None] = field(default_factory=dict)
     """The option of each config group."""
+    config_name: str | None = None
     variables: tuple[str, ...] = ()
     """Those of the environment that the config reads."""
     began: float = field(default_factory=time.time)

@@ -1,10 +1,11 @@
 """Which run a job means, and whether it may go on. Writes nothing of its own."""
 
+from runner.process.ranks import Ranks
 import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
@@ -37,7 +38,25 @@ def is_requeue(record: Record | None) -> bool:
     """Whether a scheduler has started this very job again, rather than a person repeating its command."""
     counters = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SUBMITIT_LOCAL_JOB_ID")
     again = any(os.environ.get(name, "0") != "0" for name in counters)
+    if record and record.get("saved_by") and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        # torchrun counts no restart when a node joins.
+        again |= record["status"] != "finished" and str(record["saved_by"]["ranks"]) != os.environ.get("WORLD_SIZE")
     return again and (record is None or record.get("job") == scheduler_job())
+
+
+class Branch(NamedTuple):
+    """How a child run leaves its parent."""
+
+    id: str
+    step: int
+    ranks: int | None
+    """The child's number, if the parent cannot go on exactly with that."""
+    is_same: bool
+    """Whether it has the parent's config."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return (self.id, self.step) if self.ranks is None else (self.id, self.step, self.ranks)
 
 
 @dataclass
@@ -50,6 +69,7 @@ class Plan:
     folder: Path
     parent: Path | None = None
     directory: Directory | None = None
+    branch: "Branch | None" = None
 
     @property
     def settings(self) -> Config:
@@ -60,12 +80,13 @@ class Plan:
     def params(self) -> dict[str, Any]:
         return identity.parameters(self.config, self.job.sources.project)
 
-    def twins(self, parent: tuple[str, int] | None = None) -> Twins:
-        return Twins(self.job, self.template, self.config, self.folder.parent, parent)
+    def twins(self) -> Twins:
+        return Twins(self.job, self.template, self.config, self.folder.parent, self.branch and self.branch.key)
 
     def locate(self) -> Path:
         if self.directory is not None:
             label = identity.label(self.job.overrides, identity.counted(self.config, self.job.sources.project))
+            label = label if self.job.step is None else f"from={self.job.step},{label}".removesuffix(",default")
             self.folder = Path(self.directory.locate(identity.folder_name(self.settings["name"]), label, self.id))
         return self.folder
 
@@ -154,28 +175,37 @@ def make_plan(job: Job) -> Plan:
         raise RunnerError("resume=true goes on with the run, and overwrite=true starts it again. Give one of them.")
     if job.stored is None and not isinstance(settings["resume"], bool | None):
         raise RunnerError("resume=PATH and resume=latest take a run's own config, so give them on the command line.")
-    name, parent = identity.folder_name(settings["name"]), None
+    name, branch = identity.folder_name(settings["name"]), None
     if job.stored is not None:
         record = read_record(job.stored) or {}
         before = resolve(stored_template(job.stored, project))
         if ours(before)["seed"] is None and settings["seed"] == setting(record["params"], "seed"):
             template = with_ours(template, seed=None)  # Naming the seed that was drawn changes nothing.
             config = with_ours(config, seed=None)
-        if _is_same_run(before, config, project):
+        is_same, ranks = _is_same_run(before, config, project), _other_ranks(job.stored, record)
+        if is_same and job.step is None and (ranks is None or record["status"] == "finished"):
             origin = job.stored / record["parent"]["dir"] if record.get("parent") else None
             return Plan(job, template, config, record["id"], job.stored, origin)
         if settings["init_from"] != ours(before)["init_from"]:
             raise RunnerError(
                 "resume=PATH goes on from that run's weights, so init_from cannot apply. Give one of them."
             )
-        parent = record["id"], parent_step(job.stored)
+        branch = Branch(record["id"], parent_step(job.stored) if job.step is None else job.step, ranks, is_same)
     with Importer(job.sources):
         directory = pieces.build("directory", pieces.group_nodes(settings)["directory"])
-        digest = identity.digest(str(settings["name"]), identity.counted(config, project), parent)
-        plan = Plan(job, template, config, digest, Path(name), job.stored, directory)
+        digest = identity.digest(str(settings["name"]), identity.counted(config, project), branch and branch.key)
+        plan = Plan(job, template, config, digest, Path(name), job.stored, directory, branch)
         plan.locate()
-    _prefer_twin(plan, parent)
+    _prefer_twin(plan)
     return _as_submitted(plan) if is_requeue(None) else plan
+
+
+def _other_ranks(folder: Path, record: Record) -> int | None:
+    """Today's number of ranks, if a run's checkpoint is bound to another."""
+    saved = record.get("saved_by") or {"ranks": (record.get("hardware") or {}).get("world_size")}
+    count = Ranks.from_environment().world_size
+    is_bound = not saved.get("elastic") and saved["ranks"] not in (None, count) and saved_steps(folder / CHECKPOINTS)
+    return count if is_bound else None
 
 
 def _is_same_run(before: Config, now: Config, project: Path) -> bool:
@@ -184,12 +214,12 @@ def _is_same_run(before: Config, now: Config, project: Path) -> bool:
     return spelt(sides[0]) == spelt(sides[1])
 
 
-def _prefer_twin(plan: Plan, parent: tuple[str, int] | None) -> None:
+def _prefer_twin(plan: Plan) -> None:
     """A run that counts as the job's may have another hash: it is from before a rule, or from an earlier release."""
     own = read_record(plan.folder) if os.path.isdir(plan.folder) else None
     if own and own["id"] == plan.id and (own["status"] == "finished" or not Rules.of(plan.settings["directory"])):
         return
-    for twin in plan.twins(parent).same():
+    for twin in plan.twins().same():
         if isinstance(plan.directory, Timestamped) and twin.record["status"] == "finished":
             continue
         if twin.record["id"] != plan.id and (twin.folder == plan.folder or not isinstance(plan.directory, Named)):

@@ -1,5 +1,7 @@
 """What a stopped run tells its user and its scheduler: what was saved, what was lost, and whether to requeue it."""
 
+import contextlib
+import subprocess
 import os
 import shlex
 import signal
@@ -13,17 +15,17 @@ from runner.directory.names import CHECKPOINTS
 from runner.launch.plan import Record, is_requeue
 from runner.position import describe
 from runner.process.ranks import Ranks
-from runner.process.signals import ASKED
+from runner.process.signals import ASKED, HUNG, OWN_CAUSES
 
 if TYPE_CHECKING:
     from runner.drivers.training import Training
 
-_TRY_AGAIN = 75  # EX_TEMPFAIL
+TRY_AGAIN = 75  # EX_TEMPFAIL
 _MOST_STALLS = 2
 
 
 def exit_status(number: int) -> int:
-    return _TRY_AGAIN if number == ASKED else 128 + number
+    return TRY_AGAIN if number in OWN_CAUSES else 128 + number
 
 
 def stalls_so_far(record: Record | None) -> int:
@@ -42,7 +44,7 @@ class Stop:
         loopless = called and self._step is None and not (driver and driver.loops.phases)
         self._theirs = foreign.checkpoints(folder) if loopless else []
         self._stalls = 0 if self._theirs or (self._saved and self._saved.new) else stalls + 1
-        self._cause = "run.stop()" if number == ASKED else signal.Signals(number).name
+        self._cause = OWN_CAUSES.get(number) or signal.Signals(number).name
         queued = "SLURM_JOB_ID" in os.environ or "SUBMITIT_LOCAL_JOB_ID" in os.environ
         self._gives_up = queued and self._stalls >= _MOST_STALLS and number != ASKED
         self.status = 1 if self._gives_up else exit_status(number)
@@ -53,6 +55,15 @@ class Stop:
         return fields | (
             {"position": self._saved.loops if self._saved else None} if self._saved or not self._step else {}
         )
+
+    def requeue_if_hung(self) -> None:
+        """Slurm requeues no job for its exit status. torchrun restarts one itself, while it has restarts left."""
+        env = os.environ
+        restarts = int(env.get("TORCHELASTIC_MAX_RESTARTS", 0)) > int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
+        if self._number == HUNG and "SLURM_JOB_ID" in env and not restarts and not self._gives_up:
+            parts = [env[name] for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID") if name in env]
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                subprocess.run(["scontrol", "requeue", "_".join(parts) or env["SLURM_JOB_ID"]], timeout=30)
 
     def message(self, project: Path, ranks: Ranks) -> str:
         cause = self._cause
@@ -76,9 +87,10 @@ class Stop:
             )
         shown = self._folder.relative_to(project) if self._folder.is_relative_to(project) else self._folder
         count, one_node = ranks.world_size, ranks.local_size == ranks.world_size
+        is_free = self._saved is not None and self._saved.elastic
         program = ["torchrun", f"--nproc-per-node={count}"] if count > 1 and one_node else ["python"]
         command = shlex.join([*program, "-m", "runner", f"resume={shown}"])
-        again = f", on {count} ranks again" if count > 1 else ""
+        again = f", on {count} ranks again" if count > 1 and not is_free else ""
         return "\n".join(lines) + (" " if len(lines) == 1 else "\n") + f"To go on{again}:\n  {command}"
 
     def _loss(self) -> list[str]:
@@ -88,7 +100,7 @@ class Stop:
         seconds = time.monotonic() - (self._saved.time if self._saved else driver.live_since)
         loops = driver.loops.summary()
         lines = [f"{seconds:.1f} s of work are lost" + (f", up to {describe(loops)}." if loops else ".")]
-        if loops and driver.context.signals.saves:
+        if loops and driver.context.signals.saves and self._number != HUNG:
             lines.append(
                 "A run saves between the iterations of its innermost loop. To stop inside a long one, loop over its\n"
                 "  batches with `for i, batch in run.enumerate(loader)`, or raise checkpoint.grace_seconds."

@@ -1,5 +1,8 @@
 """A stored run's own config as Hydra's primary config, for `resume=PATH` and `eval`."""
 
+from runner.config.keys import LATER_KEYS
+import re
+from runner.checkpoint.catalog import saved_steps
 import functools
 import os
 from pathlib import Path
@@ -25,15 +28,13 @@ from runner.config.keys import (
 from runner.config.sameness import PROJECT_DIR
 from runner.config.template import literal
 from runner.directory.folder import recover
-from runner.directory.names import CONFIG, ORIGIN
-from runner.errors import RunnerError
+from runner.directory.names import CHECKPOINTS, CONFIG, ORIGIN, STEP_FILE
+from runner.errors import RunnerError, suggest
 from runner.files import read_json
 from runner.results import StoredRun, find_runs, load_run
 from runner.snapshot.sources import BUNDLED
 
 STORED = "stored_run"
-_LATER_KEYS: Config = {"directory": {"ignore": [], "assume": None}}
-"""Those that the config of an earlier release's run lacks, so that an override of one needs no +."""
 
 
 def read_origin(folder: Path) -> dict[str, Any]:
@@ -50,11 +51,11 @@ def stored_template(folder: Path, project: Path) -> Config:
             f"The config of {folder} cannot be read: {error}\n  Repeat the run's command instead."
         ) from None
     template = with_ours(template if "template" in origin else literal(template), **COMMAND_KEYS)
-    for key, defaults in _LATER_KEYS.items():
+    for key, defaults in LATER_KEYS.items():
         node = ours(template).get(key)
         if isinstance(node, dict) and str(node.get("_target_", "runner.")).startswith("runner."):
             node.update(defaults | node)
-    home = literal(origin["home"] if os.path.isdir(origin.get("home", "")) else str(project))
+    home = literal(origin["home"] if os.path.isdir(origin.get("home") or "") else str(project))
     return dict(map_text(lambda text: text.replace(PROJECT_DIR, home), template))
 
 
@@ -84,16 +85,27 @@ def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
     return max(idle, key=lambda run: run.record["times"]["updated"])
 
 
-def find_run(wanted: Any, root: str) -> StoredRun:
+def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
+    """The run, and the step if `wanted` names one, as PATH@STEP or by its file."""
     if not isinstance(wanted, str | int | float):
         raise RunnerError("resume takes one run. Sweep over other keys instead, or repeat the sweep's own command.")
-    run = load_run(str(wanted), root)
-    if os.path.isfile(str(wanted)) and str(wanted).endswith(".pt") and not str(wanted).endswith("latest.pt"):
+    text, step = str(wanted), None
+    if not os.path.exists(text) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
+        text, step = match[1], int(match[2])
+    elif match := STEP_FILE.fullmatch(Path(text).name):
+        text, step = str(Path(text).parent), int(match[1])
+    run = load_run(text, root)
+    if os.path.isfile(text) and text.endswith(".pt") and not text.endswith("latest.pt"):
         raise RunnerError(
             f"A run resumes from its newest checkpoint, so name its folder: resume={run.dir}\n"
-            "  To start from the weights in this file, use init_from=PATH."
+            "  Add @STEP for an earlier step. To start from the weights in this file, use init_from=PATH."
         )
-    return run
+    if step is not None and step not in (steps := saved_steps(run.dir / CHECKPOINTS)):
+        raise RunnerError(
+            f"{run.dir} has no checkpoint of step {step}. It has: {', '.join(map(str, reversed(steps))) or 'none'}\n"
+            "  checkpoint.keep_every=N keeps one every N steps."
+        )
+    return run, step
 
 
 def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:

@@ -45,6 +45,7 @@ class Task:
         self.script, self.project = script, script.project if script else Path.cwd()
         self.began: float = psutil.Process().create_time() + 1  # The kernel knows it to about a second.
         self.stored: Path | None = None
+        self.step: int | None = None
         self.exp: str | None = None
         self.swept = False
         self.overwrites = False
@@ -95,8 +96,10 @@ class Task:
             self.stored,
             self.cpus,
             self.quiet,
+            step=self.step,
             schemas=origin.get("schemas") or schemas_of(config),
             choices=choices,
+            config_name=origin.get("config_name") or hydra.job.config_name,
             variables=tuple(re.findall(r"\$\{\s*oc\.env:\s*(\w+)", repr(written))),
             began=self.began,
             neighbours=self.neighbours,

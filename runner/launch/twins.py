@@ -52,7 +52,7 @@ def _was_hashed(old: Any, new: Any) -> bool:
 
 
 class Twins:
-    def __init__(self, job: Job, template: Config, config: Config, home: Path, parent: tuple[str, int] | None) -> None:
+    def __init__(self, job: Job, template: Config, config: Config, home: Path, parent: tuple[Any, ...] | None) -> None:
         self._job, self._template, self._config, self._home, self._parent = job, template, config, home, parent
         self._rules, self._drawn = Rules.of(ours(config)["directory"]), ours(config)["seed"] is None
         self._params = self._stored_form(config)
@@ -91,7 +91,8 @@ class Twins:
     def _opened(self, folder: Path, changes: Changes) -> Twin | None:
         with contextlib.suppress(RunnerError, OSError):
             record = read_record(folder) or {}
-            parent = (record["parent"]["id"], record["parent"]["step"]) if record.get("parent") else None
+            link = record.get("parent") or {}
+            parent = tuple(link[key] for key in ("id", "step", "ranks") if key in link) or None
             if record.get("name") == str(ours(self._config)["name"]) and parent == self._parent:
                 template: Any = OmegaConf.to_container(OmegaConf.create(read_origin(folder).get("template") or {}))
                 if (ours(template).get("seed", 0) is None) == self._drawn:

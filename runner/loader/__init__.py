@@ -36,14 +36,16 @@ class Seeded(_Workers):
     def source(self, request: Request) -> Source:
         from runner.loader.indexed import Indexed
         from runner.loader.lanes.source import Laned
+        from runner.loader.lanes.split import SplitLaned
         from runner.loader.options import Options, is_stream
+        from runner.loader.split import SplitIndexed
         from runner.loader.stream import Stream
 
         options = Options.of(request, self.num_workers, self.insists)
         if not is_stream(request.dataset):
-            return Indexed(request, options)
+            return (SplitIndexed if options.microbatches else Indexed)(request, options)
         say = functools.partial(self._say_once, request.name)
-        return Laned(request, options, say) if options.lanes else Stream(request, options, say)
+        return (SplitLaned if options.microbatches else Laned if options.lanes else Stream)(request, options, say)
 
     def _say_once(self, name: str, level: int, message: str, *values: object) -> None:
         """Once for each loader's name, also if the loader is made anew in each epoch."""
@@ -60,8 +62,9 @@ class Plain(_Workers):
         from runner.loader.torch_loader import Replayed
 
         options = Options.of(request, self.num_workers, self.insists)
-        if options.lanes:
-            raise RunnerError(f"Loader {request.name!r}: loader=plain has no lanes and no buffer. Use loader=seeded.")
+        if options.lanes or options.microbatches:
+            lacks = "microbatches" if options.microbatches else "lanes and no buffer"
+            raise RunnerError(f"Loader {request.name!r}: loader=plain has no {lacks}. Use loader=seeded.")
         return Replayed(request, options)
 
 
@@ -81,5 +84,7 @@ def seeded_loader(
     from runner.device import available_cpus
     from runner.loader.cursor import Loader
 
+    if kw.get("microbatches") is not None:
+        raise RunnerError("Microbatches sum the gradients of what a run tracks, so they need run.loader.")
     request = Request(name, dataset, batch_size, shuffle, seed, torch.device(device), available_cpus(), options=kw)
     return Loader(request, Seeded().source(request))

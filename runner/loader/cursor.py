@@ -1,13 +1,14 @@
 """The loader that users hold: passes, a position, and batches on the device."""
 
+from runner.process.ranks import Ranks
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
-from runner.loader.source import Failed, Request, Source
+from runner.loader.source import Failed, Loaders, Parts, Request, Source
 from runner.tensors import map_tensors, to_device
 
 log = logging.getLogger("runner")
@@ -21,6 +22,8 @@ class Usage:
     clock: Callable[[], int] = int
     """Differs from one iteration of the run's loops to the next."""
     observe: Callable[[str, Any], None] | None = None
+    split: Callable[[str, Parts, Callable[[Any], Any]], Any] | None = None
+    """Makes the batch that the experiment gets of a step's microbatches, given a way to move one to the device."""
     used: dict[str, int] = field(default_factory=dict)
     """For each loader, the clock at its latest batch."""
     samples: int = 0
@@ -91,6 +94,8 @@ class Loader:
         usage.samples += self.batch_size or 1
         if usage.observe is not None:
             usage.observe(self._request.name, batch)
+        if type(batch) is Parts and usage.split is not None:
+            return usage.split(self._request.name, batch, (lambda each: each) if self._stays else self._move)
         return batch if self._stays else self._move(batch)
 
     def _open(self, place: _Place) -> Reader:
@@ -135,11 +140,25 @@ class Loader:
                     "Loader %r had %s samples in batches of %s, and now has %s in batches of %s. It begins a new pass.",
                     *(self._request.name, *state["shape"], *self._shape()),
                 )
-            self._restarted = True
-            self._running = None
-            self._looped = [place if place.ended else self._new_place() for place in self._looped]
+            self._begin_again()
+        elif "sources" in state and (self._request.options.get("microbatches") or not state["alike"]):
+            self._take_over(state["sources"])
         elif hasattr(self._source, "load_state_dict"):
             self._source.load_state_dict(state["source"])
+
+    def _begin_again(self) -> None:
+        self._restarted, self._running = True, None
+        self._looped = [place if place.ended else self._new_place() for place in self._looped]
+
+    def _take_over(self, states: list[Any]) -> None:
+        """From another number of ranks."""
+        places = {each.number: each.index for each in (self._running, *self._looped) if each and not each.ended}
+        if hasattr(self._source, "take_over"):
+            self._source.take_over(states, places)
+        elif any(places.values()):
+            if not self._restarted:
+                log.warning("Loader %r cannot share its open pass among other ranks. It begins a new one.", self._request.name)
+            self._begin_again()
 
     def close(self) -> None:
         """Ends the workers. They start again if the loader is used again."""
@@ -216,3 +235,14 @@ def parts_of(loader: Loader) -> dict[str, Any]:
     return {"dataset": loader.dataset} | {
         key: options[key] for key in ("sampler", "batch_sampler", "collate_fn") if options.get(key) is not None
     }
+
+
+def make_whole(loader: Loader, option: Loaders) -> None:
+    """Has a loader give all of its batches on this rank, from its next pass on."""
+    loader.close()
+    loader._request = whole(loader._request)
+    loader._source = option.source(loader._request)
+
+
+def whole(request: Request) -> Request:
+    return replace(request, rank=0, world_size=1, ranks=Ranks())

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
-from runner.loader.order import Order, warn_of_fixed_order
+from runner.loader.order import Order, rest_of_pass, warn_of_fixed_order
 from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool, like_a_worker, may_be_the_workers, warn_of_no_workers
 from runner.seeding.generators import seed_cpu
@@ -64,6 +64,8 @@ class _Tasks:
 
 
 class Indexed:
+    _kind = Order
+
     def __init__(self, request: Request, options: Options) -> None:
         self._request, self._options = request, options
         self._batched = request.batch_size is not None or options.batch_sampler is not None
@@ -76,7 +78,7 @@ class Indexed:
         self._changes: Changes | None = None
         self._calm, self._restless = _CALM_BATCHES, False
         self._open: dict[int, Any] = {}
-        self._length = Order(request, options, 0).length if self._sampled else self._order(0).length
+        self._length = (self._kind(request, options, 0) if self._sampled else self._order(0)).steps
         self.workers = options.num_workers
         warn_of_fixed_order(request, options)
 
@@ -87,23 +89,27 @@ class Indexed:
         # A sampler is asked afresh, since the experiment may have changed its weights.
         latest = self._latest
         if latest is None or latest.number != number or self._sampled or len(latest.keys) != len(self._request.dataset):
-            self._latest = latest = Order(self._request, self._options, number)
+            self._latest = latest = self._kind(self._request, self._options, number)
         return latest
 
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
+        order = self._begin(number, start)
+        ends = itertools.chain(itertools.repeat(False, order.length - start - 1), self._end(number))
+        return zip(self._from(order, start), ends, strict=False)
+
+    def _begin(self, number: int, start: int) -> Order:
         drawn = self._open.pop(number, None) if start else None
         usual = drawn is None or (isinstance(drawn, int) and drawn == len(self._request.dataset))
-        order = self._order(number) if usual else Order(self._request, self._options, number, drawn)
-        self._open[number] = order.drawn
-        self._length = order.length
-        if self.workers:
-            if self._options.persistent_workers is False:
-                self.close()
-            batches: Iterator[Any] = (self._fetch(order, index, index == start) for index in range(start, order.length))
-        else:
-            batches = self._gathered(order, start) or self._loaded(order, start)
-        ends = itertools.chain(itertools.repeat(False, order.length - start - 1), self._end(number))
-        return zip(batches, ends, strict=False)
+        order = self._order(number) if usual else self._kind(self._request, self._options, number, drawn)
+        self._open[number], self._length = order.drawn, order.steps
+        return order
+
+    def _from(self, order: Order, start: int) -> Iterator[Any]:
+        if not self.workers:
+            return self._gathered(order, start) or self._loaded(order, start)
+        if self._options.persistent_workers is False:
+            self.close()
+        return (self._fetch(order, index, index == start) for index in range(start, order.length))
 
     def _end(self, number: int) -> Iterator[bool]:
         self._open.pop(number, None)
@@ -119,6 +125,15 @@ class Indexed:
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
         self._open = dict(state)
+        for number, drawn in state.items():
+            if isinstance(drawn, dict):
+                self._length = Order(self._request, self._options, number, drawn).steps
+
+    def take_over(self, states: list[Any], places: dict[int, int]) -> None:
+        """From the states of another number of ranks, which had taken `places` batches of each open pass."""
+        request, options = self._request, self._options
+        drawn = {number: [state.get(number) for state in states] for number, taken in places.items() if taken}
+        self.load_state_dict({n: rest_of_pass(request, options, n, places[n], each) for n, each in drawn.items()})
 
     def _gathered(self, order: Order, start: int) -> Iterator[Any] | None:
         found = in_memory(self._request.dataset)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from runner.errors import MisuseError
-from runner.loader.cursor import Loader, Usage
+from runner.loader.cursor import Loader, Usage, make_whole, whole
 from runner.loader.source import Loaders, Request
 from runner.position import Position
 
@@ -19,7 +19,7 @@ class NamedLoaders:
         self.usage = usage
         self.born_inside = False
         """Whether a loader was ever made inside a loop."""
-        self._option = option
+        self._option, self._alike = option, False
         self._born: dict[str, Position] = {}
         self._passing: set[str] = set()
         """Those that each iteration makes for itself."""
@@ -31,6 +31,7 @@ class NamedLoaders:
         name, before = request.name, self._born.get(request.name)
         if before == here == (0,):
             raise MisuseError(f"There is already a loader named {name!r}. Each needs its own name, which seeds it.")
+        request = whole(request) if self._alike and not request.options.get("microbatches") else request
         source, passes = self._option.source(request), 0
         # One that is made anew in each iteration counts its passes on, or it would shuffle alike each time.
         if name in self.loaders:
@@ -46,6 +47,19 @@ class NamedLoaders:
         self.born_inside |= len(here) > 1
         self.workers[name] = getattr(source, "workers", "?")
         return self.loaders[name]
+
+    def read_alike(self) -> None:
+        """In a run with microbatches, every rank reads all of each loader that has none."""
+        self._alike = True
+        for loader in self.loaders.values():
+            make_whole(loader, self._option)
+
+    def merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """One state to load from those of another number of ranks."""
+        return {
+            name: saved | {"sources": [each.get(name, saved)["source"] for each in states], "alike": self._alike}
+            for name, saved in states[0].items()
+        }
 
     def made_inside(self) -> list[Loader]:
         return [loader for name, loader in self.loaders.items() if len(self._born[name]) > 1]

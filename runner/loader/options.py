@@ -50,6 +50,23 @@ def _lane_settings(label: str, request: Request, given: dict[str, Any]) -> dict[
     return {"lanes": given.get("lanes", 1), "buffer": given.get("buffer", USUAL_BUFFER) if request.shuffle else 0}
 
 
+def _check_microbatches(label: str, request: Request, given: dict[str, Any]) -> None:
+    count, size = given["microbatches"], request.batch_size
+    require_integer(f"{label}: microbatches", count, 1)
+    if count < request.world_size:
+        raise RunnerError(
+            f"{label} has {count} microbatch(es), and each of the {request.world_size} ranks needs one.\n"
+            f"  Start at most {count} rank(s), or give it more microbatches, which makes another run."
+        )
+    if "batch_sampler" not in given and (size or 0) < count:
+        raise MisuseError(f"{label}: batch_size is that of all {count} microbatches together, so it cannot be {size}.")
+    if is_stream(request.dataset) and (given.get("lanes", 0) < count or (size or 0) % count):
+        raise MisuseError(
+            f"{label}: each microbatch of a stream reads lanes of its own, and all have one size.\n"
+            f"  Give lanes={count} or a multiple of that, and a batch_size that {count} divides."
+        )
+
+
 @dataclass
 class Options:
     collate_fn: Callable[[Any], Any]
@@ -66,6 +83,7 @@ class Options:
     to_device: bool = True
     lanes: int = 0
     buffer: int = 0
+    microbatches: int = 0
     optional_workers: bool = field(default=False, init=False)
     """Whether to go on without workers if they fail where this process does not."""
 
@@ -87,6 +105,8 @@ class Options:
             raise MisuseError(f"{label}: {' and '.join(ordered_by)} each set the order. Give only one.")
         if request.batch_size is not None:
             require_integer(f"{label}: batch_size", request.batch_size, 1)
+        if "microbatches" in given:
+            _check_microbatches(label, request, given)
         if not stream and hasattr(request.dataset, "__len__") and len(request.dataset) == 0:
             raise RunnerError(f"{label}: the dataset is empty. Check its path, and any filter or split.")
         if not isinstance(given.get("to_device", True), bool):

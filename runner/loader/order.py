@@ -1,5 +1,6 @@
 """Which samples make each batch of a pass, on each rank."""
 
+from dataclasses import replace
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,11 @@ def seeded_sampler(sampler: Any, seed: int, number: int) -> Iterator[None]:
         yield
 
 
+def is_distributed(options: Options) -> bool:
+    sampler = options.sampler if options.batch_sampler is None else options.batch_sampler
+    return any(isinstance(part, DistributedSampler) for part in _nested(sampler))
+
+
 def warn_of_fixed_order(request: Request, options: Options) -> None:
     for part in _nested(options.sampler if options.batch_sampler is None else options.batch_sampler):
         if isinstance(part, DistributedSampler) and part.shuffle and part.seed == 0 and request.seed:
@@ -70,7 +76,11 @@ class Order:
         seed = derive(request.seed, request.name, number)
         self.keys: Any
         self.drawn: Any = drawn
-        if sampler is None:
+        self._taken = 0
+        """The batches that another number of ranks has read of this pass. `keys` are then what was left."""
+        if isinstance(drawn, dict):
+            self.keys, sizes, self._taken = drawn["keys"], drawn["sizes"], drawn["taken"]
+        elif sampler is None:
             self.drawn = size = drawn if isinstance(drawn, int) else len(request.dataset)
             generator = torch.Generator().manual_seed(seed % 2**63)
             self.keys = (
@@ -88,12 +98,12 @@ class Order:
             bounds = even_bounds(len(self.keys), request.batch_size or 1, options.drop_last)
         else:
             bounds = np.append(0, sizes.numpy().cumsum())
-        sharded = any(isinstance(part, DistributedSampler) for part in _nested(sampler))
+        sharded = is_distributed(options) and not self._taken
         self._rank, self._stride = (0, 1) if sharded else (request.rank, request.world_size)
         if options.batch_sampler is None and not options.drop_last:
             bounds = level(bounds, self._stride)
         self._bounds = share(bounds, self._stride, options.drop_last, request.shuffle or sampler is not None)
-        self.length = len(range(self._rank, len(self._bounds) - 1, self._stride))
+        self.steps = self.length = self._taken + len(range(self._rank, len(self._bounds) - 1, self._stride))
         if len(self._bounds) <= self._stride:
             raise RunnerError(
                 f"Loader {request.name!r} has no batch to give: {len(self.keys)} samples, batch_size="
@@ -124,14 +134,31 @@ class Order:
         return listed, torch.tensor(sizes, dtype=torch.int64, device="cpu")
 
     def batch(self, index: int) -> Any:
-        position = index * self._stride + self._rank
+        position = max(index - self._taken, 0) * self._stride + self._rank
         return self.keys[self._bounds[position] : self._bounds[position + 1]]
 
     def task(self, index: int) -> tuple[int, list[Any]]:
         """The seed and the keys of this rank's batch `index`."""
-        keys, request = self.batch(index), self._request
-        seed = derive(request.seed, request.name, self.number, index * request.world_size + request.rank)
-        return seed, keys if isinstance(keys, list) else keys.tolist()
+        keys = self.batch(index)
+        return self.seed(index), keys if isinstance(keys, list) else keys.tolist()
+
+    def seed(self, index: int) -> int:
+        request = self._request
+        return derive(request.seed, request.name, self.number, index * request.world_size + request.rank)
+
+
+def rest_of_pass(request: Request, options: Options, number: int, taken: int, drawn: list[Any]) -> dict[str, Any]:
+    """What to follow after `taken` steps of as many ranks as there are items in `drawn`, as an order's `drawn`."""
+    ranks = [replace(request, rank=rank, world_size=len(drawn)) for rank in range(len(drawn))]
+    orders = [Order(each, options, number, own) for each, own in zip(ranks, drawn, strict=True)]
+    left = [each.task(index)[1] for index in range(taken, orders[0].length) for each in orders if index < each.length]
+    needed = request.world_size * ((request.batch_size or 1) if options.drop_last else 1)
+    again = (each.task(index)[1] for index in reversed(range(taken)) for each in orders)
+    while (len(left) if options.batch_sampler else sum(map(len, left[:needed]))) < needed and (more := next(again, None)):
+        left.append(more if options.batch_sampler else more[: needed - sum(map(len, left))])
+        warn_once(f"Loader {request.name!r} has too few samples left in its pass for the new ranks, so it repeats some.")
+    keys = _compact([key for batch in left for key in batch])
+    return {"keys": keys, "sizes": torch.tensor(list(map(len, left)), device="cpu"), "taken": taken}
 
 
 def even_bounds(size: int, batch_size: int, drop_last: bool) -> np.ndarray:

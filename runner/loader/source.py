@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from runner.process.ranks import Ranks
 
@@ -34,6 +34,21 @@ class Failed:
     """Stands in a reader for a batch that could not be loaded, so that the pass can go on after it."""
 
     error: Exception
+
+
+class Parts(NamedTuple):
+    """One step's batch, as a rank holds it."""
+
+    own: dict[int, Any]
+    """By the number of each microbatch."""
+    sizes: list[int]
+    """The samples in every microbatch, on any rank."""
+    seed: int
+
+
+def held_by(rank: int, world_size: int, microbatches: int) -> range:
+    """Neighbours, so that most of the sum over them needs no other rank. Rank 0 always has number 0."""
+    return range(rank * microbatches // world_size, (rank + 1) * microbatches // world_size)
 
 
 def attempt(load: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """Loader workers that sit out the run's signals and never outlive it, and loading without them."""
 
+from runner.diagnostics import stacks
 import contextlib
 import fcntl
 import functools
@@ -116,6 +117,7 @@ def start_worker(parent: int, then: Callable[[int], None] | None, worker: int) -
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    stacks.listen()
     torch.set_autocast_enabled("cpu", False)
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     if then is not None:

@@ -83,5 +83,6 @@ class Display:
 
     def _values(self) -> str:
         state = self._view.state
-        shown = state.history.latest | combine([(state.means.recent(), {})])
+        means = [state.means, *list(self._view.stepping.means.values())]
+        shown = state.history.latest | combine([(each.recent(), {}) for each in means])
         return format_values({key: value for key, value in shown.items() if isinstance(value, float)})

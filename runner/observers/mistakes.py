@@ -1,5 +1,6 @@
 """Ordinary mistakes in how an experiment uses its loops, named before they cost anything."""
 
+from runner.state.sharded import is_sharded
 import logging
 from collections import Counter
 from typing import Any
@@ -43,7 +44,7 @@ class Mistakes:
         variables = local_variables(loop.frame)
         held = [name for name, value in view.state.registry.objects.items() if variables.get(name) is value]
         self._rebindable[code] = [name for name in held if name in code.assigned and code.may_read(name)]
-        if view.ranks.world_size > 1:
+        if view.ranks.world_size > 1 and not view.stepping.used:
             self._warn_of_unsynchronised(variables)
         if doubt := doubt_mode(view.policy.monitor, view.policy.mode):
             self._warn("%s", doubt)
@@ -80,7 +81,8 @@ class Mistakes:
         shared = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
         for (name, *_), value in tracked.items():
             groups = value.param_groups if isinstance(value, Optimizer) else ()
-            if any(p.requires_grad and id(p) not in shared for group in groups for p in group["params"]):
+            parameters = [p for group in groups for p in group["params"]]
+            if any(p.requires_grad and id(p) not in shared for p in parameters) and not any(map(is_sharded, parameters)):
                 self._warn(
                     "%s has parameters outside run.parallel, so each rank trains its own copy on a part of the data.\n"
                     "  Unless you reduce the gradients yourself, train through forward = run.parallel(model).",

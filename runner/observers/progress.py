@@ -1,5 +1,6 @@
 """A progress bar for each open loop, or plain lines, drawn by a thread so that the loop pays nothing for it."""
 
+from runner.diagnostics.stacks import is_paused
 import contextlib
 import logging
 import os
@@ -94,6 +95,8 @@ class Progress:
         reported = printed = self._began
         while not self._done.wait(0.25 if self._terminal else 1):
             now = time.monotonic()
+            if is_paused():
+                continue
             with contextlib.suppress(OSError, RuntimeError):  # A closed terminal, or a dict that the loop is changing.
                 if now - reported >= _REPORT_SECONDS:
                     reported = now

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from runner.checkpoint.manager import Manager
     from runner.loader.named import NamedLoaders
     from runner.loop.stack import Stack
+    from runner.microbatches.stepping import Stepping
     from runner.process.ranks import Ranks
     from runner.state.run_state import RunState
 
@@ -24,6 +25,9 @@ class View(Protocol):
 
     @property
     def loaders(self) -> "NamedLoaders": ...
+
+    @property
+    def stepping(self) -> "Stepping": ...
 
     @property
     def policy(self) -> "Checkpoints": ...

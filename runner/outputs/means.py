@@ -44,8 +44,8 @@ class Means:
             weight = _number("batch_size", weight)
         sums = self.sums
         for name, value in values.items():
-            total, count = sums.get(name, (0.0, 0))
-            sums[name] = (total + _number(name, value) * weight, count + weight)
+            so_far, count = sums.get(name, (0.0, 0))
+            sums[name] = (so_far + _number(name, value) * weight, count + weight)
         if self._wanted:
             self._look()
 
@@ -71,15 +71,19 @@ class Means:
         self.sums, self._coming, self._seen = dict(state), None, {}
 
     def state_dict(self) -> Sums:
-        return {name: (float(total), float(count)) for name, (total, count) in self.sums.copy().items()}
+        return {name: (float(value), float(count)) for name, (value, count) in self.sums.copy().items()}
+
+
+def total(parts: Sequence[Sums]) -> Sums:
+    names = dict.fromkeys(name for sums in parts for name in sums)
+    pairs = {name: [sums[name] for sums in parts if name in sums] for name in names}
+    return {name: (sum(pair[0] for pair in each), sum(pair[1] for pair in each)) for name, each in pairs.items()}
 
 
 def combine(parts: Sequence[tuple[Sums, dict[str, Any]]]) -> dict[str, Any]:
     """One row from each rank's sums and logged values. Numbers that differ between ranks are averaged."""
-    row: dict[str, Any] = {}
-    for name in dict.fromkeys(name for sums, _ in parts for name in sums):
-        total, count = map(sum, zip(*(sums[name] for sums, _ in parts if name in sums), strict=True))
-        row[name] = total / count if count else math.nan
+    sums = total([sums for sums, _ in parts])
+    row: dict[str, Any] = {name: value / count if count else math.nan for name, (value, count) in sums.items()}
     for name in dict.fromkeys(name for _, values in parts for name in values):
         given = [values[name] for _, values in parts if name in values]
         numeric = all(type(value) in (int, float) for value in given)

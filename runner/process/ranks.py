@@ -9,9 +9,10 @@ import pickle
 import re
 import subprocess
 import time
+import uuid
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
@@ -122,6 +123,13 @@ class Ranks:
             backend = "cpu:gloo,cuda:nccl" if nccl else _other_backend()
             dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size)
 
+    def make_group_of_one(self) -> None:
+        """For code that shards its model whatever the number of ranks. A launcher's variables let it make its own."""
+        import torch.distributed as dist
+
+        if self.world_size == 1 and not dist.is_initialized() and "MASTER_ADDR" not in os.environ:
+            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+
     def fix_order_of_sums(self) -> None:
         """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use.
 
@@ -145,8 +153,42 @@ class Ranks:
                 "  Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, or start with torchrun."
             ) from None
         # torchrun's store outlives a run, and still holds the addresses from before a restart or of a sweep's last job.
-        life = f"runner/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        return dist.PrefixStore(f"{life}/{store.add(f'{life}/meetings/{self.rank}', 1)}", store)
+        return dist.PrefixStore(f"runner/{self._new_name(dist.PrefixStore('runner', store))}", store)
+
+    def _new_name(self, store: Any) -> str:
+        """One that rank 0 makes up and all learn. Nodes that join and leave have no count of restarts in common."""
+        name = uuid.uuid4().hex
+        if self.rank:
+            store.set(f"asks/{self.rank}", name)
+            name = store.get(f"answer/{name}").decode()
+            store.add(f"heard/{name}", 1)
+            return name
+        deadline = time.monotonic() + store.timeout.total_seconds()
+        while store.add(f"heard/{name}", 0) < self.world_size - 1:
+            if time.monotonic() > deadline:
+                raise RunnerError(f"Rank 0 has waited in vain for the other {self.world_size - 1} to start.")
+            for asked in store.multi_get([f"asks/{rank}" for rank in range(1, self.world_size)]):
+                store.set(f"answer/{asked.decode()}", name)
+            time.sleep(0.005)
+        return name
+
+    def aside(self, name: str) -> "Ranks":
+        """The same ranks, for the messages of another thread."""
+        return replace(self, _group=self.private_group(name)) if self.world_size > 1 else self
+
+    def post(self, place: str, word: str, seconds: float) -> dict[int, str]:
+        """What each rank that gets to `place` in time says there. It needs no rank to be alive but this one."""
+        if self.world_size == 1:
+            return {0: word}
+        keys, deadline = {rank: f"post/{place}/{rank}" for rank in range(self.world_size)}, time.monotonic() + seconds
+        self._store.set(keys[self.rank], word)
+        while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}
+
+    def take_back(self, place: str) -> None:
+        if self.world_size > 1:
+            self._store.delete_key(f"post/{place}/{self.rank}")
 
     def lost(self, error: BaseException) -> bool:
         """Whether `error` only says that another rank has ended."""
@@ -205,6 +247,20 @@ class Ranks:
                 "  not under `if run.rank == 0`."
             )
         return result[: len(numbers)]
+
+    def begin_any(self, flags: bytearray) -> Callable[[], list[int]]:
+        """Starts to find out which of `flags` any rank has set, and gives the function that waits for the answer."""
+        import torch
+        import torch.distributed as dist
+
+        message = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
+        work = dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
+
+        def answer() -> list[int]:
+            work.wait()
+            return message.tolist()
+
+        return answer
 
     def gather(self, place: str, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""

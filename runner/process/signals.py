@@ -15,8 +15,9 @@ from typing import Any, NoReturn, Self
 log = logging.getLogger("runner")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-ASKED = 127
-"""Stands for a signal's number when the experiment has called `run.stop`."""
+ASKED, TIMED, HUNG = 127, 126, 125
+OWN_CAUSES = {ASKED: "run.stop()", TIMED: "checkpoint.stop_after_seconds", HUNG: "diagnostics.hang_seconds"}
+"""The numbers that stand for a signal's when a run stops by itself."""
 _ECHO_SECONDS = 0.2  # `timeout` and process managers deliver one signal twice: to the process and to its group.
 _FROM_HANDLER = 0x80
 _PR_SET_PDEATHSIG = 1
@@ -128,7 +129,7 @@ class Signals:
             while True:
                 if not select.select([pipe], [], [], 0.1 if first else None)[0]:
                     if time.monotonic() - since > self.grace_seconds and not self.saving:
-                        self._leave(
+                        self.leave(
                             first, f"No boundary came within {self.grace_seconds:g} s (checkpoint.grace_seconds)"
                         )
                     continue
@@ -147,7 +148,7 @@ class Signals:
                         ", with a save at the end of this iteration" if self.saves else "",
                     )
                 elif byte == number and self._is_second(number, first, time.monotonic() - since):
-                    self._leave(first, "A second signal came")
+                    self.leave(first, "A second signal came")
 
     def _is_second(self, number: int, first: int, seconds: float) -> bool:
         # Slurm, torchrun and a sweep each pass on a signal that may have come directly too.
@@ -155,7 +156,7 @@ class Signals:
             return False
         return seconds > _ECHO_SECONDS or (number != first and not self._relayed)
 
-    def _leave(self, number: int, why: str) -> None:
+    def leave(self, number: int, why: str) -> None:
         status = 128 + number
         try:
             log.warning("%s. Leaving without a new checkpoint.", why)

@@ -1,5 +1,7 @@
 """Runs grouped over seeds or other keys, best group first."""
 
+from runner.config.sameness import spelt
+from runner.results.rules import settled
 import argparse
 import contextlib
 import math
@@ -165,6 +167,7 @@ def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
 
 def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> list[Ranking]:
     """A ranking for each part. `options` are those of `add_ranking`, and need to fit only one of the parts."""
+    parts = list(map(settled, parts))
     runs = [run for part in parts for run in part]
     if options.reduce and options.metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
@@ -176,6 +179,12 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
     return rankings
 
 
+def _identity(run: StoredRun) -> Any:
+    """Runs from before a rule, and from after it, have different hashes for the same settings."""
+    link, own = run.record.get("parent") or {}, run.id
+    return (spelt(run.params), link.get("step")) if run.record.get("settled") else own, link.get("id")
+
+
 def _named(runs: Sequence[StoredRun]) -> str:
     return ", ".join(run.id[:8] for run in runs[:_NAMED]) + (", ..." if len(runs) > _NAMED else "")
 
@@ -185,7 +194,7 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     # A seed that failed of a NaN counts as NaN, since its group would look better without it.
     ended = [run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))]
     # A repeat of the same seed is no new sample, and would shrink the spread.
-    newest = {(run.name, run.id, (run.record.get("parent") or {}).get("id")): run for run in ended}
+    newest = {(run.name, _identity(run)): run for run in ended}
     by_name = defaultdict(list)
     for run in newest.values():
         by_name[run.name].append(run)

@@ -1,5 +1,6 @@
 """The number that a run is judged by, and whether more or less of it is better."""
 
+from runner.config.keys import setting
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
 def _monitor(run: StoredRun) -> tuple[str | None, str | None]:
     if best := run.record.get("best"):
         return best.get("monitor"), best.get("mode")
-    return str(run.params.get("checkpoint.monitor") or "") or None, run.params.get("checkpoint.mode")
+    return str(setting(run.params, "checkpoint.monitor") or "") or None, setting(run.params, "checkpoint.mode")
 
 
 def _close(first: Any, second: float) -> bool:

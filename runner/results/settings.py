@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from runner.config.keys import leaves
+from runner.config.keys import SECTIONS, leaves
 from runner.errors import RunnerError, suggest
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
@@ -30,7 +30,7 @@ def telling_keys(named: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
     keys += [
         key
         for key in differing(firsts)
-        if key != "entry" and differing([{key: first[key]} for first in firsts if key in first])
+        if not key.endswith("entry") and differing([{key: first[key]} for first in firsts if key in first])
     ]
     return sorted(dict.fromkeys(keys), key=lambda key: key == "seed")
 
@@ -188,5 +188,5 @@ def check_averaged(runs: Sequence[StoredRun], over: Sequence[str]) -> None:
 def averaged_keys(runs: Sequence[StoredRun], over: Sequence[str] | None) -> set[str]:
     """The parameters that `--over` names, those inside them, and those that the config works out from them."""
     known = {key for run in runs for key in run.params}
-    keys = {key for name in over or ["seed"] for key in _inside(known, name)}
+    keys = {key for name in over or ["seed"] for each in (name, *(f"{s}.{name}" for s in SECTIONS if name == "seed")) for key in _inside(known, each)}
     return keys | Settings(runs).computed_from(keys)

@@ -1,5 +1,6 @@
 """What the user typed for a run: the keys, the options of config groups, and the whole command."""
 
+from runner.config.keys import prefix_in, setting
 import os
 import shlex
 from collections.abc import Iterator
@@ -94,27 +95,35 @@ def beside(run: StoredRun, stored: str, start: str = ".") -> str:
     return os.path.relpath(os.path.realpath(run.dir / stored), os.path.realpath(start))
 
 
+def _program(run: StoredRun) -> str:
+    return " ".join(["python", *map(_quote, shlex.split(str(run.record.get("program") or "-m runner")))])
+
+
 def reproducing_command(run: StoredRun) -> str | None:
     """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
-    if not run.record.get("command"):
+    if not run.record.get("command") and not run.record.get("program"):
         return None
     words, project = [], beside(run, run.record["project"]) if run.record.get("project") else "."
     for word in map(str, run.record["command"]):
         name, _, value = word.lstrip("+").partition("=")
-        key = _bare(name)
+        key = _bare(name) if name.startswith("runner") or not prefix_in(run.params) else None
         if key == "resume" and value.lower() not in ("true", "false", "null"):
             link = run.record.get("parent") or {}
             # `latest` names another run by now, and a path may have moved.
-            words.append(f"{name}={beside(run, link['dir'], project)}" if link.get("dir") else word)
-        elif key == "seed" and value.lower() == "null" and "seed" in run.params:
+            step = f"@{link['step']}" if link.get("went_back") else ""
+            words.append(f"{name}={beside(run, link['dir'], project)}{step}" if link.get("dir") else word)
+        elif key == "seed" and value.lower() == "null" and "seed" in run.params and not prefix_in(run.params):
             words.append(f"{name}={run.params['seed']}")
         elif key not in ("overwrite", "resume"):
             words.append(word)
-    if "seed: null" in template(run).splitlines() and (seed := f"seed={run.params.get('seed')}") not in words:
+    if not prefix_in(run.params) and "seed: null" in template(run).splitlines() and (seed := f"seed={run.params.get('seed')}") not in words:
         words.append(seed)  # The experiment's own file asked for a drawn seed.
-    command = " ".join(["python -m runner", *map(_quote, words)])
+    if prefix_in(run.params) and f"{prefix_in(run.params)}seed" in run.params and "\n  seed: null" in template(run):
+        words.append(f"runner.seed={setting(run.params, 'seed')}")
+    command = " ".join([_program(run), *map(_quote, words)])
     return command if project == "." else f"cd {_quote(os.path.abspath(project))} && {command}"
 
 
 def resuming_command(run: StoredRun) -> str | None:
-    return f"python -m runner {_quote(f'resume={run.dir}')}" if run.status in ("stopped", "failed", "died") else None
+    key = "runner.resume" if prefix_in(run.params) else "resume"
+    return f"{_program(run)} {_quote(f'{key}={run.dir}')}" if run.status in ("stopped", "failed", "died") else None

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.seeding import generators
-from runner.state import foreign, kinds, leaves, modules, packing
+from runner.state import foreign, kinds, leaves, modules, packing, sharded
 from runner.state.encoding import FACTORIES, optimizer_kinds
 from runner.state.kinds import SCALARS, Address
 from runner.state.survey import Baseline, Survey, holders
@@ -168,7 +168,8 @@ class Decoder:
         return keys, items
 
     def _load(self, live: Any, value: Any, address: Address, note: dict[str, Any]) -> None:
-        if note.get("optimizer", type(live).__name__) != type(live).__name__:
+        is_zero = sharded.is_zero(live) or note.get("partitioned")  # Its state is that of a plain one.
+        if note.get("optimizer", type(live).__name__) != type(live).__name__ and not is_zero:
             raise TypeError(f"it was saved by {note['optimizer']}, not {type(live).__name__}")
         # These copy to the device one tensor at a time, which spares it a second copy of them all.
         if isinstance(live, nn.Module):
@@ -178,6 +179,8 @@ class Decoder:
             modules.set_modes(live, note.get("modes", {}))
             self._set_gradients(live, note)
             self._changes(live, note.get("changes", {}), address)
+        elif sharded.is_zero(live):
+            sharded.load_zero_state(live, self._fresh(value, address, note, torch.device("cpu")))
         elif isinstance(live, Optimizer):
             self._load_optimizer(live, self._fresh(value, address, note, torch.device("cpu")), address, note)
         else:
@@ -187,6 +190,10 @@ class Decoder:
         groups, table = live.param_groups, live.state
         before = [(group, dict(group)) for group in groups]
         table.clear()
+        parameters = [p for group in groups for p in group["params"]]
+        for index, parameter in enumerate(parameters):
+            if sharded.is_sharded(parameter) and (own := state.get("state", {}).get(index)):
+                own.update({key: sharded.like(parameter, item) for key, item in own.items()})
         live.load_state_dict(state)
         # torch has replaced the groups, and a variable or a schedule may hold one of them, or a tensor in one.
         for (group, old), new in zip(before, live.param_groups, strict=True):
@@ -201,12 +208,11 @@ class Decoder:
         with contextlib.suppress(AttributeError):  # A wrapper's are properties.
             live.param_groups, live.state = groups, table
         # torch casts each state tensor to its parameter's dtype and device, whatever it was before.
-        parameters = [p for group in live.param_groups for p in group["params"]]
         for index, parameter in enumerate(parameters if note["kinds"] == optimizer_kinds(live) else ()):
             for key, saved in state.get("state", {}).get(index, {}).items():
                 loaded, moved = live.state.get(parameter, {}).get(key), (*address, "state", index, key) in self._tags
                 both = isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor)
-                if both and (saved.dtype != loaded.dtype or moved == loaded.is_cpu):
+                if both and not sharded.is_sharded(saved) and (saved.dtype != loaded.dtype or moved == loaded.is_cpu):
                     live.state[parameter][key] = saved.to(self._device) if moved else saved
 
     def _set_gradients(self, live: Any, note: dict[str, Any]) -> None:
@@ -215,7 +221,7 @@ class Decoder:
             if (wanted := note["trainable"].get(key, usual)) != parameter.requires_grad:
                 parameter.requires_grad = wanted
             gradient, parameter.grad = note["gradients"].get(key), None
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            parameter.grad = None if gradient is None else sharded.like(parameter, gradient).to(parameter.device)
 
 
 def _boxed(item: Any) -> np.ndarray:
@@ -268,6 +274,7 @@ def _refill_set(live: set[Any], items: list[Any]) -> bool:
 
 
 def _write_tensor(live: torch.Tensor, value: torch.Tensor) -> None:
+    value = sharded.like(live, value)
     if live.shape != value.shape and live.requires_grad:
         raise ValueError(f"its shape was {tuple(value.shape)}, not {tuple(live.shape)}")
     if live.shape != value.shape or live.dtype != value.dtype:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from runner.errors import MisuseError
 from runner.seeding import generators
-from runner.state import foreign, kinds, leaves, modules, packing
+from runner.state import foreign, kinds, leaves, modules, packing, sharded
 from runner.state.kinds import SCALARS, Address
 from runner.state.marks import mark
 from runner.state.survey import Baseline, Survey, is_opaque
@@ -291,10 +291,18 @@ class Encoder:
                     f"{self.spell(address)} gained a parameter group inside the loop, which a resume could not\n"
                     "  restore. Add every group above the loop, and switch it on with requires_grad_(True)."
                 )
+        if sharded.is_zero(value):
+            note["partitioned"] = True
+            return self._state_dict(sharded.zero_state(value), address)
         if not isinstance(value, nn.Module):
             return self._state_dict(value.state_dict(), address)
         state = modules.clean_state(value)
         self._note_shapes(state, shapes, address)
+        if self._complete and any(map(sharded.is_sharded, state.values())) and sharded.has_unreduced_gradients(value):
+            self.lost[self.spell(address)] = (
+                f"{self.spell(address)} has gradients that FSDP has not reduced yet, which a checkpoint cannot hold.\n"
+                "    Accumulate within one iteration"
+            )
         if self._complete:
             note["modes"] = modules.modes(value)
             self._note_parameters(value, address)

@@ -29,13 +29,13 @@ def _readings(module: nn.Module) -> list[Callable[[str], str]]:
 
 def _renamed(module: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
     """`weights` under the module's keys, by the plainest reading that fits the most."""
-    plain = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    plain = {key.replace("_orig_mod.", ""): value for key, value in weights.items() if value is not None}
     candidates = []
     for read in _readings(module):
         targets: dict[str, list[str]] = {}
         for key in live:
             targets.setdefault(read(key), []).append(key)
-        found = {key: targets.get(read(key), [key]) for key in plain if key not in live}
+        found = {key: targets.get(read(key), [key.removeprefix("module.")]) for key in plain if key not in live}
         guessed = {target: plain[key] for key, keys in found.items() for target in keys}
         candidates.append(guessed | {key: value for key, value in plain.items() if key in live})
     return max(candidates, key=lambda given: len(given.keys() & live.keys()))
@@ -58,6 +58,7 @@ def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any]) -> in
     log.info("init_from: loaded %d of the %d entries of %s", len(fitting), len(live), name)
     tied = {memory_of(live[key]) for key in fitting} - {None}
     missing = [key for key in live if key not in given and memory_of(live[key]) not in tied]
+    missing = [key for key in missing if key not in weights]  # A checkpoint has None for what it left out as frozen.
     if fitting and hasattr(module, "peft_config"):  # A base model has no adapter, and an adapter no base.
         has_adapter = any(map(_ADAPTER.search, fitting))
         missing = [key for key in missing if bool(_ADAPTER.search(key)) == has_adapter]

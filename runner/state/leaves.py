@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from runner.seeding import generators
-from runner.state import kinds
+from runner.state import kinds, sharded
 
 Tag = tuple[Any, ...]
 LONGEST_INT = 2000
@@ -53,6 +53,8 @@ def _tensor(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Tag | None]:
     if nn.parameter.is_lazy(tensor):
         return None, None
     plain = tensor.detach()
+    if sharded.is_sharded(plain):
+        return plain, sharded.TAG
     if type(plain) is not torch.Tensor:
         if type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise TypeError

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from runner.seeding.generators import GENERATORS, get_state
-from runner.state import foreign
+from runner.state import foreign, sharded
 from runner.state.kinds import CONTAINERS, NATIVE, SCALARS, VALUES, attributes, is_inert, is_plain_class
 
 _WHOLE = 2**14
@@ -31,7 +31,7 @@ _PICKLED_BYTES = 2**16
 def fingerprint(value: Any, crc: int = 0) -> int:
     """A checksum of the bits of nested data. Of any other object, only the type counts."""
     if isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
+        tensor = sharded.local(value).detach().cpu()
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
         crc = zlib.crc32(f"{value.dtype}{tuple(value.shape)}".encode(), crc)
@@ -65,7 +65,7 @@ def array_mark(value: torch.Tensor | np.ndarray) -> int:
     if isinstance(value, torch.Tensor):
         if torch.nn.parameter.is_lazy(value) or value.is_meta or value.is_nested:
             return 0
-        value = value.detach()
+        value = sharded.local(value).detach()
         if value.layout != torch.strided or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return zlib.crc32(repr(tuple(value.shape)).encode())
     size = int(np.prod(value.shape))

@@ -47,6 +47,9 @@ def _use_up_ddp_warning() -> None:
 class Wrappers(list[nn.parallel.DistributedDataParallel]):
     """What `run.parallel` has made. Each knows whether its next forward pass broadcasts the buffers."""
 
+    wanted = False
+    """Whether `run.parallel` was called, on any number of ranks."""
+
     def wrap(self, model: nn.Module, options: dict[str, Any], replaces: bool) -> nn.Module:
         """With `replaces`, a wrapper of the same model from an earlier phase is let go."""
         if not self and options.get("find_unused_parameters"):

@@ -1,5 +1,6 @@
 """A module's state under clean keys, however it is compiled or wrapped."""
 
+from runner.state import sharded
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -35,12 +36,14 @@ def load_clean_state(module: nn.Module, state: Mapping[str, Any], strict: bool =
     clean, live = key_cleaner(module), module.state_dict()
     keys = {clean(key): key for key in live}
     renamed = OrderedDict((keys.get(key, key), value) for key, value in state.items() if value is not None)
+    renamed.update({key: sharded.like(live.get(key), value) for key, value in renamed.items()})
     renamed.update({keys[k]: None for k, v in state.items() if v is None and k.endswith("_extra_state")})
     renamed._metadata = getattr(live, "_metadata", None)  # type: ignore[attr-defined]
     module.load_state_dict(renamed, strict=strict and all(value is not None for value in state.values()))
 
 
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    sharded.reshard(module)
     clean = key_cleaner(module)
     return {clean(name): parameter for name, parameter in module.named_parameters()}
 

@@ -15,14 +15,13 @@ from runner.tensors import to_cpu
 Tracked = dict[str, dict[str, Any]]
 
 
-def differences(ranks: Ranks, registry: Registry, tracked: Tracked, parallel: Sequence[nn.Module]) -> list[Any]:
-    """On rank 0, what each rank must lay over `tracked`."""
-    synchronised = {id(parameter) for model in parallel for parameter in model.parameters()}
+def differences(ranks: Ranks, registry: Registry, tracked: Tracked, synchronised: set[int]) -> list[Any]:
+    """On rank 0, what each rank must lay over `tracked`. The parameters with the ids `synchronised` are equal."""
     parts: dict[tuple[str, ...], Any] = {}
     for name, entry in tracked.items():
         value = registry.objects[name]
         parts[name, "tags"], parts[name, "notes"] = entry["tags"], entry["notes"]
-        parts[name, "twins"] = entry["twins"]
+        parts[name, "twins"], parts[name, "frozen"] = entry["twins"], entry.get("frozen", {})
         # DDP keeps parameters, and so their optimizers, equal. They are too large to compare at each save.
         if isinstance(value, nn.Module):
             same = {key for key, p in modules.named_parameters(value).items() if id(p) in synchronised}
@@ -34,6 +33,18 @@ def differences(ranks: Ranks, registry: Registry, tracked: Tracked, parallel: Se
     marks = {key: fingerprint(part) for key, part in parts.items()}
     first = ranks.gather("a save", marks)[0]
     return ranks.collect({key: to_cpu(part) for key, part in parts.items() if marks[key] != first.get(key)})
+
+
+def without_replicas(registry: Registry, own: dict[tuple[str, ...], Any], sharded: bool) -> dict[tuple[str, ...], Any]:
+    """For a best state. Where a module's parameters are the same on all ranks, rank 0's buffers are the model's."""
+
+    def is_replica(name: str) -> bool:
+        module = registry.objects[name]
+        parameters = modules.named_parameters(module) if isinstance(module, nn.Module) else {}
+        return bool(parameters) and not sharded and not any((name, "value", key) in own for key in parameters)
+
+    replicas = set(filter(is_replica, {key[0] for key in own}))
+    return {key: part for key, part in own.items() if key[0] not in replicas}
 
 
 def lay_over(tracked: Tracked, own: dict[tuple[str, ...], Any]) -> None:

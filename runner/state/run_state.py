@@ -1,49 +1,96 @@
 """All of a run's state. Every rank captures and restores it together."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from runner.outputs.history import History
-from runner.outputs.means import Means
+from runner.outputs.means import Means, total
 from runner.process.ranks import Ranks
-from runner.state import rank_differences
+from runner.state import rank_differences, sharded
 from runner.state.decoding import unpack
 from runner.state.encoding import pack
+from runner.state.frozen import Frozen
 from runner.state.members import GlobalGenerators, Member, Wrappers
 from runner.state.rank_differences import Tracked
 from runner.state.registry import Registry
 
 
+class Captured(NamedTuple):
+    tracked: Tracked
+    shares: list[dict[str, Any]]
+    """On rank 0, each rank's: its members, and where its objects differ."""
+    split: sharded.Split | None
+
+
 class RunState:
-    def __init__(self, device: torch.device, ranks: Ranks, loaders: Member, history: History) -> None:
-        self.registry = Registry(device)
+    def __init__(
+        self, registry: Registry, device: torch.device, ranks: Ranks, history: History, skips: bool, **members: Member
+    ) -> None:
+        self.registry, self.frozen = registry, Frozen(registry, skips)
         self.means = Means()
         self.parallel = Wrappers()
         self.history = history
+        self.synchronised: Callable[[], Iterable[torch.Tensor]] = tuple
+        """The parameters that something other than DDP keeps equal on all ranks."""
         self._device, self._ranks = device, ranks
-        self._members: dict[str, Member] = {
-            "loaders": loaders,
+        self._members: dict[str, Member] = members | {
             "means": self.means,
             "broadcasts": self.parallel,
             "generators": GlobalGenerators(device),  # Last, since restoring the others may draw.
         }
 
-    def capture(self) -> tuple[Tracked, list[dict[str, Any]]]:
-        """The tracked objects, and on rank 0 each rank's share: its members, and where its objects differ."""
-        tracked, ranks = self.registry.capture(), self._ranks
-        own = pack({name: member.state_dict() for name, member in self._members.items()}, "the loader's state")
-        if ranks.world_size == 1:
-            return tracked, [{"own": own, "differences": {}}]
-        differences = rank_differences.differences(ranks, self.registry, tracked, self.parallel)
-        return tracked, [{"own": a, "differences": b} for a, b in zip(ranks.collect(own), differences, strict=True)]
+    def objects(self, complete: bool = True) -> tuple[Tracked, sharded.Split | None]:
+        """This rank's tracked objects, less what is frozen or sharded."""
+        tracked = self.registry.capture(complete)
+        self.frozen.leave_out(tracked)
+        split = sharded.split(tracked, self._ranks.world_size)
+        return split.tracked if split else tracked, split
 
-    def own_share(self, tracked: Tracked, shares: list[dict[str, Any]]) -> dict[str, Any]:
-        """Makes `tracked` this rank's, and gives the saved states of its members."""
-        share = shares[self._ranks.rank if self._ranks.rank < len(shares) else 0]
-        rank_differences.lay_over(tracked, share["differences"])
-        return dict(unpack(share["own"], self._device))
+    def capture(self, complete: bool = True) -> Captured:
+        """A best state is not `complete`: it has the tracked objects alone."""
+        (tracked, split), ranks = self.objects(complete), self._ranks
+        differences: list[Any] = [{}]
+        if ranks.world_size > 1:
+            equal = [*self.synchronised(), *(p for model in self.parallel for p in model.parameters())]
+            differences = rank_differences.differences(ranks, self.registry, tracked, set(map(id, equal)))
+        if not complete:
+            kept = (rank_differences.without_replicas(self.registry, each, bool(split)) for each in differences)
+            return Captured(tracked, [{"differences": each} for each in kept], split)
+        own = pack({name: member.state_dict() for name, member in self._members.items()}, "the loader's state")
+        members = ranks.collect(own) if ranks.world_size > 1 else [own]
+        return Captured(tracked, [{"own": a, "differences": b} for a, b in zip(members, differences, strict=True)], split)
+
+    def own_objects(self, tracked: Tracked, shares: list[dict[str, Any]], stored: sharded.Stored | None) -> Tracked:
+        """The saved objects as this rank is to have them."""
+        if self._ranks.rank < len(shares):
+            rank_differences.lay_over(tracked, shares[self._ranks.rank]["differences"])
+        known = {name: entry for name, entry in tracked.items() if name in self.registry.objects}
+        if stored is not None:
+            known = sharded.filled(known, stored, self._tensors())
+        self.frozen.put_in(self.registry.fitting(known))
+        return tracked | known
+
+    def _tensors(self) -> Iterable[Any]:
+        for value in self.registry.originals.values():
+            yield from value.state_dict().values() if isinstance(value, torch.nn.Module) else [value]
+
+    def own_members(self, shares: list[dict[str, Any]], merges: bool, alike: bool) -> dict[str, Any]:
+        """The saved states of this rank's members. With `merges`, of those that another number of ranks has saved."""
+        rank = self._ranks.rank
+        own = dict(unpack(shares[rank if rank < len(shares) else 0]["own"], self._device))
+        if not merges or len(shares) == self._ranks.world_size:
+            return own
+        everyone = [unpack(share["own"], self._device) for share in shares]
+        for name, member in self._members.items():
+            if hasattr(member, "merged") and name in own:
+                own[name] = member.merged([each[name] for each in everyone])
+        if not alike:  # Rank 0 takes the sums of the ranks that are gone, and new ones have none.
+            gone = everyone[self._ranks.world_size :] if rank == 0 else []
+            own["means"] = total([own["means"] if rank < len(shares) else {}, *(each["means"] for each in gone)])
+        return own
 
     def restore_members(self, saved: dict[str, Any]) -> None:
         for name, member in self._members.items():
-            member.load_state_dict(saved[name])
+            member.load_state_dict(saved.get(name, {}))

@@ -1,5 +1,6 @@
 """The default launcher: a fresh process for each job, several at a time."""
 
+from runner.launch.stopping import TRY_AGAIN
 import contextlib
 import os
 import signal
@@ -135,7 +136,7 @@ class Local(Launcher):
         code, folder = child.process.exitcode, plan.locate()
         if self._signal or halted:
             return Outcome("stopped", 128 + (self._signal or signal.SIGTERM), folder, params=plan.params)
-        if code - 128 in catchable():  # Its grace period ran out.
+        if code - 128 in catchable() or code == TRY_AGAIN:  # Its grace period ran out, or it hung.
             return Outcome("stopped", code, folder, params=plan.params)
         message = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         message += ", which the kernel sends when memory runs out" if code == -signal.SIGKILL else ""

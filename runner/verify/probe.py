@@ -1,5 +1,6 @@
 """Watches one process of a verification, writes down what it sees, and kills it where told to."""
 
+from runner.loader.source import Parts
 import os
 import pickle
 import signal
@@ -54,6 +55,7 @@ class Boundary:
     """The leaves of `state` that come from a clock."""
     streams: dict[str, bool]
     """For each stream that the iteration read, whether a pass of it ended."""
+    microbatches: bool
 
     @property
     def where(self) -> str:
@@ -115,7 +117,8 @@ class Probe:
         return max([_STEPS, reach, *(length + _BEYOND for length in lengths if length <= _LONGEST_PASS)])
 
     def batch(self, loader: str, batch: Any) -> None:
-        self._batches.append((loader, fingerprint(batch)))
+        # Of a step's microbatches, rank 0 always has number 0. The others show in the state.
+        self._batches.append((loader, fingerprint(batch.own.get(0) if type(batch) is Parts else batch)))
         known = self._view.loaders.loaders.get(loader) if self._view else None
         if known is not None and is_stream(known.dataset):
             self._streams[loader] = self._streams.get(loader, False) or known.pass_ended
@@ -144,6 +147,7 @@ class Probe:
             excused=checker.timed_metrics | checker.ignored,
             clocks={path for path, _, timed in found if timed},
             streams=self._streams,
+            microbatches=view.stepping.used,
         )
         self._streams = {}
         with open(self._trace, "ab") as file:

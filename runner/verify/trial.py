@@ -1,5 +1,8 @@
 """One short run in a scratch folder, in as many processes as it has kills, and one."""
 
+import os
+import socket
+from collections.abc import Sequence
 import dataclasses
 import itertools
 import signal
@@ -26,6 +29,7 @@ class Trial:
     rows: list[dict[str, Any]]
     result: Any
     error: str | None
+    elastic: bool = False
 
     def at(self, position: Position) -> Boundary | None:
         """What an iteration left, the last time that it ran."""
@@ -46,7 +50,7 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     template["snapshot"] = {"_target_": "runner.snapshot.Nothing"}
     template["logger"] = {}
     template["device"] = like_before(template["device"], _hardware_so_far(folder.parent))
-    template["diagnostics"] = template["diagnostics"] | {"enabled": False}
+    template["diagnostics"] = template["diagnostics"] | {"enabled": False, "hang_seconds": None}
     if "num_workers" in template["loader"]:
         template["loader"] = template["loader"] | {"num_workers": workers}
     if template["checkpoint"]["_target_"] == "runner.checkpoint.Nothing":
@@ -56,23 +60,42 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     )
 
 
-def _process(job: Job) -> Outcome | int:
-    child = Child(safe_start_method(), launch, job)
+def _as_rank(job: Job, place: dict[str, str]) -> Outcome:
+    os.environ.update(place)
+    return launch(job)
+
+
+def _places(count: int) -> list[dict[str, str]]:
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 else [{}]
+
+
+def _processes(jobs: list[Job]) -> Outcome | int:
+    """How rank 0 has ended."""
+    method = safe_start_method()
+    children = [Child(method, _as_rank, job, place) for job, place in zip(jobs, _places(len(jobs)), strict=True)]
     try:
-        while not child.done():
-            wait([child.waitable], 0.25)
+        while not children[0].done():
+            wait([children[0].waitable], 0.25)
     finally:
-        child.process.kill()
-        child.process.join()
-    return child.value or child.process.exitcode  # type: ignore[no-any-return]
+        for child in children:
+            child.process.kill()
+            child.process.join()
+    return children[0].value or children[0].process.exitcode  # type: ignore[no-any-return]
 
 
-def run_trial(job: Job, folder: Path, limits: Limits, workers: list[int], kills: bool = False) -> Trial:
-    """Each process takes the next of `workers`, in turn."""
+def run_trial(
+    job: Job, folder: Path, limits: Limits, workers: list[int], kills: bool = False, ranks: Sequence[int] = (1,)
+) -> Trial:
+    """Each start takes the next of `workers` and of `ranks`, in turn. What it gives is as rank 0 saw it."""
     folder.mkdir()
     trace, reached = folder / "trace", 0
-    for count in itertools.cycle(workers):
-        ended = _process(_scratch_job(job, folder, count, Probe(trace, limits, kills)))
+    for count, size in zip(itertools.cycle(workers), itertools.cycle(ranks)):
+        probes = [Probe(folder / f"trace{rank or ''}", limits, kills) for rank in range(size)]
+        ended = _processes([_scratch_job(job, folder, count, probe) for probe in probes])
         before, reached = reached, sum(not each.restored and each.position[-1] > 0 for each in read_trace(trace))
         if ended != -signal.SIGKILL or not kills or reached == before:  # The last is a kill that was not ours.
             break
@@ -82,4 +105,5 @@ def run_trial(job: Job, folder: Path, limits: Limits, workers: list[int], kills:
         raise RunnerError(ended.message)
     run = load_run(folder / "run")
     error = ((run.record.get("error") or {}).get("traceback") or ended.message or ended.status) if ended.code else None
-    return Trial(read_trace(trace), list(run.metrics), run.result, error)
+    elastic = bool((run.record.get("saved_by") or {}).get("elastic"))
+    return Trial(read_trace(trace), list(run.metrics), run.result, error, elastic)

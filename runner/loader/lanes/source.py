@@ -21,18 +21,21 @@ class Laned:
 
     def __init__(self, request: Request, options: Options, say: Say) -> None:
         self._request, self._options, self._say, self._ranks = request, options, say, request.ranks
-        self._own = lanes_of(request.rank, request.world_size, options.lanes)
+        self._own = self._lanes()
         self._place = f"loader {request.name!r}"
         self._readers: dict[int, LaneReader] = {}
         self._saved: dict[int, States] = {}
         self._kept: list[int] = []
         self._compared = request.world_size == 1
         self.workers = min(options.num_workers, len(self._own))
-        if options.lanes % request.world_size and request.rank == 0:
+        if options.lanes % request.world_size and request.rank == 0 and not options.microbatches:
             message = (
                 "Loader %r has %d lanes for %d ranks, which must pass batches around. A multiple of that is faster."
             )
             say(logging.INFO, message, options.lanes, request.world_size)
+
+    def _lanes(self) -> list[int]:
+        return list(lanes_of(self._request.rank, self._request.world_size, self._options.lanes))
 
     def __len__(self) -> int:
         raise TypeError(
@@ -59,28 +62,37 @@ class Laned:
         self._readers[number] = reader
         self._saved.pop(number, None)
         try:
-            turns, watch = Turns(reader, self._own, ranks, self._place), Watch(recipe, reader, ranks, self._say)
-            self._check_enough(reader, turns, number, start)
-            last = False
-            while not last:
-                # All waiting comes before a batch is taken, so that a timeout or an interrupt loses none.
-                left = turns.left(2 * ranks.world_size) - ranks.world_size
-                watch.step(last := left < ranks.world_size)
-                batch = deal(reader, turns, ranks)
+            for batch, last in self._steps(reader, recipe, start):
                 if last:
                     self._put_away(number, reader)
                     self._saved.pop(number, None)
-                    self._note_remainder(left)
                 yield batch, last
         finally:
             self._put_away(number, reader)
 
+    def _steps(self, reader: LaneReader, recipe: Recipe, start: int) -> Iterator[tuple[Any, bool]]:
+        ranks, last = self._ranks, False
+        turns, watch = Turns(reader, self._own, ranks, self._place), Watch(recipe, reader, ranks, self._say)
+        self._check_enough(reader, turns, recipe.number, start)
+        while not last:
+            # All waiting comes before a batch is taken, so that a timeout or an interrupt loses none.
+            left = turns.left(2 * ranks.world_size) - ranks.world_size
+            watch.step(last := left < ranks.world_size)
+            batch = deal(reader, turns, ranks)
+            if last:
+                self._note_remainder(left)
+            yield batch, last
+
+    def _too_short(self, number: int, start: int, how: str) -> RunnerError:
+        remedy = "Its data has changed since the run was saved." if start else "Check its source and drop_last."
+        part = f"{'the rest of ' * bool(start)}pass {number}"
+        return RunnerError(f"Loader {self._request.name!r}: {part} {how}.\n  {remedy}")
+
     def _check_enough(self, reader: LaneReader, turns: Turns, number: int, start: int) -> None:
-        name, count, lanes = self._request.name, self._ranks.world_size, self._options.lanes
+        count, lanes = self._ranks.world_size, self._options.lanes
         if turns.left(count) < count:
             few = f"has fewer batches than the {count} ranks" if turns.left(1) else "is empty"
-            remedy = "Its data has changed since the run was saved." if start else "Check its source and drop_last."
-            raise RunnerError(f"Loader {name!r}: {'the rest of ' * bool(start)}pass {number} {few}.\n  {remedy}")
+            raise self._too_short(number, start, few)
         if not start:
             empty = sum(self._ranks.gather(self._place, sum(not reader.has(lane, 0) for lane in self._own)))
             if empty and self._ranks.rank == 0:
@@ -117,6 +129,12 @@ class Laned:
         self.close()
         self._saved = dict(state["passes"]) if state.get("settings") == self._settings() else {}
         self._kept = list(self._saved)
+
+    def take_over(self, states: list[Any], places: dict[int, int]) -> None:
+        passes: dict[int, States] = {}
+        for number, lanes in (each for state in states for each in state.get("passes", {}).items()):
+            passes.setdefault(number, {}).update({lane: lanes[lane] for lane in self._own if lane in lanes})
+        self.load_state_dict(states[0] | {"passes": passes})
 
     def close(self) -> None:
         for number, reader in list(self._readers.items()):

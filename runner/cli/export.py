@@ -1,0 +1,78 @@
+"""`python -m runner export RUN -o FILE`: a tracked module's whole weights, as a plain state dict."""
+
+import argparse
+import contextlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.cli.eval import Evaluating, add_checkpoint_arguments, evaluate
+from runner.config import pieces
+from runner.config.keys import ours
+from runner.directory.folder import recover
+from runner.directory.names import BEST, CHECKPOINTS, LATEST
+from runner.errors import RunnerError, suggest
+from runner.launch.output import log_to_console
+from runner.launch.script import Script
+from runner.results import StoredRun, load_run
+from runner.snapshot.importer import Importer
+from runner.snapshot.sources import Sources
+
+if TYPE_CHECKING:
+    from runner.drivers.base import Driver
+
+
+class _Arrived(BaseException):
+    """Ends the experiment once its objects hold the checkpoint."""
+
+
+def _file(run: StoredRun, wanted: str) -> Path:
+    recover(run.dir)
+    path = run.dir / CHECKPOINTS / {"best": BEST, "latest": LATEST}.get(wanted, f"step-{wanted}.pt")
+    if wanted == "best" and not path.exists() and (path := path.with_name(LATEST)).exists():
+        logging.getLogger("runner").warning("%s has no best checkpoint, so this is its latest.", run.dir)
+    if not path.exists():
+        kept = [name.removeprefix("step-") for name in run.checkpoints if not name.startswith("best-")]
+        raise RunnerError(f"{run.dir} has no checkpoint {wanted}. {suggest(wanted, kept)}")
+    return path
+
+
+def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[str]) -> dict[str, Any]:
+    """The tracked objects, for a checkpoint that leaves out what the experiment's code builds."""
+
+    def arrived(driver: "Driver") -> None:
+        raise _Arrived({name: entry["value"] for name, entry in driver.state.registry.capture(False).items()})
+
+    task = Evaluating(script)
+    task.checkpoint, task.on_arrival = wanted, arrived
+    try:
+        evaluate(task, run, [], command)
+    except _Arrived as end:
+        return dict(end.args[0])
+    raise RunnerError(f"The experiment of {run.dir} ended before it had reached the checkpoint.")
+
+
+def main(argv: list[str], script: Script | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m runner export", description="Write a tracked module's whole weights.")
+    add_checkpoint_arguments(parser)
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ends in .safetensors or .pt")
+    parser.add_argument("--name", help="the module's name in run.track (default: model, or the only one)")
+    arguments = parser.parse_args(argv)
+    output, run = arguments.output.absolute(), load_run(arguments.run, arguments.root)
+    if output.suffix not in (".safetensors", ".pt"):
+        raise RunnerError(f"The file's name must end in .safetensors or .pt, and it is {output.name}.")
+    if output.resolve().parent == (run.dir / CHECKPOINTS).resolve():
+        raise RunnerError(f"{output.parent} is for the run's own checkpoints. Choose another folder.")
+    if script is None:
+        log_to_console()
+    from runner.checkpoint import exporting
+
+    with Importer(Sources(Path.cwd())) if script is None else contextlib.nullcontext():
+        storage = pieces.build("checkpoint.storage", pieces.group_nodes(ours(run.config))["checkpoint.storage"])
+        saved = exporting.Saved(_file(run, arguments.checkpoint), storage)
+    objects = _rebuilt(run, arguments.checkpoint, script, ["export", *argv]) if saved.lacks_frozen else saved.objects
+    name, weights = exporting.choose(objects, arguments.name)
+    weights = saved.whole(weights)
+    exporting.write(output, weights)
+    print(f"Wrote {len(weights)} entries of {name}, as of step {saved.step}, to {arguments.output}")
+    return 0

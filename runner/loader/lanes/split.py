@@ -1,0 +1,71 @@
+"""Microbatches of a stream: of M, number j reads the lanes j, j + M and so on, in turn."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from runner.loader.lanes.checks import Watch
+from runner.loader.lanes.reader import LaneReader
+from runner.loader.lanes.rows import Recipe
+from runner.loader.lanes.source import Laned
+from runner.loader.source import Failed, Parts, held_by
+
+
+@dataclasses.dataclass
+class _Counting:
+    """A `collate_fn` that also gives the number of rows."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, rows: list[Any]) -> tuple[int, Any]:
+        return len(rows), self.collate(rows)
+
+
+class SplitLaned(Laned):
+    def _lanes(self) -> list[int]:
+        count = self._options.microbatches
+        self._held = held_by(self._request.rank, self._request.world_size, count)
+        return [lane for lane in range(self._options.lanes) if lane % count in self._held]
+
+    def _recipe(self, number: int) -> Recipe:
+        recipe = super()._recipe(number)
+        size = (recipe.batch_size or 0) // self._options.microbatches
+        return dataclasses.replace(recipe, batch_size=size, collate_fn=_Counting(recipe.collate_fn))
+
+    def _next_lanes(self, reader: LaneReader, taken: dict[int, int]) -> dict[int, int]:
+        """The lane whose turn it is for each microbatch that has rows left, once those of `taken` have given."""
+        lanes = {}
+        for number in self._held:
+            own = range(number, self._options.lanes, self._options.microbatches)
+            given = {lane: reader.given(lane) + (taken.get(number) == lane) for lane in own}
+            if going := [lane for lane in own if reader.has(lane, given[lane])]:
+                lanes[number] = min(going, key=given.__getitem__)
+        return lanes
+
+    def _makes_a_step(self, microbatches: int) -> bool:
+        return microbatches >= (self._options.microbatches if self._options.drop_last else 1)
+
+    def _steps(self, reader: LaneReader, recipe: Recipe, start: int) -> Iterator[tuple[Any, bool]]:
+        ranks, count, watch = self._ranks, self._options.microbatches, Watch(recipe, reader, self._ranks, self._say)
+        lanes = self._next_lanes(reader, {})
+        going = sum(ranks.gather(self._place, len(lanes)))
+        if not self._makes_a_step(going):
+            raise self._too_short(recipe.number, start, "cannot fill each microbatch" if going else "is empty")
+        if going < count and not start and ranks.rank == 0:
+            message = "In loader %r only %d of the %d microbatches get rows, so each batch is short. Use more shards."
+            self._say(logging.WARNING, message, going, count)
+        step, last = start, False
+        while not last:
+            following = self._next_lanes(reader, lanes)  # All waiting comes before a batch is taken.
+            taken = {number: reader.take(lane) for number, lane in lanes.items()}
+            sized = {number: (1, each) if type(each) is Failed else each for number, each in taken.items()}
+            told = ranks.gather(self._place, ({number: each[0] for number, each in sized.items()}, len(following)))
+            sizes = {number: size for each, _ in told for number, size in each.items()}
+            watch.step(last := not self._makes_a_step(sum(left for _, left in told)))
+            own = {number: each[1] for number, each in sized.items()}
+            yield Parts(own, [sizes.get(number, 0) for number in range(count)], recipe.derive(step, "step")), last
+            step, lanes = step + 1, following
+
+    def _settings(self) -> list[int]:
+        return [*super()._settings(), self._options.microbatches]

@@ -1,0 +1,106 @@
+"""`checkpoint.frozen=skip`: parameters that are still as the code above the loop built them are left out."""
+
+import functools
+import logging
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.diagnostics.formats import format_bytes
+from runner.errors import RunnerError
+from runner.state import modules
+from runner.state.kinds import Address, spell
+from runner.state.marks import array_mark, fingerprint
+from runner.state.rank_differences import Tracked
+from runner.state.registry import Registry
+
+_LARGE = 100 * 2**20
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """Reads every bit, on the device. A write through `.data` shows in no version."""
+    flat = tensor.detach().reshape(-1).view(torch.uint8)
+    words = flat.view(torch.int64) if not len(flat) % 8 and not flat.storage_offset() % 8 else flat
+    return int(words.sum()), array_mark(tensor)
+
+
+@dataclass
+class _Base:
+    parameter: torch.Tensor
+    stamp: tuple[int, int]
+    checksum: int
+    copy: torch.Tensor | None = None
+    """Made once a later loop may train the parameter, for a best state from before that."""
+
+
+class Frozen:
+    def __init__(self, registry: Registry, skips: bool) -> None:
+        self._registry, self._skips, self._hinted = registry, skips, False
+        self._bases: dict[int, _Base] = {}
+        self._seen: dict[int, torch.Tensor] = {}
+
+    def _entries(self, names: Collection[str]) -> Iterator[tuple[Address, str, torch.Tensor]]:
+        for address, module in self._registry.distinct(names).items():
+            entries = module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else {}
+            clean = modules.key_cleaner(module) if entries else str
+            found = ((key, each) for key, each in entries.items() if isinstance(each, nn.Parameter))
+            yield from ((address, clean(key), each) for key, each in found if modules.memory_of(each.detach()))
+
+    def enter(self, hints: bool) -> None:
+        """When a top-level loop begins, before anything is restored in it."""
+        if not self._skips and (self._hinted or not hints):
+            return
+        registry = self._registry
+        optimizers = (each for each in registry.originals.values() if isinstance(each, Optimizer))
+        held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+        names = [name for name, born in registry.born.items() if len(born) == 1]
+        parameters = {id(p): p for _, _, p in self._entries(names) if not nn.parameter.is_lazy(p)}
+        still = {key: p for key, p in parameters.items() if not p.requires_grad and key not in held}
+        if not self._skips:
+            self._hint(*(sum(p.nbytes for p in each.values()) for each in (still, parameters)))
+            return
+        self._bases = {key: base for key, base in self._bases.items() if key in parameters}
+        for key, base in self._bases.items():
+            if key not in still and base.copy is None and _stamp(base.parameter) == base.stamp:
+                base.copy = base.parameter.detach().to("cpu", copy=True)
+        self._bases |= {key: _Base(p, _stamp(p), fingerprint(p)) for key, p in still.items() if key not in self._seen}
+        self._seen = parameters
+
+    def _hint(self, frozen: int, size: int) -> None:
+        if frozen > max(_LARGE, 3 * (size - frozen)):  # An optimizer keeps two moments of each that trains.
+            self._hinted = True
+            logging.getLogger("runner").info(
+                "Most of each checkpoint is frozen parameters (%s). checkpoint.frozen=skip leaves them out.",
+                format_bytes(frozen),
+            )
+
+    def leave_out(self, tracked: Tracked) -> None:
+        for address, key, parameter in self._entries(tracked) if self._bases else ():
+            base = self._bases.get(id(parameter))
+            if base is not None and base.copy is None and _stamp(parameter) == base.stamp:
+                _state_at(tracked, address)[key] = None
+                tracked[address[0]].setdefault("frozen", {})[address, key] = base.checksum
+
+    def put_in(self, tracked: Tracked) -> None:
+        wanted = {place: checksum for entry in tracked.values() for place, checksum in entry.get("frozen", {}).items()}
+        for address, key, parameter in self._entries(tracked) if wanted else ():
+            if (address, key) not in wanted:
+                continue
+            base = self._bases.get(id(parameter))
+            tensor = parameter.detach() if base is None or base.copy is None else base.copy
+            is_known = base is not None and (base.copy is not None or _stamp(parameter) == base.stamp)
+            if (base.checksum if base and is_known else fingerprint(tensor)) != wanted[address, key]:
+                raise RunnerError(
+                    f"The checkpoint leaves out {spell(address)}.{key} (checkpoint.frozen=skip), and it is not as it was.\n"
+                    "  Build the model from the same base weights, or start again with overwrite=true."
+                )
+            _state_at(tracked, address)[key] = tensor
+
+
+def _state_at(tracked: Tracked, address: Address) -> dict[str, Any]:
+    return functools.reduce(operator.getitem, address[1:], tracked[address[0]]["value"])  # type: ignore[no-any-return]
