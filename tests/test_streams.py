@@ -245,7 +245,7 @@ def test_a_hugging_face_stream_seeks_in_each_lane(shards):
     ("loop", "covered"),
     [
         ("for _ in run.steps(100):\n        batch = train.next()", "steps 0 to 16 of 100"),
-        ("for _ in run.epochs(2):\n      for _, batch in run.enumerate(train):", "0 to 13 in each"),
+        ("for _ in run.epochs(2):\n      for _, batch in run.enumerate(train):", "0 to 13 of 14 in some"),
     ],
 )
 def test_verify_crosses_the_end_of_a_streams_pass(project, loop, covered):

@@ -48,6 +48,9 @@ def _coverage(boundaries: "list[Boundary]") -> str:
             spans[key[::2], span] = span + " in each" * (len(key) > 1)
         if total is None or count < total:
             missed[f"Later {units} were not run: {'--inner' if len(key) > 1 else '--steps'} N covers more."] = None
+    for which, span in spans.items():
+        if sum(other[0] == which[0] for other in spans) > 1:
+            spans[which] = span.replace(" in each", " in some")
     return "\n  ".join([f"Exact: state, batches, metrics and result match over {', '.join(spans.values())}.", *missed])
 
 

@@ -130,6 +130,8 @@ class Probe:
         record = checker.at_save(thorough=True) if loop.count and not restored else {}
         findings = [*checker.foreseen.values(), *(Finding(*each) for each in record.get("lost", ()))]
         loops = [{"unit": each.unit, "count": each.count, "total": each.feed.length()} for each in view.loops.open]
+        if loops[-1]["total"] is None and not loop.feed.has(loop.count):  # A stream's pass has ended.
+            loops[-1]["total"] = loop.count
         batches, self._batches = [] if restored else self._batches, []
         boundary = Boundary(
             loop.position,
