@@ -64,6 +64,11 @@ def exists(path: Path) -> bool:
     return True
 
 
+def shown(path: Path) -> str:
+    """As a user would type it here."""
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+
+
 def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}{PARTIAL}")
 

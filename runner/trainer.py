@@ -91,7 +91,9 @@ def loaders(run: Run) -> list[Any]:
         raise RunnerError("data must give (train, valid, test) or a dict of those, and train must have a length.")
     size, shuffle = run.cfg.get("batch_size", 64), not isinstance(train, IterableDataset)
     split = {"microbatches": run.cfg.get("microbatches")} if run.cfg.get("microbatches") else {}
-    others = (None if s is None else run.loader(name, s, size, **split) for name, s in (("valid", valid), ("test", test)))
+    others = (
+        None if s is None else run.loader(name, s, size, **split) for name, s in (("valid", valid), ("test", test))
+    )
     return [run.loader("train", train, size, shuffle, **split), *others]
 
 
@@ -102,7 +104,9 @@ def shard(model: nn.Module, run: Run) -> None:
 
     mesh = init_device_mesh(run.device.type, (run.world_size,))
     holders = (each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
-    blocks = [block for holder in holders for block in holder if block._modules and any(True for _ in block.parameters())]
+    blocks = [
+        block for holder in holders for block in holder if block._modules and any(True for _ in block.parameters())
+    ]
     for block in (*reversed([each for each in blocks if not isinstance(each, nn.ModuleList)]), model):
         fully_shard(block, mesh=mesh)
 

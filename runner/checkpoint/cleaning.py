@@ -7,7 +7,17 @@ from pathlib import Path
 
 from runner.checkpoint.catalog import Entry, read_lasting, saved_steps, step_file
 from runner.checkpoint.policy import kept
-from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, SHARDS, STEP_FILE, UNFINISHED, is_checkpoint, listing
+from runner.directory.names import (
+    BEST,
+    BEST_FILE,
+    DAMAGED,
+    LATEST,
+    SHARDS,
+    STEP_FILE,
+    UNFINISHED,
+    is_checkpoint,
+    listing,
+)
 from runner.errors import RunnerError
 from runner.files import MISSING, PARTIAL, patiently
 

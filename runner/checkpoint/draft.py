@@ -1,12 +1,12 @@
 """A checkpoint between its capture and its write."""
 
-from runner.state.sharded import Split
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from runner.checkpoint.storage import Payload
+from runner.state.sharded import Split
 
 
 class Draft(NamedTuple):

@@ -37,7 +37,9 @@ class Saved:
 def _modules(objects: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
     """A module's state is the one kind of ordered dict that holds tensors."""
     for key, value in objects.items():
-        if isinstance(value, OrderedDict) and any(isinstance(v, torch.Tensor) or sharded.is_mark(v) for v in value.values()):
+        if isinstance(value, OrderedDict) and any(
+            isinstance(v, torch.Tensor) or sharded.is_mark(v) for v in value.values()
+        ):
             yield f"{above}{key}", value
         elif isinstance(value, dict | list):
             yield from _modules(value if isinstance(value, dict) else dict(enumerate(value)), f"{above}{key}.")

@@ -1,8 +1,5 @@
 """`init_from`: weights, and nothing else, from a run, a state-dict file or safetensors."""
 
-from runner.checkpoint.shards import Opened, check_shards, open_shards
-from runner.process.ranks import Ranks
-from runner.state import sharded
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +7,12 @@ import torch
 from torch import nn
 
 from runner.checkpoint import archive, safetensor_files
+from runner.checkpoint.shards import Opened, check_shards, open_shards
 from runner.checkpoint.storage import Storage, WeightsSource
 from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
+from runner.process.ranks import Ranks
+from runner.state import sharded
 from runner.state.foreign_weights import load_weights
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
@@ -52,7 +52,9 @@ def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
 class InitialWeights:
     """Loads each module as it is tracked, so that the code below `run.track` already sees the weights."""
 
-    def __init__(self, source: WeightsSource | None, optional: bool, storage: Storage | None = None, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self, source: WeightsSource | None, optional: bool, storage: Storage | None = None, ranks: Ranks | None = None
+    ) -> None:
         self._path = source.path if source else None
         self._content: Any = None
         self._by_name_only = False

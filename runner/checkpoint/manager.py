@@ -4,9 +4,6 @@ The rename of `step-<n>.pt` is the one commit point. That file lists the best fi
 was saved and the checkpoints on the way to it. They are kept for as long as it is among the newest.
 """
 
-from runner.checkpoint.draft import Draft, Hooks
-from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, remove_replaced
-from runner.process.ranks import Ranks
 import functools
 import logging
 import math
@@ -18,7 +15,9 @@ from typing import Any, TypeVar
 
 from runner.checkpoint import layout
 from runner.checkpoint.catalog import Catalog, Entry, saved_steps, step_file, write_lasting
+from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.policy import Checkpoints, anchors, kept
+from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, remove_replaced
 from runner.checkpoint.storage import Payload, Storage
 from runner.checkpoint.writer import Writer
 from runner.directory.hold import Hold
@@ -27,6 +26,7 @@ from runner.directory.record import check_format
 from runner.errors import DamagedError, RunnerError, suggest
 from runner.files import PARTIAL, exists, is_passing, patiently, point, remove
 from runner.position import Way
+from runner.process.ranks import Ranks
 
 log = logging.getLogger("runner")
 T = TypeVar("T")
@@ -48,7 +48,9 @@ def _nothing() -> None:
 
 
 class Manager:
-    def __init__(self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold, ranks: Ranks
+    ) -> None:
         self.folder = folder
         self.best: list[dict[str, Any]] = []
         """The top scores, best first: `score`, `step` and `file`."""
@@ -183,7 +185,9 @@ class Manager:
             draft.payload["_runner"]["shards"] = self._shards.index(path, draft.tensors or {})
         return {"draft": draft}
 
-    def _commit(self, path: Path, draft: Draft, after: Callable[[], None] = _nothing, before: Callable[[], None] = _nothing) -> None:
+    def _commit(
+        self, path: Path, draft: Draft, after: Callable[[], None] = _nothing, before: Callable[[], None] = _nothing
+    ) -> None:
         """In the writer's thread. With shards, on all ranks, which then fail or succeed together."""
         index = draft.payload["_runner"].get("shards")
 
@@ -227,7 +231,9 @@ class Manager:
         if not self._retry_best():
             raise self.writer.failure("a best checkpoint")
         self._newest_best = name
-        if not self.writer.insist(lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)):
+        if not self.writer.insist(
+            lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)
+        ):
             raise self.writer.failure("the best checkpoint")
 
     def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks) -> None:
@@ -239,7 +245,9 @@ class Manager:
 
         def write(staged: Payload) -> None:
             draft: Draft = staged["draft"]
-            found = [draft.nonfinite()] if draft.own is None else self._shards.behind.gather("a write", draft.nonfinite())
+            found = (
+                [draft.nonfinite()] if draft.own is None else self._shards.behind.gather("a write", draft.nonfinite())
+            )
             nonfinite = hooks.nonfinite(next(filter(None, found), None))
             if not hooks.admits():
                 return
@@ -287,7 +295,9 @@ class Manager:
         trained = {step: e for step, e in self.catalog.items() if not e.position or e.position[0] not in scoring}
         catalog = kept(trained or self.catalog, self._policy.keep_last, resumable)
         last = catalog[max(catalog)].position[:1]
-        unneeded = [] if resumable else [s for s, entry in catalog.items() if entry.position[:1] == last and not entry.lasting]
+        unneeded = (
+            [] if resumable else [s for s, entry in catalog.items() if entry.position[:1] == last and not entry.lasting]
+        )
         self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded if step != max(catalog)}
         self._link(LATEST, step_file(self.folder, max(catalog)).name)
         self._prune()

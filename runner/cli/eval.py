@@ -1,11 +1,5 @@
 """`python -m runner eval RUN`: the code below a run's loop, on one of its checkpoints."""
 
-from collections.abc import Callable
-from pathlib import Path
-from runner.launch.init_source import initial_weights
-from runner.launch.job import Job
-from runner.process.ranks import Ranks
-from runner.results import StoredRun
 import argparse
 import contextlib
 import functools
@@ -13,6 +7,8 @@ import logging
 import os
 import shlex
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
@@ -28,10 +24,13 @@ from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.launch import entry, environment
 from runner.launch.attempt import show_result
+from runner.launch.init_source import initial_weights
+from runner.launch.job import Job
 from runner.launch.script import Script
 from runner.launch.task import Task
 from runner.logger import format_values
-from runner.results import load_run
+from runner.process.ranks import Ranks
+from runner.results import StoredRun, load_run
 from runner.results.tables import print_json
 from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode
@@ -78,7 +77,12 @@ class Evaluating(Task):
         ):
             result = entry.agreed(ranks.gather("the end", secrets.hide(entry.storable(prepared.call()))))
         assert prepared.driver is not None
-        answer = {"dir": str(folder), "checkpoint": self.checkpoint, "result": result, "metrics": prepared.driver.metrics}
+        answer = {
+            "dir": str(folder),
+            "checkpoint": self.checkpoint,
+            "result": result,
+            "metrics": prepared.driver.metrics,
+        }
         self.answer = None if ranks.rank else answer
 
 

@@ -1,7 +1,5 @@
 """`python -m runner show`: one run in full, or the difference between two."""
 
-from runner.checkpoint.catalog import read_lasting
-from runner.directory.names import CHECKPOINTS, SHARDS
 import argparse
 import contextlib
 import os
@@ -10,8 +8,10 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from runner.checkpoint.catalog import read_lasting
 from runner.config.keys import leaves
 from runner.directory.aside import standing
+from runner.directory.names import CHECKPOINTS, SHARDS
 from runner.directory.rows import read_rows_backward
 from runner.errors import RunnerError
 from runner.logger import brief
@@ -144,7 +144,9 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     _print_section(
         "Checkpoints",
         {
-            each["file"]: f"-> {each['target']}" if each["target"] else format_size(each["size"]) + ", kept for good" * each["kept"]
+            each["file"]: f"-> {each['target']}"
+            if each["target"]
+            else format_size(each["size"]) + ", kept for good" * each["kept"]
             for each in about["checkpoints"]
         },
     )

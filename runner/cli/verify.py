@@ -1,7 +1,7 @@
 """`python -m runner verify +exp=NAME`: short runs, with and without kills, compared bit for bit."""
 
-import functools
 import argparse
+import functools
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -68,9 +68,9 @@ def _coverage(boundaries: "list[Boundary]") -> str:
 
 
 def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
+    from runner.verify import trial
     from runner.verify.causes import causes_of, first_difference
     from runner.verify.probe import to_cross_ends, to_find_ends
-    from runner.verify import trial
 
     run_trial = functools.partial(trial.run_trial, ranks=[ranks])
     print("Running it twice, unstopped" + f", on {ranks} ranks" * (ranks > 1), flush=True)
@@ -104,7 +104,10 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     counts = [ranks]
     if ranks > 1 and reference.boundaries[-1].microbatches:
         print("Running it on 1 rank", flush=True)
-        counts, found = list(range(ranks, 0, -1)), first_difference(reference, run_trial(job, scratch / "alone", limits, [0], ranks=[1]))
+        counts, found = (
+            list(range(ranks, 0, -1)),
+            first_difference(reference, run_trial(job, scratch / "alone", limits, [0], ranks=[1])),
+        )
         if found or not reference.elastic:
             cause = (
                 "something depends on the number of ranks. Each rank sees only its own microbatches: change tracked\n"
@@ -122,7 +125,11 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         return _fail("a resumed run differs from an unstopped one", found and found.text, causes or [unknown])  # type: ignore[arg-type]
     print(_coverage(reference.boundaries))
     if ranks > 1:
-        print(f"  That is on 1 to {ranks} ranks." if counts[1:] else f"  That is on {ranks} ranks. Another number needs microbatches.")
+        print(
+            f"  That is on 1 to {ranks} ranks."
+            if counts[1:]
+            else f"  That is on {ranks} ranks. Another number needs microbatches."
+        )
     return 0
 
 
@@ -139,7 +146,9 @@ def main(argv: list[str], script: Script | None = None) -> int:
         help="iterations of each top-level loop (default: 3 epochs, or 12 steps or a short pass)",
     )
     parser.add_argument("--inner", type=int, metavar="N", help="iterations of each loop inside another (default: 6)")
-    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="run it on N ranks, and with microbatches on 1 to N")
+    parser.add_argument(
+        "--ranks", type=int, default=1, metavar="N", help="run it on N ranks, and with microbatches on 1 to N"
+    )
     arguments, rest = parser.parse_known_args(argv)
     for flag, count in (("--steps", arguments.steps), ("--inner", arguments.inner), ("--ranks", arguments.ranks)):
         if count is not None and count < 1:

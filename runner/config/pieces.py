@@ -133,7 +133,10 @@ def check(whole: Config) -> None:
     if config["code"] is not None:
         require_choice("code", config["code"], ("saved", "current"))
     diagnostics = config["diagnostics"]
-    if not isinstance(diagnostics, dict) or diagnostics.keys() - LATER_KEYS["diagnostics"].keys() != {"enabled", "interval"}:
+    if not isinstance(diagnostics, dict) or diagnostics.keys() - LATER_KEYS["diagnostics"].keys() != {
+        "enabled",
+        "interval",
+    }:
         raise RunnerError(
             f"diagnostics has the keys enabled, interval, on_nan and hang_seconds, and cannot be {diagnostics!r}"
         )

@@ -1,10 +1,5 @@
 """What training and evaluation share: the rooms of a run, and its rows."""
 
-from runner.microbatches.stepping import Stepping, summed
-from runner.observers.likeness import Likeness
-from runner.state.rank_differences import Tracked
-from runner.loader.source import Request
-from runner.seeding import generators
 import abc
 import logging
 from collections.abc import Sequence
@@ -27,11 +22,16 @@ from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders
 from runner.loader.cursor import Loader, Usage
 from runner.loader.named import NamedLoaders
+from runner.loader.source import Request
 from runner.logger import Logger
 from runner.loop.stack import Exit, Loop, Stack
+from runner.microbatches.stepping import Stepping, summed
+from runner.observers.likeness import Likeness
 from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
+from runner.seeding import generators
+from runner.state.rank_differences import Tracked
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.run_state import RunState
 

@@ -1,11 +1,9 @@
 """Drives the experiment's function past its training, on one checkpoint. Changes nothing that the run stored."""
 
-from collections.abc import Callable
-from runner.microbatches.stepping import summed
 import logging
+from collections.abc import Callable
 from typing import Any
 
-from runner.checkpoint import layout
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.replay import Replay
 from runner.checkpoint.storage import Payload
@@ -13,6 +11,7 @@ from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.errors import RunnerError
 from runner.loop.stack import Exit, Loop
+from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
 from runner.state.weights import weights_mark
@@ -26,7 +25,9 @@ class Evaluation(Driver):
 
     _trains = False
 
-    def __init__(self, setup: Setup, context: Context, wanted: str, on_arrival: Callable[[Driver], object] = id) -> None:
+    def __init__(
+        self, setup: Setup, context: Context, wanted: str, on_arrival: Callable[[Driver], object] = id
+    ) -> None:
         """`wanted` is `best`, `latest` or a step."""
         super().__init__(setup, context, writes=False)
         self.resumed, self._on_arrival = True, on_arrival
@@ -79,7 +80,9 @@ class Evaluation(Driver):
                 log.warning("%s is made inside the loop, which eval does not run, so it is not restored.", name)
         registry.restore(registry.fitting(tracked))
         self.state.restore_members(members)
-        self._from_training = combine([(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))])
+        self._from_training = combine(
+            [(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))]
+        )
         self._best = self.best_in(saved)
         self.loops.step = saved["step"]
 

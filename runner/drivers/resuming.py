@@ -1,14 +1,14 @@
 """Takes a run from the top of its function back to its newest checkpoint."""
 
-import os
-import shlex
-from pathlib import Path
+from runner.files import shown
 import contextlib
 import logging
+import os
+import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from runner.checkpoint import layout
 from runner.checkpoint.replay import Replay
 from runner.checkpoint.storage import Payload
 from runner.directory.names import FINISHED
@@ -29,10 +29,15 @@ def find_target(driver: Driver) -> Payload | None:
     _agree(driver, found)
     saved = found["_runner"] if found else {}
     # A child run may have another number of ranks, and says that it is not exact.
-    if saved and len(saved["ranks"]) != ranks.world_size and not saved.get("elastic") and saved["id"] == driver.context.id:
-        count, shown = len(saved["ranks"]), os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
+    if (
+        saved
+        and len(saved["ranks"]) != ranks.world_size
+        and not saved.get("elastic")
+        and saved["id"] == driver.context.id
+    ):
+        count = len(saved["ranks"])
         start = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
-        child = f"{start} -m runner {shlex.quote(f'resume={shown}')}"
+        child = f"{start} -m runner {shlex.quote(f'resume={shown(folder)}')}"
         raise RunnerError(
             f"{folder} was saved by {count} rank(s), and cannot go on exactly with {ranks.world_size}.\n"
             f"  Run it with {count}, or use overwrite=true."

@@ -1,8 +1,6 @@
 """Saving a run that trains: whether a boundary calls for it, and what goes into the checkpoint."""
 
 import functools
-from runner.checkpoint.draft import Draft, Hooks
-from runner.observers.divergence import Divergence
 import logging
 import math
 from collections.abc import Callable
@@ -10,11 +8,13 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from runner.checkpoint import layout
+from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.policy import worth_an_anchor
 from runner.directory.names import FINISHED, UNFINISHED
 from runner.drivers.base import Driver
 from runner.errors import SaveError
 from runner.loop.stack import Loop
+from runner.observers.divergence import Divergence
 from runner.position import Position, Way, way_to
 from runner.state.settings import Built
 from runner.state.weights import learnt, weights_mark
@@ -36,7 +36,14 @@ class Saved(NamedTuple):
 
 
 class Saving:
-    def __init__(self, driver: Driver, built: Built, divergence: Divergence, check: Callable[[], None], unsaved: Callable[[bool], Any]) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        built: Built,
+        divergence: Divergence,
+        check: Callable[[], None],
+        unsaved: Callable[[bool], Any],
+    ) -> None:
         """`check` runs before each save, and `unsaved` gives the record of what it has to leave out."""
         self.saved: Saved | None = None
         self.position: Position | None = None
@@ -68,11 +75,15 @@ class Saving:
 
     def arrived(self, saved: dict[str, Any]) -> None:
         self._saved_at, self.position = monotonic(), saved["position"]
-        self.saved = Saved(saved["step"], saved["loops"], self._saved_at, new=False, elastic=saved.get("elastic", False))
+        self.saved = Saved(
+            saved["step"], saved["loops"], self._saved_at, new=False, elastic=saved.get("elastic", False)
+        )
 
     def is_due(self, loop: Loop) -> bool:
         now, cost = monotonic(), self._checkpoints.cost
-        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (self._keep_every and self._lasts()):
+        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (
+            self._keep_every and self._lasts()
+        ):
             return self.enabled
         # A resume passes here on its way into the next iteration, or to run the last one again.
         passed = loop.count + 1 == loop.total or (loop.outer_at and loop.more and loop.expects_loops)
@@ -140,7 +151,9 @@ class Saving:
         def committed() -> None:
             self.saved = saved
             (driver.setup.folder / FINISHED).unlink(missing_ok=True)
-            driver.context.report(saved_by={"ranks": driver.ranks.world_size, "elastic": elastic, "sharded": bool(split)})
+            driver.context.report(
+                saved_by={"ranks": driver.ranks.world_size, "elastic": elastic, "sharded": bool(split)}
+            )
 
         found = functools.partial(self._divergence.found, saved.step)
         hooks = Hooks(found, lambda: not self._divergence.fatal, before, committed)
@@ -163,7 +176,10 @@ class Saving:
 
     def save_unfinished(self) -> None:
         if self.enabled and self._driver.ranks.rank == 0:
-            about, (tracked, split) = {"id": self._driver.context.id, "step": self._loops.step}, self._driver.state.objects()
+            about, (tracked, split) = (
+                {"id": self._driver.context.id, "step": self._loops.step},
+                self._driver.state.objects(),
+            )
             if split:  # The other ranks may not have met the exception.
                 log.warning("An exception cut the loop's last iteration short, so its state is not saved.")
                 return

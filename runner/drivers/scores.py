@@ -1,10 +1,10 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
-from runner.checkpoint.draft import Draft
 import logging
 from typing import Any
 
 from runner.checkpoint import layout
+from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
 from runner.errors import MisuseError, RunnerError, suggest

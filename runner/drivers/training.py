@@ -1,9 +1,7 @@
 """Drives a run that trains: at each boundary it goes on, saves or stops."""
 
-import time
-from runner.observers.divergence import Divergence
-from runner.observers.watchdog import Watchdog
 import logging
+import time
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -20,7 +18,9 @@ from runner.loop.stack import Exit, Loop
 from runner.observers.check.checker import Checker
 from runner.observers.check.exactness import Exactness
 from runner.observers.display import Display
+from runner.observers.divergence import Divergence
 from runner.observers.mistakes import Mistakes
+from runner.observers.watchdog import Watchdog
 from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
 from runner.state import modules
@@ -158,7 +158,9 @@ class Training(Driver):
         if self.ranks.world_size > 1:
             stop, save = self._agree(loop, save)
         else:
-            stop = self._signals.number or ((self._stop_asked_in is not None or self._timed_out) and self._own_stop(loop))
+            stop = self._signals.number or (
+                (self._stop_asked_in is not None or self._timed_out) and self._own_stop(loop)
+            )
         if self._resuming:
             if stop:
                 self._signals.stop(stop)

@@ -1,6 +1,5 @@
 """One attempt at a run, from its plan to its final status."""
 
-import psutil
 import contextlib
 import dataclasses
 import json
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra.core
+import psutil
 
 from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource

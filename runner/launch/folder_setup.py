@@ -1,16 +1,14 @@
 """Taking a run's folder, and filling it: config, records, code, and what a child inherits."""
 
-from runner.launch.inheriting import inherit
+from runner.files import shown
 import contextlib
 import fcntl
 import logging
 import os
 import secrets
-import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -23,29 +21,20 @@ from runner.config.sameness import PROJECT_DIR, Rules, portable
 from runner.config.template import literal
 from runner.directory import foreign
 from runner.directory.folder import Folder, check_is_ours
-from runner.directory.media import media_files
 from runner.directory.names import (
-    ARTIFACTS,
-    BEST,
     CHECKPOINTS,
     CODE,
     CONFIG,
-    DAMAGED,
     IMPORTS,
-    LATEST,
-    LOADED,
     METRICS,
     ORIGIN,
-    UNFINISHED,
-    is_checkpoint,
-    listing,
 )
 from runner.directory.record import FORMAT, read_record
-from runner.errors import RunnerError
-from runner.files import PARTIAL, atomic_write, duplicate, retried, revive, write_json
+from runner.files import atomic_write, write_json
 from runner.launch.environment import git_state
 from runner.launch.hydra_job import config_folders
-from runner.launch.plan import Plan, Record, parent_step, scheduler_job
+from runner.launch.inheriting import inherit
+from runner.launch.plan import Plan, Record, scheduler_job
 from runner.snapshot import config_files
 from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode
@@ -156,8 +145,7 @@ def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code:
     record = _new_record(plan, same)
     if plan.parent is not None:
         inherit(plan, plan.parent, record, link or {})
-    shown = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
-    config = with_ours(place(resolve(final_template(plan, record)), shown), **COMMAND_KEYS)
+    config = with_ours(place(resolve(final_template(plan, record)), shown(path)), **COMMAND_KEYS)
     with atomic_write(path / CONFIG) as file:
         file.write(OmegaConf.to_yaml(literal(config)).encode())
     write_origin(plan, folder, record)
@@ -202,7 +190,9 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
         "params": params,
         "choices": job.choices,
         "config_name": job.config_name,
-        "configs": list(map(str, config_folders(job.hydra.config, job.sources.frozen or project))) if job.hydra else None,
+        "configs": list(map(str, config_folders(job.hydra.config, job.sources.frozen or project)))
+        if job.hydra
+        else None,
         "has_rules": bool(Rules.of(plan.settings["directory"])),
         "parent": None,
         "program": job.script and job.script.program,
@@ -213,5 +203,3 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
         "hardware": None,
         "times": {"created": now, "updated": now, "finished": None, "seconds": 0.0, "launched": job.began},
     }
-
-

@@ -9,7 +9,22 @@ from pathlib import Path
 
 from runner.config import identity
 from runner.directory.media import media_files
-from runner.directory.names import ARTIFACTS, BEST, CHECKPOINTS, CODE, DAMAGED, IMPORTS, LASTING, LATEST, LOADED, METRICS, UNFINISHED, is_checkpoint, listing, step_of
+from runner.directory.names import (
+    ARTIFACTS,
+    BEST,
+    CHECKPOINTS,
+    CODE,
+    DAMAGED,
+    IMPORTS,
+    LASTING,
+    LATEST,
+    LOADED,
+    METRICS,
+    UNFINISHED,
+    is_checkpoint,
+    listing,
+    step_of,
+)
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import PARTIAL, duplicate, retried, revive
@@ -43,7 +58,13 @@ def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
     record["parent"] = link = _link(plan, parent, before, earlier)
     plan.check_code(parent, before)
     step, lines = link["step"], identity.difference(revive(before["params"]), record["params"])
-    log.info("Going on from %s at %s %d, as a new run%s", parent, before["unit"] or "step", step, "\n".join([":" if lines else ".", *lines]))
+    log.info(
+        "Going on from %s at %s %d, as a new run%s",
+        parent,
+        before["unit"] or "step",
+        step,
+        "\n".join([":" if lines else ".", *lines]),
+    )
     record.update(versions=before["versions"], hardware=before["hardware"], step=step, saved_by=before.get("saved_by"))
     if before.get("inexact"):
         record["inexact"] = before["inexact"]

@@ -1,6 +1,5 @@
 """Which run a job means, and whether it may go on. Writes nothing of its own."""
 
-from runner.process.ranks import Ranks
 import functools
 import os
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from runner.files import read_json, revive
 from runner.launch.job import Job
 from runner.launch.stored_config import stored_template
 from runner.launch.twins import Twins
+from runner.process.ranks import Ranks
 from runner.snapshot.bundled import is_upgraded
 from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode

@@ -1,10 +1,10 @@
 """What a stopped run tells its user and its scheduler: what was saved, what was lost, and whether to requeue it."""
 
 import contextlib
-import subprocess
 import os
 import shlex
 import signal
+import subprocess
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -1,21 +1,21 @@
 """A stored run's own config as Hydra's primary config, for `resume=PATH` and `eval`."""
 
-from runner.config.keys import LATER_KEYS
-import re
-from runner.checkpoint.catalog import saved_steps
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from runner.checkpoint.catalog import saved_steps
 from runner.config.adopted import SHARED_KEYS
 from runner.config.arguments import key_of, value_of
 from runner.config.keys import (
     COMMAND_KEYS,
     GROUPS,
+    LATER_KEYS,
     Config,
     leaves,
     map_text,
@@ -29,7 +29,7 @@ from runner.config.sameness import PROJECT_DIR
 from runner.config.template import literal
 from runner.directory.folder import recover
 from runner.directory.names import CHECKPOINTS, CONFIG, ORIGIN, STEP_FILE
-from runner.errors import RunnerError, suggest
+from runner.errors import RunnerError
 from runner.files import read_json
 from runner.results import StoredRun, find_runs, load_run
 from runner.snapshot.sources import BUNDLED

@@ -1,6 +1,5 @@
 """The loader that users hold: passes, a position, and batches on the device."""
 
-from runner.process.ranks import Ranks
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from runner.errors import MisuseError, RunnerError
 from runner.loader.source import Failed, Loaders, Parts, Request, Source
+from runner.process.ranks import Ranks
 from runner.tensors import map_tensors, to_device
 
 log = logging.getLogger("runner")
@@ -157,7 +157,9 @@ class Loader:
             self._source.take_over(states, places)
         elif any(places.values()):
             if not self._restarted:
-                log.warning("Loader %r cannot share its open pass among other ranks. It begins a new one.", self._request.name)
+                log.warning(
+                    "Loader %r cannot share its open pass among other ranks. It begins a new one.", self._request.name
+                )
             self._begin_again()
 
     def close(self) -> None:

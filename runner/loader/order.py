@@ -1,9 +1,9 @@
 """Which samples make each batch of a pass, on each rank."""
 
-from dataclasses import replace
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -154,9 +154,13 @@ def rest_of_pass(request: Request, options: Options, number: int, taken: int, dr
     left = [each.task(index)[1] for index in range(taken, orders[0].length) for each in orders if index < each.length]
     needed = request.world_size * ((request.batch_size or 1) if options.drop_last else 1)
     again = (each.task(index)[1] for index in reversed(range(taken)) for each in orders)
-    while (len(left) if options.batch_sampler else sum(map(len, left[:needed]))) < needed and (more := next(again, None)):
+    while (len(left) if options.batch_sampler else sum(map(len, left[:needed]))) < needed and (
+        more := next(again, None)
+    ):
         left.append(more if options.batch_sampler else more[: needed - sum(map(len, left))])
-        warn_once(f"Loader {request.name!r} has too few samples left in its pass for the new ranks, so it repeats some.")
+        warn_once(
+            f"Loader {request.name!r} has too few samples left in its pass for the new ranks, so it repeats some."
+        )
     keys = _compact([key for batch in left for key in batch])
     return {"keys": keys, "sizes": torch.tensor(list(map(len, left)), device="cpu"), "taken": taken}
 

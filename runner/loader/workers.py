@@ -1,6 +1,5 @@
 """Loader workers that sit out the run's signals and never outlive it, and loading without them."""
 
-from runner.diagnostics import stacks
 import contextlib
 import fcntl
 import functools
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from runner.diagnostics import stacks
 from runner.loader.options import Options
 from runner.loader.portable import check_sendable
 from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent

@@ -40,7 +40,7 @@ class Buffers:
             if buffer is not was:
                 if buffer is None or (buffer.shape, buffer.dtype) != (was.shape, was.dtype):
                     raise MisuseError(
-                        f"The buffer {name} of a {type(module).__name__} changed its shape or type inside a microbatch.\n"
+                        f"The buffer {name} of a {type(module).__name__} changed its shape or type in a microbatch.\n"
                         "  Give it its full size from the start, or register it with persistent=False if it is a cache."
                     )
                 module._buffers[name] = was

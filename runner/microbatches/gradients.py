@@ -147,7 +147,9 @@ class Summation:
         habit.writes = self._writes
         if not numbers <= habit.numbers:
             habit.numbers, stale = habit.numbers | numbers, True
-            habit.buckets = make_buckets({n: self._parameters[n] for n in sorted(habit.numbers)}, self._ranks.world_size)
+            habit.buckets = make_buckets(
+                {n: self._parameters[n] for n in sorted(habit.numbers)}, self._ranks.world_size
+            )
         if stale:
             self._sent = []
             means = self._exchange(last)

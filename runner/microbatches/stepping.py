@@ -78,7 +78,7 @@ class Stepping:
     def refuse(self, what: str) -> NoReturn:
         raise MisuseError(
             f"{what} while a batch of loader {self.open!r} was half read, so its gradients are not summed.\n"
-            "  Let the loop over its microbatches run to its end: no break, and no run.log or other loop of the run in it."
+            "  Let the loop over its microbatches run to its end, with no break, run.log or loop of the run in it."
         )
 
     def batch(self, name: str, parts: Parts, move: Callable[[Any], Any]) -> Batch:
@@ -93,7 +93,10 @@ class Stepping:
         roots = [each for each in objects.values() if isinstance(each, nn.Module)]
         modules = list({id(module): module for root in roots for module in root.modules()}.values())
         groups = (group for each in objects.values() if isinstance(each, Optimizer) for group in each.param_groups)
-        found = [*(p for module in modules for p in module.parameters(False)), *(p for g in groups for p in g["params"])]
+        found = [
+            *(p for module in modules for p in module.parameters(False)),
+            *(p for g in groups for p in g["params"]),
+        ]
         found += [each for each in objects.values() if isinstance(each, torch.Tensor) and each.requires_grad]
         parameters = list({id(p): p for p in found if p.is_leaf}.values())
         if any(map(is_sharded, parameters)) or any(isinstance(m, nn.parallel.DistributedDataParallel) for m in modules):

@@ -1,5 +1,6 @@
 """The first NaN or infinity in a logged loss or in the saved weights, and the way back from it."""
 
+from runner.files import shown
 import logging
 import math
 import os
@@ -60,12 +61,11 @@ class Divergence:
 
     def _say(self, finite: int | None) -> None:
         assert self.first is not None
-        shown = os.path.relpath(self._folder) if self._folder.is_relative_to(Path.cwd()) else self._folder
-        self._text = f"{self.first['name']} is NaN or infinite at step {self.first['step']}.\n  " + (
-            "No checkpoint is from before that. checkpoint.keep_every=N keeps one every N steps."
-            if finite is None
-            else f"The last finite checkpoint is kept. To go back to it: python -m runner {shlex.quote(f'resume={shown}@{finite}')}"
-        )
+        way = "No checkpoint is from before that. checkpoint.keep_every=N keeps one every N steps."
+        if finite is not None:
+            command = f"python -m runner {shlex.quote(f'resume={shown(self._folder)}@{finite}')}"
+            way = f"The last finite checkpoint is kept. To go back to it: {command}"
+        self._text = f"{self.first['name']} is NaN or infinite at step {self.first['step']}.\n  {way}"
         self.fatal = self._stops
         if not self._stops:
             log.warning("%s", self._text)

@@ -1,6 +1,5 @@
 """Ordinary mistakes in how an experiment uses its loops, named before they cost anything."""
 
-from runner.state.sharded import is_sharded
 import logging
 from collections import Counter
 from typing import Any
@@ -13,6 +12,7 @@ from runner.errors import MisuseError
 from runner.loop.frames import LoopCode, local_variables
 from runner.loop.stack import Loop
 from runner.observers.view import View
+from runner.state.sharded import is_sharded
 
 log = logging.getLogger("runner")
 _MOST_PHASES = 10
@@ -82,7 +82,9 @@ class Mistakes:
         for (name, *_), value in tracked.items():
             groups = value.param_groups if isinstance(value, Optimizer) else ()
             parameters = [p for group in groups for p in group["params"]]
-            if any(p.requires_grad and id(p) not in shared for p in parameters) and not any(map(is_sharded, parameters)):
+            if any(p.requires_grad and id(p) not in shared for p in parameters) and not any(
+                map(is_sharded, parameters)
+            ):
                 self._warn(
                     "%s has parameters outside run.parallel, so each rank trains its own copy on a part of the data.\n"
                     "  Unless you reduce the gradients yourself, train through forward = run.parallel(model).",

@@ -1,6 +1,5 @@
 """A progress bar for each open loop, or plain lines, drawn by a thread so that the loop pays nothing for it."""
 
-from runner.diagnostics.stacks import is_paused
 import contextlib
 import logging
 import os
@@ -11,6 +10,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
+from runner.diagnostics.stacks import is_paused
 from runner.loop.stack import Loop, Stack
 
 log = logging.getLogger("runner")

@@ -29,7 +29,14 @@ class Watchdog:
         self._sentry: Any = None
         self._has_posted = False
         if hang_seconds is not None and not debugger_active():
-            command = [sys.executable, "-I", "-S", sentry.__file__, str(os.getpid()), str(hang_seconds + _SENTRY_SECONDS)]
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                sentry.__file__,
+                str(os.getpid()),
+                str(hang_seconds + _SENTRY_SECONDS),
+            ]
             with blocked():
                 self._sentry = self._exit.enter_context(subprocess.Popen(command, 0, stdin=subprocess.PIPE))
             self._exit.callback(self._sentry.kill)
@@ -38,7 +45,13 @@ class Watchdog:
 
     def _progress(self) -> tuple[int, ...]:
         view = self._view
-        return view.loops.step, view.loaders.usage.samples, view.loops.clock, view.state.history.rows, self._signals.saving
+        return (
+            view.loops.step,
+            view.loaders.usage.samples,
+            view.loops.clock,
+            view.state.history.rows,
+            self._signals.saving,
+        )
 
     def _watch(self) -> None:
         tick = min((self._limit or LEAST_STALL_SECONDS) / 4, 1)
@@ -63,13 +76,16 @@ class Watchdog:
         ranks, own = self._view.ranks, [*self._progress()[:2], stacks.waits_for_ranks(), stacks.is_paused()]
         told, self._has_posted = {ranks.rank: own}, True
         with contextlib.suppress(RuntimeError):  # The ranks' store has gone with its host.
-            told = {rank: json.loads(word) for rank, word in ranks.post("stall", json.dumps(own), _ANSWER_SECONDS).items()}
+            told = {
+                rank: json.loads(word) for rank, word in ranks.post("stall", json.dumps(own), _ANSWER_SECONDS).items()
+            }
         if any(each[-1] for each in told.values()):
             return False
         if self._descriptor is not None:
             time.sleep(0.2 * (ranks.rank % 8))  # One after another.
             stacks.write(self._descriptor, f"rank {ranks.rank}", self._sentry and self._sentry.pid)
-        text = f"The run has not moved for {seconds:.0f} s, at step {own[0]}.{self._behind(told)} The stacks are in run.log"
+        text = f"The run has not moved for {seconds:.0f} s, at step {own[0]}.{self._behind(told)}"
+        text += " The stacks are in run.log"
         if self._limit is None:
             log.warning("%s. It goes on. To end a run that hangs, set diagnostics.hang_seconds.", text)
             return True

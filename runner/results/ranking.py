@@ -1,7 +1,5 @@
 """Runs grouped over seeds or other keys, best group first."""
 
-from runner.config.sameness import spelt
-from runner.results.rules import settled
 import argparse
 import contextlib
 import math
@@ -14,10 +12,12 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from runner.config.sameness import spelt
 from runner.directory.aside import standing
 from runner.errors import RunnerError, UnreadableError, suggest
 from runner.results import scores
 from runner.results.listing import INEXACT, headings, inexact, nonfinite
+from runner.results.rules import settled
 from runner.results.settings import Settings, averaged_keys, check_averaged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell

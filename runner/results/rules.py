@@ -15,10 +15,14 @@ _CONFIG_FILES = (".yaml", ".yml")
 def _files(run: StoredRun) -> Iterator[Path]:
     """Today's versions of the config files that the run was composed from, as far as its record tells."""
     project, choices = run.dir.resolve() / str(run.record.get("project")), run.record.get("choices") or {}
-    chosen = [f"{group.partition('@')[0]}/{option}" for group, option in ({"exp": run.record.get("exp")} | choices).items()]
+    chosen = [
+        f"{group.partition('@')[0]}/{option}" for group, option in ({"exp": run.record.get("exp")} | choices).items()
+    ]
     for folder in run.record.get("configs") or ["configs"]:
         for name in (run.record.get("config_name") or "config", *chosen):
-            yield from filter(os.path.isfile, (project / folder / f"{name.removesuffix('.yaml')}{end}" for end in _CONFIG_FILES))
+            yield from filter(
+                os.path.isfile, (project / folder / f"{name.removesuffix('.yaml')}{end}" for end in _CONFIG_FILES)
+            )
 
 
 def _written(path: Path, adopted: bool) -> Any:
@@ -28,9 +32,9 @@ def _written(path: Path, adopted: bool) -> Any:
     from omegaconf import OmegaConf  # Its reading of numbers such as 1e-3 is the run's.
 
     tree: Any = OmegaConf.to_container(OmegaConf.create(text))
-    if path.parent.name == "directory":
-        return tree
-    return next((tree[key] for key in reversed(SECTIONS) if key in tree), {}).get("directory") if adopted else tree.get("directory")
+    if adopted:
+        tree = tree.get(SECTIONS[1]) or tree.get(SECTIONS[0]) or {}
+    return tree if path.parent.name == "directory" else tree.get("directory")
 
 
 def _rules(run: StoredRun) -> Rules:

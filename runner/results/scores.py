@@ -1,6 +1,5 @@
 """The number that a run is judged by, and whether more or less of it is better."""
 
-from runner.config.keys import setting
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from runner.checkpoint.monitor import usual_mode
+from runner.config.keys import setting
 from runner.directory.aside import standing
 from runner.directory.rows import read_rows, read_rows_backward
 from runner.results.stored_run import StoredRun

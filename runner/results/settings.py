@@ -188,5 +188,10 @@ def check_averaged(runs: Sequence[StoredRun], over: Sequence[str]) -> None:
 def averaged_keys(runs: Sequence[StoredRun], over: Sequence[str] | None) -> set[str]:
     """The parameters that `--over` names, those inside them, and those that the config works out from them."""
     known = {key for run in runs for key in run.params}
-    keys = {key for name in over or ["seed"] for each in (name, *(f"{s}.{name}" for s in SECTIONS if name == "seed")) for key in _inside(known, each)}
+    keys = {
+        key
+        for name in over or ["seed"]
+        for each in (name, *(f"{s}.{name}" for s in SECTIONS if name == "seed"))
+        for key in _inside(known, each)
+    }
     return keys | Settings(runs).computed_from(keys)

@@ -1,10 +1,10 @@
 """What the user typed for a run: the keys, the options of config groups, and the whole command."""
 
-from runner.config.keys import prefix_in, setting
 import os
 import shlex
 from collections.abc import Iterator
 
+from runner.config.keys import prefix_in, setting
 from runner.directory.names import ORIGIN
 from runner.errors import RunnerError
 from runner.files import read_json
@@ -116,7 +116,11 @@ def reproducing_command(run: StoredRun) -> str | None:
             words.append(f"{name}={run.params['seed']}")
         elif key not in ("overwrite", "resume"):
             words.append(word)
-    if not prefix_in(run.params) and "seed: null" in template(run).splitlines() and (seed := f"seed={run.params.get('seed')}") not in words:
+    if (
+        not prefix_in(run.params)
+        and "seed: null" in template(run).splitlines()
+        and (seed := f"seed={run.params.get('seed')}") not in words
+    ):
         words.append(seed)  # The experiment's own file asked for a drawn seed.
     if prefix_in(run.params) and f"{prefix_in(run.params)}seed" in run.params and "\n  seed: null" in template(run):
         words.append(f"runner.seed={setting(run.params, 'seed')}")

@@ -96,7 +96,7 @@ class Frozen:
             is_known = base is not None and (base.copy is not None or _stamp(parameter) == base.stamp)
             if (base.checksum if base and is_known else fingerprint(tensor)) != wanted[address, key]:
                 raise RunnerError(
-                    f"The checkpoint leaves out {spell(address)}.{key} (checkpoint.frozen=skip), and it is not as it was.\n"
+                    f"The checkpoint leaves out {spell(address)}.{key} (checkpoint.frozen=skip), which differs now.\n"
                     "  Build the model from the same base weights, or start again with overwrite=true."
                 )
             _state_at(tracked, address)[key] = tensor

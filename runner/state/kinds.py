@@ -30,7 +30,16 @@ ARRAYS = (torch.Tensor, np.ndarray)
 
 # What these hold is about the process and its display, or is a cache. It is neither saved nor missed.
 _INERT = (
-    *("runner.run", "runner.loop", "runner.loader", "runner.microbatches", "omegaconf", "hydra", "torch._dynamo", "torch.distributed"),
+    *(
+        "runner.run",
+        "runner.loop",
+        "runner.loader",
+        "runner.microbatches",
+        "omegaconf",
+        "hydra",
+        "torch._dynamo",
+        "torch.distributed",
+    ),
     *("logging", "threading", "_thread", "multiprocessing", "concurrent", "asyncio", "socket", "subprocess", "weakref"),
     *("io", "_io", "tempfile", "zipfile", "tarfile", "_csv", "csv", "sqlite3", "h5py", "inspect", "typing", "re", "os"),
     *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "torch.utils.tensorboard"),

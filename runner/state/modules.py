@@ -1,12 +1,13 @@
 """A module's state under clean keys, however it is compiled or wrapped."""
 
-from runner.state import sharded
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+
+from runner.state import sharded
 
 
 def key_cleaner(module: nn.Module) -> Callable[[str], str]:

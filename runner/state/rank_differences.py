@@ -1,6 +1,5 @@
 """Each rank's share of a checkpoint. Rank 0's is stored whole, and the others' only where they differ."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn

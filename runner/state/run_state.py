@@ -60,7 +60,9 @@ class RunState:
             return Captured(tracked, [{"differences": each} for each in kept], split)
         own = pack({name: member.state_dict() for name, member in self._members.items()}, "the loader's state")
         members = ranks.collect(own) if ranks.world_size > 1 else [own]
-        return Captured(tracked, [{"own": a, "differences": b} for a, b in zip(members, differences, strict=True)], split)
+        return Captured(
+            tracked, [{"own": a, "differences": b} for a, b in zip(members, differences, strict=True)], split
+        )
 
     def own_objects(self, tracked: Tracked, shares: list[dict[str, Any]], stored: sharded.Stored | None) -> Tracked:
         """The saved objects as this rank is to have them."""

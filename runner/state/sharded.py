@@ -59,7 +59,8 @@ def has_unreduced_gradients(module: nn.Module) -> bool:
     groups = (g for s in states for g in getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] if g)
     parameters = (parameter for group in groups for parameter in group.fsdp_params)
     return any(
-        each.unsharded_accumulated_grad is not None or getattr(vars(each).get("_unsharded_param"), "grad", None) is not None
+        each.unsharded_accumulated_grad is not None
+        or getattr(vars(each).get("_unsharded_param"), "grad", None) is not None
         for each in parameters
     )
 
@@ -77,7 +78,9 @@ def zero_state(optimizer: Any) -> dict[str, Any]:
 
 def load_zero_state(optimizer: Any, state: dict[str, Any]) -> None:
     numbers, inner = _numbers(optimizer), optimizer.optim.state_dict()
-    settings = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in state["param_groups"]]
+    settings = [
+        {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in state["param_groups"]
+    ]
     for groups in (optimizer.param_groups, inner["param_groups"]):
         for group, saved in zip(groups, settings, strict=True):
             group.update(saved)
@@ -124,7 +127,7 @@ def split(tracked: dict[str, Any], world_size: int) -> Split | None:
             return value
         if value.device_mesh.size() > world_size or any(each.is_partial() for each in value.placements):
             raise MisuseError(
-                f"{path} is a DTensor that is a partial sum, or is spread over processes that are not this run's ranks.\n"
+                f"{path} is a DTensor that is a partial sum, or lies on processes that are not this run's ranks.\n"
                 "  Let an iteration end with its gradients reduced, and start the ranks with `torchrun -m runner`."
             )
         found[path] = value
@@ -147,7 +150,9 @@ def split(tracked: dict[str, Any], world_size: int) -> Split | None:
 
 def _is_first_copy(tensor: Any) -> bool:
     place = tensor.device_mesh.get_coordinate()
-    return place is not None and not any(at for at, how in zip(place, tensor.placements, strict=True) if how.is_replicate())
+    return place is not None and not any(
+        at for at, how in zip(place, tensor.placements, strict=True) if how.is_replicate()
+    )
 
 
 def _empty(shape: Any, dtype: torch.dtype, model: Any) -> Tensor:
@@ -162,7 +167,9 @@ def _fill(targets: dict[str, Tensor], chunks: Mapping[str, list[tuple[list[int],
 
     def described(path: str) -> Any:
         places = [metadata.ChunkStorageMetadata(torch.Size(offsets), part.shape) for offsets, part in chunks[path]]
-        return metadata.TensorStorageMetadata(metadata.TensorProperties(targets[path].dtype), targets[path].shape, places)
+        return metadata.TensorStorageMetadata(
+            metadata.TensorProperties(targets[path].dtype), targets[path].shape, places
+        )
 
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner(targets, metadata.Metadata({path: described(path) for path in targets}))

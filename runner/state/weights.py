@@ -1,12 +1,12 @@
 """The weights among what is tracked."""
 
-from runner.state import modules, sharded
-from runner.state.kinds import spell
 from typing import Any
 
 import torch
 from torch import nn
 
+from runner.state import modules, sharded
+from runner.state.kinds import spell
 from runner.state.marks import fingerprint
 from runner.state.registry import Registry
 

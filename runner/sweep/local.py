@@ -1,6 +1,5 @@
 """The default launcher: a fresh process for each job, several at a time."""
 
-from runner.launch.stopping import TRY_AGAIN
 import contextlib
 import os
 import signal
@@ -24,6 +23,7 @@ from runner.launch import output
 from runner.launch.hydra_job import set_up_hydra
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan
+from runner.launch.stopping import TRY_AGAIN
 from runner.launch.task import JobError, Task
 from runner.process.ranks import Ranks
 from runner.process.signals import catchable

@@ -1,6 +1,5 @@
 """Watches one process of a verification, writes down what it sees, and kills it where told to."""
 
-from runner.loader.source import Parts
 import os
 import pickle
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.loader.options import is_stream
+from runner.loader.source import Parts
 from runner.loop.stack import Loop
 from runner.observers.check.checker import Checker
 from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored

@@ -1,11 +1,11 @@
 """One short run in a scratch folder, in as many processes as it has kills, and one."""
 
-import os
-import socket
-from collections.abc import Sequence
 import dataclasses
 import itertools
+import os
 import signal
+import socket
+from collections.abc import Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
