@@ -463,7 +463,7 @@ def columns(*words):
 def test_the_tables_of_a_real_sweep_show_options_as_they_were_typed(project):
     words = ["+exp=digits", "model=mlp,cnn", "optimizer=adamw,sgd", "epochs=1", "device.threads=1"]
     assert re.search(
-        r"^result +model +optimizer +status +dir\n0\.\d+ +mlp +adamw ", project.run("-m", *words).out, re.M
+        r"^result +model +optimizer +status +dir\n0\.\d+ +mlp +adamw ", project.run("-m", *words, fresh=True).out, re.M
     )
     header, *rows = columns("ls", project.dir / "runs")
     assert header[1:8] == ["result", "best:val_acc", "status", "name", "model", "optimizer", "progress"]
