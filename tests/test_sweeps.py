@@ -57,7 +57,7 @@ def test_a_grid_gives_four_runs_and_repeating_it_trains_nothing(project):
     command = ["+exp=foo", "-m", "lr=1e-3,1e-2", "seed=0,1", "epochs=2"]
     first = project.run(*command).out
     assert len(project.runs()) == 4 and re.search(r"^result +lr +seed +status", first, re.MULTILINE)
-    assert re.search(r"^0\.01 +1 +finished +0\.\d+", first, re.MULTILINE) and "val_acc" not in first
+    assert re.search(r"^0\.\d+ +0\.01 +1 +finished", first, re.MULTILINE) and "val_acc" not in first
     before = project.files()
     assert "4 finished (4 had finished before)" in project.run(*command).out
     assert project.files() == before
