@@ -103,6 +103,17 @@ def test_a_hundred_noisy_runs_with_many_metrics_stay_under_10_mb():
     assert Path("out/report.html").stat().st_size < 10_000_000
 
 
+@pytest.mark.slow
+def test_histories_that_are_read_side_by_side_give_the_same_curves():
+    def curves(padding):
+        for lr in (1, 2):
+            store({"lr": lr}, rows=[{"step": n, "loss": lr / (1 + n), "text": padding} for n in range(40)], result=lr)
+        data = report()
+        return data["curves"], data["arrays"]
+
+    assert curves("x" * 1_000_000) == curves("")
+
+
 def test_curve_and_top_choose_what_is_drawn():
     for lr in range(4):
         store({"lr": lr}, rows=[{"step": n, "loss": 1 / (1 + n), "other": 0.5} for n in range(3)], result=lr)

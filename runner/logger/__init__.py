@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from runner.directory.media import pointer_in
-
 __all__ = ["Console", "Logger", "RunInfo"]
 
 _MOST_ITEMS = 32
@@ -46,9 +44,12 @@ def brief(value: Any) -> Any:
     """A logged value for one line of a terminal: the file of a picture, and only the size of a long list."""
     if isinstance(value, list) and (items := _items(value)) > _MOST_ITEMS:
         return f"[{items:,} values]"
-    if pointer := pointer_in(value):
-        return pointer.path
-    return {key: brief(item) for key, item in value.items()} if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    from runner.directory.media import pointer_in  # This package imports only the standard library until it is used.
+
+    pointer = pointer_in(value)
+    return pointer.path if pointer else {key: brief(item) for key, item in value.items()}
 
 
 def format_values(values: Mapping[str, Any]) -> str:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.directory.media import pointer_in
 from runner.errors import RunnerError, require_number
 from runner.files import OWNED, revive
 from runner.logger import RunInfo
@@ -156,6 +155,8 @@ class Feed:
 
     def take_media(self, row: dict[str, Any]) -> list[tuple[str, str, Path]]:
         """Takes the pointers out of a row, and gives the name, kind and file of each whose file is there."""
+        from runner.directory.media import pointer_in
+
         found = [(name, pointer) for name, value in row.items() if (pointer := pointer_in(value))]
         for name, _ in found:
             del row[name]

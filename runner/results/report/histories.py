@@ -1,8 +1,12 @@
 """What the runs of one group logged: a curve for the group and for each run, and where the media are."""
 
+import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +28,7 @@ RESOURCES = {
 }
 MOST_POINTS = 2000
 _FEWEST_SAMPLES = 3
+_BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 30_000_000, 4
 
 
 @dataclass
@@ -52,7 +57,7 @@ def _curves(lines: dict[int, np.ndarray]) -> Curves:
     return Curves(mean, members)
 
 
-def read_history(folders: Sequence[Path], wanted: Collection[str], others: int) -> History:
+def _read_history(folders: Sequence[Path], wanted: Collection[str], others: int) -> History:
     history = History()
     metrics: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     resources: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
@@ -70,3 +75,17 @@ def read_history(folders: Sequence[Path], wanted: Collection[str], others: int) 
     history.metrics = {name: _curves(lines) for name, lines in metrics.items()}
     history.resources = {name: _curves(lines) for name, lines in resources.items()}
     return history
+
+
+def read_histories(groups: Sequence[Sequence[Path]], wanted: Collection[str], others: int) -> list[History]:
+    """Of each group of folders, the `wanted` metrics and the first `others`. Long ones are read side by side."""
+    read, size = partial(_read_history, wanted=wanted, others=others), 0
+    for folder in (folder for group in groups for folder in group):
+        with contextlib.suppress(OSError):
+            size += (folder / METRICS).stat().st_size
+    processes = min(size // _BYTES_FOR_A_PROCESS, len(groups), os.cpu_count() or 1, _MOST_PROCESSES)
+    if processes > 1:
+        # A login node may allow no more processes.
+        with contextlib.suppress(OSError, NotImplementedError), ProcessPoolExecutor(processes) as pool:
+            return list(pool.map(read, groups))
+    return list(map(read, groups))

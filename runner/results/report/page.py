@@ -17,7 +17,7 @@ from runner.files import strict
 from runner.results.ranking import count, rank
 from runner.results.report import media
 from runner.results.report.experiment import MOST_CHARTS, Experiment
-from runner.results.report.histories import Curves, read_history
+from runner.results.report.histories import Curves, read_histories
 from runner.results.report.packing import Pool, pack_curves
 from runner.results.report.tables import details, trouble, trouble_table
 from runner.results.stored_run import StoredRun
@@ -36,8 +36,8 @@ def _experiments(runs: Sequence[StoredRun], options: argparse.Namespace) -> list
     for experiment in experiments:
         # More than are drawn, since some will turn out to be counters.
         wanted, others = (set(options.curve), 0) if options.curve else (experiment.scores, MOST_CHARTS + 8)
-        for members in experiment.drawn:
-            experiment.histories.append(read_history([standing(run.dir) for run in members], wanted, others))
+        folders = [[standing(run.dir) for run in members] for members in experiment.drawn]
+        experiment.histories = read_histories(folders, wanted, others)
     known = {name for experiment in experiments for history in experiment.histories for name in history.names}
     for name in (name for name in options.curve if name not in known):
         raise RunnerError(printable(f"No run logged a number called {name}. {suggest(name, known)}"))
