@@ -55,8 +55,8 @@ def test_a_finished_run_warns_when_its_initial_weights_were_replaced(counter):
 def test_an_edited_config_points_to_the_run_that_it_leaves_unfinished(counter):
     counter.run("+exp=x", env={"STOP": 1}, code=143)
     stopped = counter.only_run()
-    assert "as the config has changed" not in counter.run("+exp=x", "rate=3").text
-    counter.edit("configs/exp/x.yaml", "rate: 1", "rate: 2")
+    assert "This is a new run" not in counter.run("+exp=x", "rate=3", "+other=1").text
+    counter.edit("configs/exp/x.yaml", "rate: 1", "rate: 2\nadded: 1")
     offer = counter.run("+exp=x").err.partition("To go on with that one: ")[2].splitlines()[0]
     assert "Resuming at step 2" in counter.run(*shlex.split(offer)[3:]).out
     assert record(stopped)["status"] == "finished"

@@ -1,12 +1,9 @@
 """Takes a run from the top of its function back to its newest checkpoint."""
 
-from runner.files import shown
 import contextlib
 import logging
-import os
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.replay import Replay
@@ -14,6 +11,7 @@ from runner.checkpoint.storage import Payload
 from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
 from runner.errors import RunnerError
+from runner.files import shown
 from runner.loop.stack import Exit, Loop
 from runner.outputs import own_files
 from runner.position import describe

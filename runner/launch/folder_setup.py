@@ -1,6 +1,5 @@
 """Taking a run's folder, and filling it: config, records, code, and what a child inherits."""
 
-from runner.files import shown
 import contextlib
 import fcntl
 import logging
@@ -30,7 +29,7 @@ from runner.directory.names import (
     ORIGIN,
 )
 from runner.directory.record import FORMAT, read_record
-from runner.files import atomic_write, write_json
+from runner.files import atomic_write, shown, write_json
 from runner.launch.environment import git_state
 from runner.launch.hydra_job import config_folders
 from runner.launch.inheriting import inherit

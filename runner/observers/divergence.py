@@ -1,9 +1,7 @@
 """The first NaN or infinity in a logged loss or in the saved weights, and the way back from it."""
 
-from runner.files import shown
 import logging
 import math
-import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 import torch
 
 from runner.errors import DivergedError
+from runner.files import shown
 from runner.observers.view import View
 
 log = logging.getLogger("runner")

@@ -109,9 +109,17 @@ class Ranks:
                 dist.destroy_process_group()
 
     def private_group(self, name: str) -> Any:
+        """A gloo group of all ranks, which torch.distributed does not keep in its tables."""
+        import torch
         import torch.distributed as dist
 
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, self._store), self.rank, self.world_size, _PATIENCE)
+        store, kind = dist.PrefixStore(name, self._store), dist.ProcessGroup.BackendType.GLOO
+        group = dist.ProcessGroup(store, self.rank, self.world_size)
+        group._set_default_backend(kind)
+        group._register_backend(
+            torch.device("cpu"), kind, dist.ProcessGroupGloo(store, self.rank, self.world_size, _PATIENCE)
+        )
+        return group
 
     def make_default_group(self) -> None:
         import torch

@@ -35,7 +35,7 @@ class _Base:
     stamp: tuple[int, int]
     checksum: int
     copy: torch.Tensor | None = None
-    """Made once a later loop may train the parameter, for a best state from before that."""
+    """Made before a later loop or a restore changes the parameter, for a best state from before that."""
 
 
 class Frozen:
@@ -88,18 +88,30 @@ class Frozen:
 
     def put_in(self, tracked: Tracked) -> None:
         wanted = {place: checksum for entry in tracked.values() for place, checksum in entry.get("frozen", {}).items()}
-        for address, key, parameter in self._entries(tracked) if wanted else ():
-            if (address, key) not in wanted:
-                continue
+        for address, key, parameter in self._entries(tracked) if wanted or self._bases else ():
             base = self._bases.get(id(parameter))
-            tensor = parameter.detach() if base is None or base.copy is None else base.copy
-            is_known = base is not None and (base.copy is not None or _stamp(parameter) == base.stamp)
-            if (base.checksum if base and is_known else fingerprint(tensor)) != wanted[address, key]:
-                raise RunnerError(
-                    f"The checkpoint leaves out {spell(address)}.{key} (checkpoint.frozen=skip), which differs now.\n"
-                    "  Build the model from the same base weights, or start again with overwrite=true."
-                )
-            _state_at(tracked, address)[key] = tensor
+            is_as_built = base is not None and base.copy is None and _stamp(parameter) == base.stamp
+            if (address, key) in wanted:
+                tensor = parameter.detach() if base is None or base.copy is None else base.copy
+                checksum = base.checksum if base and (is_as_built or base.copy is not None) else fingerprint(tensor)
+                if checksum != wanted[address, key]:
+                    raise self._refusal(
+                        f"{spell(address)}.{key}", base is not None and base.checksum == wanted[address, key]
+                    )
+                _state_at(tracked, address)[key] = tensor
+            elif base and is_as_built and fingerprint(_state_at(tracked, address).get(key)) != base.checksum:
+                base.copy = parameter.detach().to("cpu", copy=True)  # An earlier best state may have left it out.
+
+    def _refusal(self, name: str, has_changed: bool) -> RunnerError:
+        start = f"The checkpoint leaves out {name} (checkpoint.frozen=skip)"
+        if has_changed:
+            return RunnerError(
+                f"{start}, which the loop has changed since.\n  Repeat the command, which builds it again."
+            )
+        return RunnerError(
+            f"{start}, and it is another one now.\n"
+            "  Build the model from the same base weights, or start again with overwrite=true."
+        )
 
 
 def _state_at(tracked: Tracked, address: Address) -> dict[str, Any]:
