@@ -36,7 +36,7 @@ MIXED = """
         with torch.autocast(run.device.type, torch.bfloat16, cache_enabled=False):
             return importlib.import_module(f"experiments.{run.cfg.module}").main(run)
 """
-OWN_LOOPS = {"foo": [], "gan": ["sample_every=2"], "char_lm": ["eval_every=2"]}
+OWN_LOOPS = {"foo": [], "gan": ["sample_every=2"], "char_lm": ["eval_every=2"], "gpt": ["eval_every=2", "width=16"]}
 if importlib.util.find_spec("gymnasium"):
     OWN_LOOPS["dqn"] = ["batch_size=2", "eval_every=2", "episodes=1"]
 CHECKS = {

@@ -80,3 +80,40 @@ def test_runs_that_start_together_take_a_card_each(project):
     project.write("go", "")
     assert [process.wait().code for process in started] == [0] * len(cards)
     assert sorted(record(folder)["result"] for folder in project.runs()) == sorted(cards)
+
+
+two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+
+
+@two_cards
+@pytest.mark.parametrize("command", [["+exp=gpt", "eval_every=2"], ["+exp=digits", "model=cnn", "+fsdp=true"]])
+def test_two_cards_resume_exactly_over_nccl(project, command):
+    assert "Exact: " in project.run("verify", *command, "device=cuda", "--ranks=2", "--steps=4", fresh=True).out
+
+
+@two_cards
+def test_a_script_that_leaves_its_claimed_card_is_told(project):
+    project.write(
+        "train.py",
+        """
+        import time, torch, runner
+        @runner.main(version_base=None)
+        def main(cfg):
+            kept = torch.ones(1, device="cuda:0")
+            time.sleep(6)
+        main()
+        """,
+    )
+    project.script = "train.py"
+    assert "computes on cuda:0" in project.run("runner.device.gpus=1", fresh=True).err
+
+
+def test_frozen_weights_on_a_card_are_left_out_and_the_resume_is_exact(project):
+    project.experiment("x", RECURRENT)
+    project.edit(
+        "experiments/x.py",
+        "optimizer = ",
+        "base = torch.nn.Linear(8, 8).requires_grad_(False).cuda()\n    optimizer = ",
+    )
+    project.edit("experiments/x.py", "lstm=lstm,", "lstm=lstm, base=base,")
+    assert "Exact: " in project.run("verify", "+exp=x", "device=cuda", "checkpoint.frozen=skip", fresh=True).out

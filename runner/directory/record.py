@@ -1,4 +1,4 @@
-"""Reading `run.json`. The format is described in docs/resume.md."""
+"""Reading `run.json`. The format is described in docs/formats.md."""
 
 from pathlib import Path
 from typing import Any

@@ -113,7 +113,10 @@ class Ranks:
         import torch
         import torch.distributed as dist
 
-        store, kind = dist.PrefixStore(name, self._store), dist.ProcessGroup.BackendType.GLOO
+        store, kind = (
+            dist.PrefixStore(f"{name}/{self._store.add(f'{name}/{self.rank}', 1)}", self._store),
+            dist.ProcessGroup.BackendType.GLOO,
+        )
         group = dist.ProcessGroup(store, self.rank, self.world_size)
         group._set_default_backend(kind)
         group._register_backend(
