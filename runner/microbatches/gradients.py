@@ -28,6 +28,8 @@ class Habit:
     numbers: frozenset[int] = frozenset()
     """The parameters that have had a gradient on any rank."""
     buckets: list[Bucket] = field(default_factory=list)
+    expected: bool = False
+    """Whether any rank had a gradient the last time. Then all ranks send the buckets without asking each other."""
     writes: Counter[int] = field(default_factory=Counter)
     """How often this rank's last microbatch wrote to each gradient."""
 
@@ -71,7 +73,7 @@ class Summation:
         self._last, after = number, range(held.start if number is None else number + 1, held.stop)
         self._empties: list[tuple[Node, Gradients]] = [((each, each + 1), {}) for each in after]
         habit = self._habit
-        if len(habit.buckets) > 1 and torch.is_grad_enabled() and number is not None:
+        if habit.expected and len(habit.buckets) > 1 and torch.is_grad_enabled() and number is not None:
             self._awaited = [sum(habit.writes[each] for each in bucket.numbers) for bucket in habit.buckets]
             for index, bucket in enumerate(habit.buckets):
                 for each in (each for each in bucket.numbers if self._parameters[each].requires_grad):
@@ -135,16 +137,15 @@ class Summation:
 
     def _across_ranks(self, last: Gradients) -> Gradients:
         habit, own = self._habit, {number for _, gradients in self._fold.sums for number in gradients} | last.keys()
-        flags = bytearray(len(self._parameters) + 2)
+        flags = bytearray(len(self._parameters) + 1)
         for number in own:
             flags[number] = 1
-        flags[-2:] = self._is_stale(last), bool(self._sent or (own and habit.buckets))
+        flags[-1] = self._is_stale(last) or bool(own and not habit.expected)
         asked = self._ranks.begin_any(flags)
-        means = self._exchange(last) if flags[-1] else {}
-        *present, stale, exchanged = asked()
-        means = self._exchange(last) if exchanged and not flags[-1] else means
+        means = self._exchange(last) if habit.expected else {}
+        *present, stale = asked()
         numbers = {number for number, flag in enumerate(present) if flag}
-        habit.writes = self._writes
+        habit.writes, habit.expected = self._writes, bool(numbers)
         if not numbers <= habit.numbers:
             habit.numbers, stale = habit.numbers | numbers, True
             habit.buckets = make_buckets(
