@@ -133,16 +133,17 @@ def test_a_run_whose_deletion_was_cut_short_is_not_finished_and_can_be_deleted_a
 def test_clean_keeps_best_latest_and_permanent_and_the_run_is_still_finished(project, runs):
     finished, failed = runs
     folder, untouched = finished / "checkpoints", checkpoints(failed)
-    for name in ("step-5.shards/0", "step-6.shards/0", "kept/step-2.shards/0", "epoch=3.ckpt", "step-4.pt.damaged"):
+    for name in ("step-5.shards/0", "step-6.shards/0", "step-2.shards/0", "epoch=3.ckpt", "step-4.pt.damaged"):
         project.write(folder / name, "data")
-    shutil.copy(folder / "step-4.pt", folder / "kept/step-2.pt")
+    shutil.copy(folder / "step-4.pt", folder / "step-2.pt")
+    project.write(folder / "kept.json", '{"2": ["step-2.pt"]}')
     torch.save({"theirs": 1}, folder / "step-1.pt")
-    always = {"best.pt", "best-1-2.pt", "epoch=3.ckpt", "step-1.pt", "kept"}
+    always = {"best.pt", "best-1-2.pt", "epoch=3.ckpt", "step-1.pt", "kept.json"}
 
     out = project.run("clean", "--yes").out
     assert "step-4.pt" in out and "Left out 1 unfinished run" in out and checkpoints(failed) == untouched
     latest = {"latest.pt", "step-6.pt", "step-6.shards", "step-6.shards/0"}
-    assert checkpoints(finished) == always | latest | {f"kept/step-2.{end}" for end in ("pt", "shards", "shards/0")}
+    assert checkpoints(finished) == always | latest | {"step-2.pt", "step-2.shards", "step-2.shards/0"}
     assert "Nothing to clean" in project.run("clean").out
 
     project.run("clean", "--only-best", "--yes")

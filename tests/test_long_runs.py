@@ -41,7 +41,7 @@ def test_a_child_from_a_permanent_step_repeats_its_parents_bits(subject, form, c
     assert "finished already" in run_ranks(subject, count, f"resume={parent}@6")[0].out
     run_ranks(subject, count, f"resume={parent}@12", "lr=0.1")
     other = rows(child_of(subject))
-    assert other[:2] == rows(parent)[:2] and other[-1] != rows(parent)[-1]
+    assert other[:2] == rows(parent)[:2] and other[-2]["lr"] == pytest.approx(10 * rows(parent)[-2]["lr"])
     assert "It has: 6, " in subject.refused(f"resume={parent}@7")
 
 

@@ -78,3 +78,11 @@ def test_the_starter_gives_the_weights_and_scores_of_its_released_version(projec
     assert_same(tracked(now / "checkpoints/latest.pt"), tracked(then / "checkpoints/latest.pt"))
     assert [row | {"step": 0} for row in rows(now)] == [row | {"step": 0} for row in rows(then)]
     assert record(now)["result"] == record(then)["result"]
+
+
+def test_runs_whose_identity_held_a_secret_are_found(project):
+    unpack(project, "format-1-secret")
+    before, env = project.runs(), {"API_TOKEN": "made-up-value"}
+    assert "finished already" in project.run("+exp=x", "steps=3", env=env).out
+    resumed = project.run("+exp=x", env={"API_TOKEN": "another-value"}).out
+    assert "Resuming at step 2" in resumed and resumed.endswith("result: 6\n") and project.runs() == before

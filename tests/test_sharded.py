@@ -156,6 +156,7 @@ def test_a_damaged_shard_means_an_earlier_checkpoint(sharded, unstopped, damage,
     assert "is damaged" in resumed.err and "Resuming at step 2" in resumed.out
     for path in sharded.only_run().glob("checkpoints/*.damaged"):
         path.unlink()
+        shutil.rmtree(path.with_name("step-3.shards"))
     assert_same_end(sharded, unstopped("fsdp", count), count)
 
 

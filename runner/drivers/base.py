@@ -192,6 +192,12 @@ class Driver(abc.ABC):
             raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
         return self.context.secrets.hide(row)  # type: ignore[no-any-return]
 
+    def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
+        registry = self.state.registry
+        if not self.is_own(about):  # The parent's, whose schedule may be of another kind.
+            best = {k: v for k, v in best.items() if not isinstance(registry.objects.get(k), LRScheduler)}
+        registry.restore(best, complete=False)
+
     def _restore_best(self, name: str | None) -> None:
         if name is None:
             why = "no best checkpoint was kept" if self.policy.monitor else "checkpoint.monitor is not set"
@@ -206,10 +212,8 @@ class Driver(abc.ABC):
         for key, value in registry.objects.items():
             if key not in tracked and isinstance(value, nn.Module):
                 log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
-        if not self.is_own(payload["_runner"]):  # The parent's, whose schedule may be of another kind.
-            tracked = {k: v for k, v in tracked.items() if not isinstance(registry.objects.get(k), LRScheduler)}
         try:
-            registry.restore(tracked, complete=False)
+            self._restore_objects(tracked, payload["_runner"])
         except RunnerError as error:
             if self.loops.phases < 2:
                 raise

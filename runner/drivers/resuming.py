@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+from runner.checkpoint import layout
 from runner.checkpoint.replay import Replay
 from runner.checkpoint.storage import Payload
 from runner.directory.names import FINISHED
@@ -84,6 +85,8 @@ class Resuming:
         if loop.key == (0,) and self._replay.passes_earlier_work() and self._driver.ranks.rank == 0:
             self._driver.context.hold.check()
             own_files.keep(self._driver.setup.folder)
+        if len(loop.key) == 1:
+            self._driver.state.frozen.foresee(layout.tracked_in(self._replay.target))
         if len(loop.key) == 1 and loop.unit != "batch":
             self._compare_length(loop)
         if not self._announced and self._replay.is_open(loop.key):

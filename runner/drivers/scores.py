@@ -8,13 +8,14 @@ from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
 from runner.errors import MisuseError, RunnerError, suggest
+from runner.state.settings import Built
 
 log = logging.getLogger("runner")
 
 
 class Scores:
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._hinted = driver, False
+    def __init__(self, driver: Driver, built: Built) -> None:
+        self._driver, self._built, self._hinted = driver, built, False
 
     def enter(self, row: dict[str, Any]) -> None:
         driver, monitor = self._driver, self._driver.policy.monitor
@@ -34,7 +35,8 @@ class Scores:
         def draft() -> Draft:
             tracked, shares, split = driver.state.capture(complete=False)
             differing = {"ranks": shares} if any(share["differences"] for share in shares) else {}
-            return Draft.of(layout.assemble(tracked, **about, **differing), split)
+            built = {"code": driver.context.code, "settings": dict(self._built.settings), "phase": self._built.phase}
+            return Draft.of(layout.assemble(tracked, **about, **built, **differing), split)
 
         if name is not None:
             driver.checkpoints.save_best(name, draft)

@@ -24,7 +24,8 @@ from runner.observers.watchdog import Watchdog
 from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
 from runner.state import modules
-from runner.state.settings import Built
+from runner.state.rank_differences import Tracked
+from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
 
@@ -33,7 +34,8 @@ class Training(Driver):
     def __init__(self, setup: Setup, context: Context) -> None:
         super().__init__(setup, context, writes=context.ranks.rank == 0)
         self.artifact_folders, self._signals = [setup.folder], context.signals
-        self._built, self._mistakes, self._scores = Built(self.state.registry), Mistakes(self), Scores(self)
+        self._built, self._mistakes = Built(self.state.registry), Mistakes(self)
+        self._scores = Scores(self, self._built)
         self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
         self._exactness = Exactness(self._checker, context.inexact, context.report)
         self.state.registry.on_cut = self._exactness.cut
@@ -74,6 +76,8 @@ class Training(Driver):
         registry, probe = self.state.registry, self.context.probe
         if self.stepping.open is not None:
             self.stepping.refuse("A loop of the run began")
+        if len(loop.key) == 1 and loop.key[0]:
+            self._built.end_phase()
         if new := registry.enter():
             self._built.note(new, copies=self._resuming is not None)
             self._reseeds = self.device.type == "cuda" and modules.has_rnn_dropout(registry.originals.values())
@@ -287,6 +291,14 @@ class Training(Driver):
         if name is None and self.loops.phases and not self.loops.open and not self.verifying:
             self._scores.check_logged(needed=True)
         self._restore_best(name)
+
+    def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
+        """A best state from before the settings were changed must not bring the old ones back."""
+        if about.get("settings") and not self.is_same_code(about):
+            built = self._built.in_phase(about["phase"])
+            NewSettings(self.state.registry, built, about["settings"], best, quiet=True).restore(best, complete=False)
+        else:
+            super()._restore_objects(best, about)
 
     def finish(self) -> None:
         self._settle(returned=True)

@@ -109,10 +109,12 @@ class HydraJob:
 
         A script that has been loaded `anew` has new classes for its schemas.
         """
-        if self.template and theirs(template) == theirs(self.template) and not (anew and schemas):
+        is_composed = self.template is not None and theirs(template) == theirs(self.template)
+        if is_composed and not (anew and schemas):
             config = copy.deepcopy(self.config)
         else:
-            config = typed(theirs(template), schemas)
+            written = {key: each for key, each in as_written(self.config).items() if key != "hydra"}
+            config = typed(written if is_composed else theirs(template), schemas)
             with flag_override(config, ["struct", "readonly"], [False, False]):
                 config.hydra = self.config.hydra
         hydra = config.hydra

@@ -45,6 +45,11 @@ class Parts(NamedTuple):
     """The samples in every microbatch, on any rank."""
     seed: int
 
+    @property
+    def first(self) -> int:
+        """The first microbatch that has samples. A stream's earlier ones may have run out."""
+        return next(number for number, size in enumerate(self.sizes) if size)
+
 
 def held_by(rank: int, world_size: int, microbatches: int) -> range:
     """Neighbours, so that most of the sum over them needs no other rank. Rank 0 always has number 0."""

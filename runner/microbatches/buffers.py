@@ -1,4 +1,4 @@
-"""Each microbatch starts from the step's buffers, and every rank goes on with those that microbatch 0 left."""
+"""Each microbatch starts from the step's buffers, and every rank goes on with those that the first one left."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,7 +34,7 @@ class Buffers:
         self._live = self._now()
         self._start = [each.detach().clone() for each in self._live]
 
-    def after(self, number: int, last: bool) -> None:
+    def after(self, first: bool, last: bool) -> None:
         now = self._now()
         for (module, name), was, buffer in zip(self._places, self._live, now, strict=True):
             if buffer is not was:
@@ -44,13 +44,13 @@ class Buffers:
                         "  Give it its full size from the start, or register it with persistent=False if it is a cache."
                     )
                 module._buffers[name] = was
-        if number == 0:
+        if first:
             self._first = [each.detach().clone() for each in now]
         if not last:
             _copy(self._live, self._start)
 
-    def finish(self, group: Any) -> None:
-        """`group` is None for one rank alone."""
+    def finish(self, group: Any, source: int) -> None:
+        """`group` is None for one rank alone. `source` is the rank that had the first microbatch."""
         first, self._first, self._start = self._first or self._live, [], []
         if group is not None and first:
             # One message for all types. The widest come first, so that each starts at a multiple of its size.
@@ -58,7 +58,7 @@ class Buffers:
             device = next((each.device for each in first if not each.is_cpu), first[0].device)
             parts = [first[index].detach().reshape(-1).view(torch.uint8).to(device) for index in order]
             flat = torch.cat(parts)
-            group.broadcast(flat, 0).wait()
+            group.broadcast(flat, source).wait()
             came = dict(zip(order, flat.split([len(part) for part in parts]), strict=True))
             first = [came[index].view(each.dtype).view(each.shape) for index, each in enumerate(first)]
         _copy(self._live, first)

@@ -160,7 +160,8 @@ class Stepping:
                 "  Call optimizer.step() after that loop. For a second optimizer, loop over the batch again."
             )
         summation.finish()
-        self._buffers.finish(self._group)
+        holds = (parts.first in held_by(rank, ranks.world_size, count) for rank in range(ranks.world_size))
+        self._buffers.finish(self._group, list(holds).index(True))
         self.open = None
 
     def _one(
@@ -172,7 +173,7 @@ class Stepping:
             self.current = self.means[len(parts.sizes), number]
             seed(derive(parts.seed, round_, number))
             yield move(microbatch)
-            self._buffers.after(number, last)
+            self._buffers.after(number == parts.first, last)
 
     def _versions(self) -> int:
         return sum(p._version for p in self.parameters)

@@ -1,5 +1,6 @@
 """`checkpoint.frozen=skip`: parameters that are still as the code above the loop built them are left out."""
 
+import contextlib
 import functools
 import logging
 import operator
@@ -37,6 +38,12 @@ class _Base:
     copy: torch.Tensor | None = None
     """Made before a later loop or a restore changes the parameter, for a best state from before that."""
 
+    def is_as_built(self) -> bool:
+        return self.copy is None and _stamp(self.parameter) == self.stamp
+
+    def keep(self) -> None:
+        self.copy = self.parameter.detach().to("cpu", copy=True)
+
 
 class Frozen:
     def __init__(self, registry: Registry, skips: bool) -> None:
@@ -66,8 +73,8 @@ class Frozen:
             return
         self._bases = {key: base for key, base in self._bases.items() if key in parameters}
         for key, base in self._bases.items():
-            if key not in still and base.copy is None and _stamp(base.parameter) == base.stamp:
-                base.copy = base.parameter.detach().to("cpu", copy=True)
+            if key not in still and base.is_as_built():
+                base.keep()
         self._bases |= {key: _Base(p, _stamp(p), fingerprint(p)) for key, p in still.items() if key not in self._seen}
         self._seen = parameters
 
@@ -82,25 +89,36 @@ class Frozen:
     def leave_out(self, tracked: Tracked) -> None:
         for address, key, parameter in self._entries(tracked) if self._bases else ():
             base = self._bases.get(id(parameter))
-            if base is not None and base.copy is None and _stamp(parameter) == base.stamp:
+            if base is not None and base.is_as_built():
                 _state_at(tracked, address)[key] = None
                 tracked[address[0]].setdefault("frozen", {})[address, key] = base.checksum
 
-    def put_in(self, tracked: Tracked) -> None:
-        wanted = {place: checksum for entry in tracked.values() for place, checksum in entry.get("frozen", {}).items()}
-        for address, key, parameter in self._entries(tracked) if wanted or self._bases else ():
+    def foresee(self, tracked: Tracked) -> None:
+        """Copies those that have changed on the way to a checkpoint. An earlier best state may have left them out."""
+        for address, key, parameter in self._entries(tracked) if self._bases else ():
             base = self._bases.get(id(parameter))
-            is_as_built = base is not None and base.copy is None and _stamp(parameter) == base.stamp
+            with contextlib.suppress(
+                LookupError, TypeError, AttributeError
+            ):  # The name may be another object's by then.
+                stored = _state_at(tracked, address)[key]
+                if base and base.is_as_built() and stored is not None and fingerprint(stored) != base.checksum:
+                    base.keep()
+
+    def put_in(self, tracked: Tracked) -> None:
+        self.foresee(tracked)
+        wanted = {place: checksum for entry in tracked.values() for place, checksum in entry.get("frozen", {}).items()}
+        for address, key, parameter in self._entries(tracked) if wanted else ():
             if (address, key) in wanted:
+                base = self._bases.get(id(parameter))
                 tensor = parameter.detach() if base is None or base.copy is None else base.copy
-                checksum = base.checksum if base and (is_as_built or base.copy is not None) else fingerprint(tensor)
+                checksum = (
+                    base.checksum if base and (base.copy is not None or base.is_as_built()) else fingerprint(tensor)
+                )
                 if checksum != wanted[address, key]:
                     raise self._refusal(
                         f"{spell(address)}.{key}", base is not None and base.checksum == wanted[address, key]
                     )
                 _state_at(tracked, address)[key] = tensor
-            elif base and is_as_built and fingerprint(_state_at(tracked, address).get(key)) != base.checksum:
-                base.copy = parameter.detach().to("cpu", copy=True)  # An earlier best state may have left it out.
 
     def _refusal(self, name: str, has_changed: bool) -> RunnerError:
         start = f"The checkpoint leaves out {name} (checkpoint.frozen=skip)"

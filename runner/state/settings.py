@@ -101,6 +101,25 @@ class Built:
         self.groups: dict[Address, list[dict[str, Any]]] = {}
         self.schedules: dict[Address, dict[str, Any]] = {}
         self._registry = registry
+        self._earlier: list[Built] = []
+
+    def end_phase(self) -> None:
+        """Before the next top-level loop notes every object anew."""
+        self._earlier.append(self._copy())
+
+    def in_phase(self, number: int) -> "Built":
+        return self._earlier[number]._copy() if number < len(self._earlier) else self
+
+    @property
+    def phase(self) -> int:
+        return len(self._earlier)
+
+    def _copy(self) -> "Built":
+        """Of the objects that are still tracked."""
+        built, there = Built(self._registry), self._registry.originals
+        for name in ("settings", "groups", "schedules"):
+            setattr(built, name, {address: each for address, each in getattr(self, name).items() if address in there})
+        return built
 
     def note(self, names: Collection[str], copies: bool) -> None:
         """`copies` are needed only to restore under new settings."""
@@ -128,14 +147,14 @@ class NewSettings:
         self._schedules = {a: (self._objects[a], state) for a, state in built.schedules.items() if a[0] in names}
         self._warn, self._tell = (log.debug, log.debug) if quiet else (log.warning, log.info)
 
-    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
+    def restore(self, saved: dict[str, dict[str, Any]], complete: bool = True) -> None:
         """Restores the registry, and then applies the new settings."""
         replayed = {address: self._to_replay(address, saved) for address in self._groups}
         plain_ones = [address for address in self._new if _is_plain(self._objects[address])]
         # Another kind of scheduler could not load the old state.
         spared = {schedule for counts in replayed.values() for schedule in counts}
         spared.update(setting for address in plain_ones for setting in self._unmoved(address, saved))
-        self._registry.restore(saved, spared=spared)
+        self._registry.restore(saved, complete, spared)
         for address, counts in replayed.items():
             optimizer = self._objects[address]
             before = [float(group["lr"]) for group in optimizer.param_groups]

@@ -1,6 +1,5 @@
 """What the launchers share: each job's config, and what is known of a job without starting it."""
 
-import copy
 import functools
 import logging
 import math
@@ -15,6 +14,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.arguments import key_of
+from runner.config.copies import Original
 from runner.config.keys import setting
 from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
@@ -36,7 +36,7 @@ class QuickLoader:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._bases: dict[tuple[str, ...], DictConfig] = {}
+        self._bases: dict[tuple[str, ...], Original] = {}
         self._is_group: dict[str, bool] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -56,8 +56,8 @@ class QuickLoader:
         if tuple(groups) not in self._bases:
             if len(self._bases) >= 32:
                 self._bases.clear()
-            self._bases[tuple(groups)] = self._loader.load_sweep_config(master_config, groups)
-        config = copy.deepcopy(self._bases[tuple(groups)])
+            self._bases[tuple(groups)] = Original(self._loader.load_sweep_config(master_config, groups))
+        config = self._bases[tuple(groups)].copy()
         ConfigLoaderImpl._apply_overrides_to_config(list(map(_parsed, values)), config)
         config.hydra.overrides.task = list(sweep_overrides)
         own = [_parsed(each) for each in sweep_overrides if not self._loader.is_apart(each)]
@@ -95,7 +95,7 @@ class Jobs:
     def look(self, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
         """A job's plan, and its outcome if it needs no process: finished, refused or running elsewhere."""
         plan, before = None, HydraConfig.instance().cfg
-        HydraConfig.instance().set_config(config)
+        HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
         try:
             plan = make_plan(self.task.job(config))
             return plan, stored_outcome(plan, plan.inspect())
