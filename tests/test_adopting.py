@@ -210,6 +210,7 @@ def test_a_function_with_its_own_checkpoints_goes_on_from_them(project):
     assert (folder / "metrics.jsonl").read_text().split() == ["0"]
     assert (folder / ".earlier-1/metrics.jsonl").read_text().split() == list("0123456")
     assert "takes no `run`" in project.refused("verify")
+    assert "takes no `run`" in project.refused(f"runner.init_from={folder}")
 
 
 @slow
@@ -290,7 +291,7 @@ def test_the_manuals_recipe_goes_on_from_the_trainers_checkpoint(project, name, 
     stopped = process.wait()
     assert stopped.code == 143 and "The runner saved nothing" in stopped.err, stopped.text
     steps.unlink()
-    assert "up to the trainer" in project.run().out
+    assert "up to your trainer" in project.run().out
     assert len(steps.read_text().split()) == 4 and record(project.only_run())["status"] == "finished"
 
 

@@ -47,7 +47,8 @@ def test_a_near_twin_is_named_and_its_remedy_finds_it(count, old, new):
     count.edit(CONFIG, old, new)
     warning = count.run("+exp=count", env={"STOP": 1}, code=75).err
     assert f"This is a new run. runs/count/{first.name}" in warning
-    assert f"{first.name} has finished already" in count.run("+exp=count", *remedy(warning)).out
+    found = count.run("+exp=count", *remedy(warning)).out
+    assert f"{first.name} has finished already" in found and ("with another workers" in found) == (new == "workers: 8")
 
 
 def test_rules_in_the_config_resume_earlier_runs_and_group_them(count):

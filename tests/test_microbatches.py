@@ -263,3 +263,17 @@ def test_a_ddp_run_goes_on_with_other_ranks_as_a_child_and_loses_no_sample(proje
         assert sorted(map(int, (project.dir / f"seen-{epoch}").read_text().split())) == list(range(48 if own else 50))
     (last,) = (record(folder) for folder in project.runs() if record(folder)["status"] == "finished")
     assert last["result"] == 0 and len(last["inexact"]) == 2
+
+
+def test_a_buffer_that_loses_the_changes_of_other_microbatches_is_named_once(tmp_path, caplog):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(()))
+
+    with Run(tmp_path) as run:
+        run.track(model=(model := Counter()))
+        for _, batch in run.enumerate(run.loader("train", torch.ones(8, 1), 4, microbatches=2)):
+            for x in batch:
+                model.seen += len(x)
+    assert model.seen == 4 and caplog.text.count("The buffer seen of a Counter") == 1

@@ -211,7 +211,8 @@ def test_eval_export_and_init_from_read_a_sharded_run(unstopped, sharded):
         assert_same(torch.load(sharded.dir / f"initial-{count - 1}.pt"), best)
     first, other = run_ranks(sharded, 2, "eval", "done", "--json")
     assert json.loads(first.out)["result"] == record(folder)["result"] and not other.out
-    assert isinstance(json.loads(sharded.run("eval", "done", "--json").out)["result"], float)
+    alone = sharded.run("eval", "done", "--json")
+    assert isinstance(json.loads(alone.out)["result"], float) and "Rank 0's is used here" in alone.err
 
 
 @slow

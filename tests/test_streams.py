@@ -7,6 +7,7 @@ import pytest
 import streams
 from project import Project, record, run_ranks, start_ranks
 
+from runner import Run
 from runner.loader import seeded_loader
 
 pytestmark = pytest.mark.slow
@@ -263,3 +264,12 @@ def main(run):
 """
     project.experiment("x", code)
     assert covered in project.run("verify", "+exp=x").out
+
+
+@pytest.mark.parametrize("lanes", [{}, {"lanes": 2}])
+def test_rows_held_out_with_take_and_skip_are_apart_or_the_run_says_so(shards, tmp_path, caplog, lanes):
+    rows = streams.hugging_face(shards, "jsonl")
+    with Run(tmp_path) as run:
+        loaders = run.loader("train", rows.skip(6), 2, lanes=2), run.loader("valid", rows.take(6), 2, **lanes)
+        train, valid = ({int(each) for batch in loader for each in batch["id"]} for loader in loaders)
+    assert bool(train & valid) == ("may share rows" in caplog.text) == (not lanes)

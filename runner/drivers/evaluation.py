@@ -38,7 +38,7 @@ class Evaluation(Driver):
         self.metrics: dict[str, Any] = {}
         self._wanted, self._replay = wanted, Replay(self.checkpoints, self.checkpoints.choose(wanted))
         self.prepare_for(self._replay.target)
-        self._arrived = False
+        self._arrived = self._told = False
         self._best: list[dict[str, Any]] | None = None
         self._from_training: dict[str, Any] = {}
         self._weights: object = None
@@ -72,6 +72,18 @@ class Evaluation(Driver):
 
     def _restore(self, payload: Payload, complete: bool = False) -> None:
         saved, tracked, registry = payload["_runner"], self.tracked_in(payload), self.state.registry
+        if (
+            len(saved["ranks"]) != self.ranks.world_size
+            and not self._told
+            and any(each["differences"] for each in saved["ranks"])
+            and self.checkpoints.shards_of(payload)
+        ):
+            self._told = True
+            log.warning(
+                "The run's %d ranks each had state of their own, such as BatchNorm statistics. Rank 0's is used here,\n"
+                "  so the scores may differ from the run's.",
+                len(saved["ranks"]),
+            )
         members = self.state.own_members(saved["ranks"], merges=self.stepping.used, alike=self.stepping.used)
         if complete:
             inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}

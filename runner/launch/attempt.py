@@ -120,7 +120,12 @@ class _Attempt:
             plan.check(record, plan.settings["resume"])
             outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is not None:
-            log.info("%s has finished already.\n%s", plan.folder, show_result(outcome.result))
+            log.info(
+                "%s has finished already%s.\n%s",
+                plan.folder,
+                earlier_runs.ignored(plan, record),
+                show_result(outcome.result),
+            )
             for warning in outcome.warnings:
                 log.warning("%s", warning)
             return outcome

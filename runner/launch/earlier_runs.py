@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 from runner.checkpoint.catalog import saved_steps
+from runner.config.sameness import Rules, spelt
 from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
@@ -59,3 +60,10 @@ def _left_behind(plan: Plan) -> Iterator[str]:
                     "This is a new run, as the config has changed since the same command left one unfinished.\n"
                     f"  To go on with that one: python -m runner {shlex.quote(f'resume={folder}')}"
                 )
+
+
+def ignored(plan: Plan, record: Record | None) -> str:
+    """The keys in which a stored run is not the job's, for a rule may be too broad."""
+    stored = revive(record["params"]) if record and Rules.of(plan.settings["directory"]) else {}
+    keys = [key for key, value in plan.params.items() if key in stored and spelt(stored[key]) != spelt(value)]
+    return f", with another {', '.join(keys)}, which directory.ignore leaves out" if keys else ""

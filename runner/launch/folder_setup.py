@@ -105,7 +105,8 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
             file: content for file, content in code.items() if file.suffix == ".py" or not (path / CODE / file).exists()
         }
         if theirs:
-            log.info("Going on beside %s. Whether that is exact is up to the trainer that saved it.", theirs[0])
+            message = "%s is from an earlier attempt. It is up to your trainer whether it goes on from there, and how exactly."
+            log.info(message, theirs[0])
             if not saved_code and not plan.settings["code"] and (edited := RunCode(path).edited(sources)):
                 warnings.append(
                     f"{theirs[0]} is from before the edit to {', '.join(map(str, edited))}, which runs now.\n"

@@ -14,6 +14,7 @@ from runner.state.kinds import has_state
 _BUFFERED = "BufferShuffledExamplesIterable"
 _RANDOM = {_BUFFERED, "RandomlyCyclingMultiSourcesExamplesIterable"}
 _THREADED = {*_RANDOM, "CyclingMultiSourcesExamplesIterable"}
+_CUTS = {"TakeExamplesIterable": "take", "SkipExamplesIterable": "skip"}
 _NOT_IN_LANES = {"check_empty", "single_node_only", "split_by_node"}
 """A lane may get no shard. The other two ask which worker they are in, and would pass for a split among lanes."""
 _CALLS_THE_USER = {"MappedExamplesIterable", "FilteredExamplesIterable", "GeneratorConfig"}
@@ -61,6 +62,12 @@ def splits_by_rank(stream: Any) -> bool:
     """False says only that no library's splitter is in it."""
     splits = [getattr(each, "_distributed", None) for each in _hugging_face(stream)]
     return any(split and split.world_size > 1 for split in splits) or bool(_stages(stream, "split_by_node"))
+
+
+def cuts(stream: Any, lanes: int) -> list[tuple[str, int, int]]:
+    """Each `take` and `skip` of Hugging Face's, with its count and the number of lanes that this is divided among."""
+    found = ((_CUTS.get(type(part).__name__), part) for part in (parts(stream) if _hugging_face(stream) else ()))
+    return [(cut, part.n, min(lanes, part.num_shards) if part.split_when_sharding else 1) for cut, part in found if cut]
 
 
 def repeats_by_design(stream: Any) -> bool:

@@ -4,7 +4,10 @@ import logging
 import sys
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from runner.errors import MisuseError
+from runner.loader import libraries
 from runner.loader.cursor import Loader, Usage, make_whole, whole
 from runner.loader.source import Loaders, Request
 from runner.position import Position
@@ -21,6 +24,7 @@ class NamedLoaders:
         """Whether a loader was ever made inside a loop."""
         self._option, self._alike = option, False
         self._born: dict[str, Position] = {}
+        self._cuts: dict[str, list[tuple[str, int, int]]] = {}
         self._passing: set[str] = set()
         """Those that each iteration makes for itself."""
         self._unclaimed: dict[str, Any] = {}
@@ -46,7 +50,19 @@ class NamedLoaders:
         self.loaders[name], self._born[name] = Loader(request, source, self.usage, passes), here
         self.born_inside |= len(here) > 1
         self.workers[name] = getattr(source, "workers", "?")
+        if isinstance(request.dataset, IterableDataset) and name not in self._cuts:
+            self._check_cuts(name, libraries.cuts(request.dataset, request.options.get("lanes") or 1))
         return self.loaders[name]
+
+    def _check_cuts(self, name: str, cuts: list[tuple[str, int, int]]) -> None:
+        for other, theirs in self._cuts.items():
+            if any(a[0] != b[0] and a[1] == b[1] and a[2] != b[2] for a in cuts for b in theirs):
+                log.warning(
+                    "Loaders %r and %r may share rows. One takes what the other skips, but Hugging Face divides\n"
+                    "  that count among a loader's lanes. Give both the same lanes, or hold out whole files.",
+                    *(other, name),
+                )
+        self._cuts[name] = cuts
 
     def read_alike(self) -> None:
         """In a run with microbatches, every rank reads all of each loader that has none."""

@@ -1,10 +1,12 @@
 """Each microbatch starts from the step's buffers, and every rank goes on with those that the first one left."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from runner.errors import MisuseError
 
@@ -17,7 +19,9 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 class Buffers:
     """A buffer that is not persistent is taken for a cache, and left alone."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], named: bool = False) -> None:
+        self.named = named
+        """Whether the user has been told of a buffer whose changes are not all kept."""
         self._places = [
             (module, name)
             for module in modules
@@ -33,9 +37,24 @@ class Buffers:
     def begin(self) -> None:
         self._live = self._now()
         self._start = [each.detach().clone() for each in self._live]
+        self._versions = [each._version for each in self._live]
+
+    def _name_changed(self, now: list[Tensor]) -> None:
+        """torch's own modules keep running estimates, for which one microbatch will do."""
+        for (module, name), was, version, buffer in zip(self._places, self._live, self._versions, now, strict=True):
+            is_known = type(module).__module__.startswith("torch.") or isinstance(module, _NormBase)
+            if not self.named and (buffer is not was or was._version != version) and not is_known:
+                self.named = True
+                logging.getLogger("runner").warning(
+                    "The buffer %s of a %s changes in the loop over microbatches, and only the first one's change\n"
+                    "  is kept. If it has to see every sample, as a counter does, update it outside that loop.",
+                    *(name, type(module).__name__),
+                )
 
     def after(self, first: bool, last: bool) -> None:
         now = self._now()
+        if first and not self.named:
+            self._name_changed(now)
         for (module, name), was, buffer in zip(self._places, self._live, now, strict=True):
             if buffer is not was:
                 if buffer is None or (buffer.shape, buffer.dtype) != (was.shape, was.dtype):

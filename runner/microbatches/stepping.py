@@ -103,7 +103,7 @@ class Stepping:
             raise MisuseError("Microbatches sum the gradients themselves, so the model cannot be under DDP or FSDP.")
         if any(map(nn.parameter.is_lazy, parameters)):
             raise MisuseError("A lazy module would be made anew on each rank. Call the model once before the loop.")
-        self._buffers = Buffers(modules)
+        self._buffers = Buffers(modules, self._buffers.named)
         if list(map(id, parameters)) != list(map(id, self.parameters)):
             self.parameters, self._habits = parameters, defaultdict(Habit)
             self.check_alike()
@@ -116,7 +116,8 @@ class Stepping:
             if highest != -lowest:
                 raise MisuseError(
                     "The ranks have different parameters, and microbatches need the same on all.\n"
-                    "  Outside the loop over microbatches, let nothing depend on the rank: no seed, no `if run.rank`."
+                    "  Call backward() inside the loop over microbatches, and use none of its values, such as the\n"
+                    "  last loss, after it. Outside it, let nothing depend on the rank: no seed, no `if run.rank`."
                 )
 
     @contextlib.contextmanager

@@ -64,6 +64,7 @@ class Divergence:
         if finite is not None:
             command = f"python -m runner {shlex.quote(f'resume={shown(self._folder)}@{finite}')}"
             way = f"The last finite checkpoint is kept. To go back to it: {command}"
+            way += "\n  That repeats the same steps. Add an override, such as a lower learning rate, to go another way."
         self._text = f"{self.first['name']} is NaN or infinite at step {self.first['step']}.\n  {way}"
         self.fatal = self._stops
         if not self._stops:
