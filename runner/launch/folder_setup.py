@@ -105,7 +105,7 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
             file: content for file, content in code.items() if file.suffix == ".py" or not (path / CODE / file).exists()
         }
         if theirs:
-            message = "%s is from an earlier attempt. It is up to your trainer whether it goes on from there, and how exactly."
+            message = "%s is from an earlier attempt. It is up to your trainer whether it goes on from there."
             log.info(message, theirs[0])
             if not saved_code and not plan.settings["code"] and (edited := RunCode(path).edited(sources)):
                 warnings.append(
