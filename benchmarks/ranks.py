@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, randn
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.rounds import compare
@@ -28,7 +28,7 @@ from runner.drivers.context import Context
 from runner.drivers.training import Training
 from runner.process.ranks import Ranks
 
-MICROBATCH, STEPS = 64, 10
+MICROBATCH, STEPS = 64, 3
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def steps(ranks: Ranks, width: int, each: int) -> None:
 
         size = sum(p.numel() for p in model.parameters()) / 1e6
         contenders = {"DDP with no_sync": lambda: timed(ddp), "microbatches": lambda: timed(ours)}
-        compare(f"Step, {size:.1f} M parameters, {each} microbatch(es) a rank", contenders, 11, "ms")
+        compare(f"Step, {size:.1f} M parameters, {each} microbatch(es) a rank", contenders, 21, "ms")
 
 
 def memory(ranks: Ranks, each: int) -> float:
@@ -102,7 +102,7 @@ def memory(ranks: Ranks, each: int) -> float:
 
 def pause(ranks: Ranks) -> None:
     mesh, group = init_device_mesh("cpu", (ranks.world_size,)), dist.new_group(backend="gloo")
-    state = {f"layer{number}": randn(2**21, device_mesh=mesh, placements=[Shard(0)]) for number in range(64)}
+    state = {f"layer{number}": DTensor.from_local(torch.randn(2**20), mesh, [Shard(0)]) for number in range(64)}
     with shared_run(ranks, BestAndLatest(every_steps=1)) as run:
         run.track(model=state)
         loop = run.steps(1000)
@@ -140,9 +140,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with ranks.joined(default_group=True), contextlib.redirect_stdout(None if ranks.rank else sys.stdout):
-        for width, each in ((512, 1), (512, 4), (1536, 1), (1536, 4)):
+        for width, each in ((512, 1), (512, 4), (1536, 1)):
             steps(ranks, width, each)
-        for each in (1, 4, 16, 64):
+        for each in (1, 4, 16):
             print(f"Memory with {each} microbatch(es) a rank: {memory(ranks, each):.1f} gradients")
         pause(ranks)
 

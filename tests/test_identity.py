@@ -146,11 +146,19 @@ def test_secrets_reach_cfg_and_nothing_else(project, mode):
 
 
 def test_init_from_takes_a_glob_or_a_name_that_matches_one_run(subject):
-    subject.run("-m", "+exp=subject", "name=pre", "seed=0,1", "length=5")
-    subject.run("-m", "+exp=subject", "name=post", "seed=0,1", "length=5", "init_from=runs/pre/*seed=${seed}-*")
+    subject.run("-m", "+exp=subject", "name=pre", "seed=0,1", "length=5", "device.threads=1")
+    subject.run(
+        "-m",
+        "+exp=subject",
+        "name=post",
+        "seed=0,1",
+        "length=5",
+        "device.threads=1",
+        "init_from=runs/pre/*seed=${seed}-*",
+    )
     source = subject.runs("runs/pre")[1]
     for name, spelling in (("path", source), ("folder", source.name)):
-        subject.run("-m", "+exp=subject", f"name={name}", "seed=1", "length=5", f"init_from='{spelling}'")
+        subject.run("+exp=subject", f"name={name}", "seed=1", "length=5", "device.threads=1", f"init_from='{spelling}'")
         assert_same_run(subject.only_run(f"runs/{name}"), subject.runs("runs/post")[1])
     assert "matches 2 paths" in subject.refused("+exp=subject", "init_from=pre")
     assert "Nothing matches" in subject.refused("+exp=subject", "init_from=runs/pre/*seed=7-*")

@@ -55,12 +55,16 @@ class Bucket:
         fold = Fold[Tensor](count, Tensor.add_)
         for node, gradients in sums:
             fold.push(node, self._packed(len(fold.sums), gradients))
-        flats = [flat.view(self._world_size, -1) for _, flat in fold.sums]
-        sent = (flats[0] if len(flats) == 1 else torch.stack(flats, 1)).view(-1)
         held = [subtrees(held_by(rank, self._world_size, count), count) for rank in range(self._world_size)]
         self._nodes, self._count = [node for nodes in held for node in nodes], count
+        self._send([flat for _, flat in fold.sums], [len(nodes) for nodes in held], group)
+
+    def _send(self, flats: list[Tensor], counts: list[int], group: Any) -> None:
+        """`counts` says how many sums each rank has."""
+        sliced = [flat.view(self._world_size, -1) for flat in flats]
+        sent = (flats[0] if len(flats) == 1 else torch.stack(sliced, 1)).view(-1)
         self._came = self._empty(len(self._nodes))
-        coming, going = [len(nodes) * self._slice for nodes in held], [len(flats) * self._slice] * self._world_size
+        coming, going = [count * self._slice for count in counts], [len(flats) * self._slice] * self._world_size
         self._work = torch.distributed.all_to_all_single(self._came, sent, coming, going, group, async_op=True)
 
     def finish(self, scale: float, group: Any) -> None:
@@ -84,6 +88,26 @@ class Bucket:
         return zip(self.numbers, self._views(whole), strict=True)
 
 
+class Swap(Bucket):
+    """Two ranks swap their sums whole and each adds them up, which moves no more bytes and takes one round."""
+
+    def _send(self, flats: list[Tensor], counts: list[int], group: Any) -> None:
+        rank, size = group.rank(), len(flats[0])
+        coming, going = ([0 if each == rank else counts[of] * size for each in (0, 1)] for of in (1 - rank, rank))
+        if len(getattr(self, "_came", ())) != sum(coming):
+            self._came = self._empty(2 * counts[1 - rank])
+        sent, theirs = flats[0] if len(flats) == 1 else torch.cat(flats), list(self._came.split(size))
+        self._sums = theirs + flats if rank else flats + theirs
+        self._work = torch.distributed.all_to_all_single(self._came, sent, coming, going, group, async_op=True)
+
+    def finish(self, scale: float, group: Any) -> None:
+        self._work.wait()
+        fold = Fold[Tensor](self._count, torch.add)  # Not in place, as the next step uses these buffers again.
+        for node, part in zip(self._nodes, self._sums, strict=True):
+            fold.push(node, part)
+        self._whole = fold.sums[0][1].mul_(scale)
+
+
 def make_buckets(parameters: dict[int, Tensor], world_size: int) -> list[Bucket]:
     """The last parameters first, as a backward pass reaches them."""
     groups: list[dict[int, Tensor]] = []
@@ -96,4 +120,4 @@ def make_buckets(parameters: dict[int, Tensor], world_size: int) -> list[Bucket]
             size = 0
         group[number] = parameter
         filling[kind] = group, size + parameter.numel() * parameter.element_size()
-    return [Bucket(group, world_size) for group in groups]
+    return [(Swap if world_size == 2 else Bucket)(group, world_size) for group in groups]

@@ -1,5 +1,6 @@
 """What the launchers share: each job's config, and what is known of a job without starting it."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -9,6 +10,7 @@ from typing import Any
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -26,18 +28,22 @@ from runner.launch.task import Task
 log = logging.getLogger("runner")
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def _parsed(override: str) -> Any:
     return OverridesParser.create().parse_override(override)
 
 
 class QuickLoader:
-    """Hydra's config loader, composing from the files once for each choice of groups, not twice a job."""
+    """Hydra's config loader, composing from the files once for each choice of groups, not twice a job.
+
+    A config that it gives is good until the next call, which may write another job's values into it.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._bases: dict[tuple[str, ...], Original] = {}
         self._is_group: dict[str, bool] = {}
+        self._last: tuple[Any, DictConfig] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -53,16 +59,30 @@ class QuickLoader:
                 self._is_group[key] = self._loader.repository.group_exists(key)
             is_choice = self._is_group[key] and not override.partition("=")[2].startswith("{")
             (groups if is_choice or self._loader.is_apart(override) else values).append(override)
-        if tuple(groups) not in self._bases:
-            if len(self._bases) >= 32:
-                self._bases.clear()
-            self._bases[tuple(groups)] = Original(self._loader.load_sweep_config(master_config, groups))
-        config = self._bases[tuple(groups)].copy()
-        ConfigLoaderImpl._apply_overrides_to_config(list(map(_parsed, values)), config)
-        config.hydra.overrides.task = list(sweep_overrides)
+        config = self._with_values(master_config, tuple(groups), list(map(_parsed, values)))
+        hydra = config.hydra
+        hydra.overrides.task, job = list(sweep_overrides), hydra.job
         own = [_parsed(each) for each in sweep_overrides if not self._loader.is_apart(each)]
-        config.hydra.job.override_dirname = get_overrides_dirname(own, **config.hydra.job.config.override_dirname)
+        job.override_dirname = get_overrides_dirname(own, **job.config.override_dirname)
         OmegaConf.copy_cache(master_config, config)
+        return config
+
+    def _with_values(self, master_config: DictConfig, groups: tuple[str, ...], values: list[Override]) -> DictConfig:
+        keys, last, self._last = (groups, [(each.type, each.key_or_group) for each in values]), self._last, None
+        replaces = not any(each.is_delete() or isinstance(each.value(), dict | list) for each in values)
+        if replaces and last and last[0] == keys:
+            config = last[1]
+            values = [
+                dataclasses.replace(each, type=OverrideType.FORCE_ADD) if each.is_add() else each for each in values
+            ]
+        else:
+            if groups not in self._bases:
+                if len(self._bases) >= 32:
+                    self._bases.clear()
+                self._bases[groups] = Original(self._loader.load_sweep_config(master_config, list(groups)))
+            config = self._bases[groups].copy()
+        ConfigLoaderImpl._apply_overrides_to_config(values, config)
+        self._last = (keys, config) if replaces else None
         return config
 
 
