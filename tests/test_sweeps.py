@@ -240,3 +240,11 @@ def test_there_is_a_job_for_each_device_that_nvml_does_not_know(jobs, machine, c
     assert len(psutil.Process(process.pid).children()) == count
     (jobs.dir / "go").touch()
     assert process.wait().code == 0
+
+
+def test_a_jobs_config_keeps_nothing_of_the_job_before(project):
+    source = "def main(run):\n    return repr([run.cfg.part, run.cfg.more])"
+    project.experiment("parts", source, "part: {a: 1}")
+    project.run("-m", "+exp=parts", "+more=1,[2],x", "part=null,3,{a:2}")
+    wanted = [repr([part, more]) for part in (None, 3, {"a": 2}) for more in (1, [2], "x")]
+    assert sorted(record(folder)["result"] for folder in project.runs()) == sorted(wanted)

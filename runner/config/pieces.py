@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -42,6 +42,16 @@ _MEMBERS = {
 }
 
 
+def _parameters(target: Any) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(target).parameters)
+    except (TypeError, ValueError):
+        return {"kw": inspect.Parameter("kw", inspect.Parameter.VAR_KEYWORD)}
+
+
+_cached_parameters = lru_cache(maxsize=64)(_parameters)
+
+
 def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
     """Calls a node's `_target_`. Each of `offers` is passed only if the target takes it and the node lacks it."""
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
@@ -57,10 +67,7 @@ def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
         if cause is not None and not absent:
             raise cause from None  # The user's module was found, and failed.
         raise RunnerError(f"{key}._target_ is {node['_target_']}, which does not exist. Check its spelling.") from None
-    try:
-        parameters = dict(inspect.signature(target).parameters)
-    except (TypeError, ValueError):
-        parameters = {"kw": inspect.Parameter("kw", inspect.Parameter.VAR_KEYWORD)}
+    parameters = _cached_parameters(target) if isinstance(target, type) else _parameters(target)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in node.keys() - parameters.keys():
             if not re.fullmatch(r"_\w+_", str(name)):

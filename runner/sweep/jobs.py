@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
 from runner.config.arguments import key_of
 from runner.config.copies import Original
@@ -44,6 +44,8 @@ class QuickLoader:
         self._bases: dict[tuple[str, ...], Original] = {}
         self._is_group: dict[str, bool] = {}
         self._last: tuple[Any, DictConfig] | None = None
+        self.launching = False
+        """Until then the sweeper only checks that each job's overrides apply, and reads no config."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -51,6 +53,17 @@ class QuickLoader:
         return getattr(self._loader, name)
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = self._overridden(master_config, sweep_overrides)
+        if not self.launching:
+            return config
+        hydra = config.hydra
+        hydra.overrides.task, job = list(sweep_overrides), hydra.job
+        own = [_parsed(each) for each in sweep_overrides if not self._loader.is_apart(each)]
+        job.override_dirname = get_overrides_dirname(own, **job.config.override_dirname)
+        OmegaConf.copy_cache(master_config, config)
+        return config
+
+    def _overridden(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         groups: list[str] = []
         values: list[str] = []
         for override in sweep_overrides:
@@ -59,13 +72,7 @@ class QuickLoader:
                 self._is_group[key] = self._loader.repository.group_exists(key)
             is_choice = self._is_group[key] and not override.partition("=")[2].startswith("{")
             (groups if is_choice or self._loader.is_apart(override) else values).append(override)
-        config = self._with_values(master_config, tuple(groups), list(map(_parsed, values)))
-        hydra = config.hydra
-        hydra.overrides.task, job = list(sweep_overrides), hydra.job
-        own = [_parsed(each) for each in sweep_overrides if not self._loader.is_apart(each)]
-        job.override_dirname = get_overrides_dirname(own, **job.config.override_dirname)
-        OmegaConf.copy_cache(master_config, config)
-        return config
+        return self._with_values(master_config, tuple(groups), list(map(_parsed, values)))
 
     def _with_values(self, master_config: DictConfig, groups: tuple[str, ...], values: list[Override]) -> DictConfig:
         keys, last, self._last = (groups, [(each.type, each.key_or_group) for each in values]), self._last, None
@@ -107,9 +114,11 @@ class Jobs:
         task.looks_ahead, self._named_twin = True, False
 
     def config(self, overrides: Sequence[str], number: int) -> DictConfig:
-        config = self.context.config_loader.load_sweep_config(self.master, list(overrides))
-        with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+        loader: Any = self.context.config_loader
+        loader.launching = True
+        config: DictConfig = loader.load_sweep_config(self.master, list(overrides))
+        job = config.hydra.job
+        job.id = job.num = number
         return config
 
     def look(self, config: DictConfig) -> tuple[Plan | None, Outcome | None]:

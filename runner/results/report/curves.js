@@ -7,7 +7,10 @@ function unpackArray(index) {
   const raw = atob(text.slice(1));
   const bytes = new Uint8Array(raw.length);
   for (let n = 0; n < raw.length; n++) bytes[n] = raw.charCodeAt(n);
-  return Array.from(new (text[0] === "4" ? Float32Array : Float64Array)(bytes.buffer));
+  const typed = new (text[0] === "4" ? Float32Array : Float64Array)(bytes.buffer);
+  const values = [];
+  for (let n = 0; n < typed.length; n++) values.push(typed[n]);  // Several times as fast as Array.from.
+  return values;
 }
 
 function unpack(packed) {

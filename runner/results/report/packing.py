@@ -9,7 +9,7 @@ import numpy as np
 from runner.results.report.curves import Curve
 from runner.results.report.histories import MOST_POINTS, Curves
 
-_CURVE_BYTES = 4_000_000
+_CURVE_BYTES = 2_500_000
 _FEWEST_POINTS = 10
 
 

@@ -107,7 +107,7 @@ class Plot {
     const layout = {
       width: this.area.clientWidth,
       height: this.area.clientHeight,
-      margin: { l: 46, r: 12, t: 6, b: 38 },
+      margin: { l: 52, r: 16, t: 12, b: 42 },  // If the labels need more, plotly draws the chart a second time.
       font: { family: style.fontFamily, size: 11, color: ink },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
