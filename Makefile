@@ -41,6 +41,7 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
+	$(BIN)/python -m compileall -q runner  # The tests' many processes write no bytecode.
 	touch $@
 
 .venv313/installed: pyproject.toml

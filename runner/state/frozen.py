@@ -56,6 +56,7 @@ class Frozen:
             entries = module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else {}
             clean = modules.key_cleaner(module) if entries else str
             found = ((key, each) for key, each in entries.items() if isinstance(each, nn.Parameter))
+            found = ((key, each) for key, each in found if not nn.parameter.is_lazy(each))
             yield from ((address, clean(key), each) for key, each in found if modules.memory_of(each.detach()))
 
     def enter(self, hints: bool) -> None:
@@ -66,7 +67,7 @@ class Frozen:
         optimizers = (each for each in registry.originals.values() if isinstance(each, Optimizer))
         held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
         names = [name for name, born in registry.born.items() if len(born) == 1]
-        parameters = {id(p): p for _, _, p in self._entries(names) if not nn.parameter.is_lazy(p)}
+        parameters = {id(p): p for _, _, p in self._entries(names)}
         still = {key: p for key, p in parameters.items() if not p.requires_grad and key not in held}
         if not self._skips:
             self._hint(*(sum(p.nbytes for p in each.values()) for each in (still, parameters)))
