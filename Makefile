@@ -44,7 +44,10 @@ $(BIN)/python:
 	$(BIN)/python -m compileall -q runner  # The tests' many processes write no bytecode.
 	touch $@
 
-.venv313/installed: pyproject.toml
+.venv313/bin/python:
 	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=*=cpu*' pip
+
+.venv313/installed: pyproject.toml | .venv313/bin/python
 	.venv313/bin/python -m pip install -q -e '.[dqn]' hypothesis pandas pytest pytest-timeout pytest-xdist torchmetrics
+	.venv313/bin/python -m compileall -q runner
 	touch $@

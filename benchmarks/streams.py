@@ -122,7 +122,7 @@ def main() -> None:
     }
     for title, stream in (("waits", Rows(10_240, waits)), ("computes", Rows(10_240, computes))):
         passes = {name: functools.partial(one_pass, loader, stream) for name, loader in loaders.items()}
-        compare(f"A pass of a stream that {title}, with {WORKERS} workers", passes, 3, "s")
+        compare(f"A pass of a stream that {title}, with {WORKERS} workers", passes, 5, "s")
     with tempfile.TemporaryDirectory() as name:
         resumes: dict[str, Callable[[], float]] = {}
         for steps in (10, 10_000):

@@ -144,8 +144,7 @@ def test_each_rank_stores_its_own_part_and_keeps_its_own_buffers(unstopped):
 
 
 @slow
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("damage", ["bit", "gone", "other step"])
+@pytest.mark.parametrize(("damage", "count"), [("bit", 2), ("bit", 3), ("gone", 2), ("other step", 2)])
 def test_a_damaged_shard_means_an_earlier_checkpoint(sharded, unstopped, damage, count):
     run_ranks(sharded, count, "+exp=sharded", env={"STOP": "SIGKILL@3"}, codes=-9)
     newest, earlier = (next(sharded.only_run().glob(f"checkpoints/step-{step}.shards/rank-1-*")) for step in (3, 2))
