@@ -25,6 +25,6 @@ def test_without_a_card_it_says_so_fails_and_gives_no_figure():
 def test_the_same_code_runs_on_the_cpu():
     done = command("--cpu")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" exact\n") == 11
+    assert done.stdout.count(" exact\n") == 13
     for part in ("none of this is a GPU's figure", "hand-written", "conv net", "transformer", "Pause"):
         assert part in done.stdout

@@ -449,7 +449,7 @@ def test_init_from_safetensors_inside_a_run_loads_those_weights(counter, source,
 def test_init_from_a_folder_that_cannot_serve_is_refused_and_never_the_enclosing_run(counter, source):
     command, export = ("+exp=tune", "init_from=runs/x/export"), source / "export"
     (export / "pytorch_model.bin").touch()
-    assert "no safetensors files. It holds: pytorch_model.bin" in counter.refused(*command)
+    assert "pytorch_model.bin is damaged" in counter.refused(*command)
     for stem in ("teacher", "student"):
         save_file(WEIGHT, export / f"{stem}.safetensors")
     assert "It holds: student, teacher" in counter.refused(*command)
