@@ -47,6 +47,9 @@ class QuickLoader:
         self.launching = False
         """Until then the sweeper only checks that each job's overrides apply, and reads no config."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}  # A job that is requeued has run on it, and so changed it.
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
