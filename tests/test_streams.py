@@ -268,7 +268,7 @@ def main(run):
 
 @pytest.mark.parametrize("lanes", [{}, {"lanes": 2}])
 def test_rows_held_out_with_take_and_skip_are_apart_or_the_run_says_so(shards, tmp_path, caplog, lanes):
-    rows = streams.hugging_face(shards, "jsonl")
+    rows = streams.hugging_face(shards, "jsonl").select_columns("id")
     with Run(tmp_path) as run:
         loaders = run.loader("train", rows.skip(6), 2, lanes=2), run.loader("valid", rows.take(6), 2, **lanes)
         train, valid = ({int(each) for batch in loader for each in batch["id"]} for loader in loaders)
