@@ -1,6 +1,7 @@
 """Runs that earlier releases stored. The fixtures are never regenerated.
 
-Those of format 1 were made by commit 6c0e658. All but `bundled` use only arithmetic that is the same on any machine.
+Those of format 1 were made by commit 6c0e658, and those of format 2 by commit 12fe375.
+All but `bundled` use only arithmetic that is the same on any machine.
 """
 
 import json
@@ -86,3 +87,53 @@ def test_runs_whose_identity_held_a_secret_are_found(project):
     assert "finished already" in project.run("+exp=x", "steps=3", env=env).out
     resumed = project.run("+exp=x", env={"API_TOKEN": "another-value"}).out
     assert "Resuming at step 2" in resumed and resumed.endswith("result: 6\n") and project.runs() == before
+
+
+STOPPED = "nested child objects lanes stream microbatches shards script frozen secret media mode"
+
+
+def repeat(project, expected, *more):
+    project.script, command = expected["script"], [*expected["command"], *more]
+    if expected["ranks"] > 1:
+        return run_ranks(project, expected["ranks"], *command)[0]
+    return project.run(*command, env=expected["env"])
+
+
+def assert_ended_as(folder, expected):
+    assert (rows(folder), record(folder)["result"]) == (expected["rows"], expected["result"])
+    for link, weights in expected["weights"].items():
+        saved = torch.load(folder / f"checkpoints/{link}.pt")["model"]
+        assert {key: value.tolist() for key, value in saved.items() if isinstance(value, torch.Tensor)} == weights
+
+
+@pytest.mark.parametrize("name", STOPPED.split())
+def test_a_stopped_run_of_format_2_opens_is_found_and_ends_with_its_recorded_bits(project, name):
+    expected = unpack(project, f"format-2-{name}")
+    folder, before = project.dir / expected["run"], project.runs()
+    stored = runner.load_run(folder)
+    assert stored.status == "stopped" and stored.metrics and stored.config["lr"] == stored.params["lr"]
+    assert "Resuming at" in repeat(project, expected).out and project.runs() == before
+    assert_ended_as(folder, expected)
+    assert len(list(folder.glob("checkpoints/step-*.pt"))) <= 2  # The release's own have been pruned.
+    if name == "media":
+        finished = runner.load_run(folder)
+        assert (finished.tags, finished.note) == (["paper"], "Figure 3")
+        assert [each["step"] for each in finished.media["picture"] if each["path"].is_file()] == [1, 3, 5]
+
+
+def test_a_finished_run_of_format_2_is_found_read_evaluated_and_cleaned(project):
+    expected = unpack(project, "format-2-finished")
+    folder, before = project.dir / expected["run"], project.files()
+    assert "finished already" in repeat(project, expected).out and project.files() == before
+    assert_ended_as(folder, expected)
+    assert "kept for good" in project.run("show", folder).out
+    assert json.loads(project.run("eval", folder, "--json").out)["result"] == expected["result"]
+    project.run("export", folder, "-o", "weights.pt")
+    assert torch.load(project.dir / "weights.pt")["weight"].tolist() == expected["weights"]["best"]["weight"]
+    project.run("clean", "--only-best", "--yes")
+    assert not list(folder.glob("checkpoints/step-*")) and (folder / "checkpoints/best.pt").exists()
+    repeat(project, expected, "overwrite=true")
+    assert_ended_as(folder, expected)
+    assert not list(folder.glob(".earlier-*"))
+    project.run("rm", "--status", "finished", "--yes")
+    assert not folder.exists()
