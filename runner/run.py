@@ -20,6 +20,7 @@ from runner.drivers.base import BOTH_WAYS, Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.training import Training
 from runner.errors import MisuseError, RunnerError
+from runner.inexact import marking
 from runner.loader import Loaders, Request, Seeded
 from runner.loader.cursor import Loader, Pass
 from runner.logger import Logger
@@ -78,6 +79,7 @@ class Run:
     def __enter__(self) -> Self:
         if self._owns_folder:
             self._exit.callback(Lock(self.dir, self._driver.context.hold).release)
+            self._exit.enter_context(marking())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool | None:

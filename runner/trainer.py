@@ -1,7 +1,6 @@
 """The stock trainer: supervised learning from config alone. It uses only the public API, so copy it freely."""
 
 import contextlib
-import logging
 import math
 from typing import Any
 
@@ -16,8 +15,6 @@ from runner.models import init_weights
 
 def main(run: Run) -> float:
     cfg, monitor, mode = run.cfg, run.cfg.checkpoint.get("monitor"), run.cfg.checkpoint.get("mode", "min")
-    if monitor and monitor.endswith("acc") != (mode == "max"):
-        logging.getLogger("runner").warning("checkpoint.mode=%s makes the worst %s the best.", mode, monitor)
     train, valid, test = loaders(run)
     model = build(cfg.model, input_shape=input_shape(train.dataset))
     if cfg.get("init_weights", False):

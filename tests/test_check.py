@@ -216,7 +216,7 @@ def test_what_a_resume_would_lose_is_named_once_and_again_when_it_is_lost(
     assert f"\n  {path}" in warning and "script.py" in warning and fix in warning
     caplog.clear()
     run_script(tmp_path, text)
-    assert f"This resume is not exact. The run goes on, and is marked so:\n  {path}" in caplog.text
+    assert f"This run is not exact, and is marked so:\n  {path}" in caplog.text
 
 
 def test_a_list_of_the_loop_is_named_when_it_begins(tmp_path, caplog):

@@ -96,10 +96,10 @@ def test_metrics_that_lost_rows_are_reported_and_stay_whole_lines(subject, stopp
 def test_a_newer_format_is_refused(subject, stopped):
     path = stopped / "checkpoints/step-6.pt"
     saved = torch.load(path)
-    saved["_runner"]["format"] = 3
+    saved["_runner"]["format"] = 99
     torch.save(saved, path)
-    assert "has format 3" in subject.refused("+exp=subject")
-    (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 4}))
+    assert "has format 99" in subject.refused("+exp=subject")
+    (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 99}))
     assert "has format 4" in subject.refused("+exp=subject")
 
 
@@ -122,7 +122,7 @@ FULL_DISK = """
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole_and_names_the_cause(project):
-    project.experiment("x", FULL_DISK, "checkpoint: {every_steps: 1, monitor: score}")
+    project.experiment("x", FULL_DISK, "checkpoint: {every_steps: 1, monitor: score, mode: min}")
     result = project.run("+exp=x", env={"FULL": "345"}, code=1)
     assert "Could not save the last state" in result.err and os.strerror(errno.EFBIG) in result.err
     folder = project.only_run() / "checkpoints"
@@ -131,7 +131,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole_and_names_the_cause(projec
 
 
 def test_a_failed_write_is_tried_again_and_a_best_state_is_not_lost(project):
-    project.experiment("x", FULL_DISK, "checkpoint: {every_steps: 1, monitor: score}")
+    project.experiment("x", FULL_DISK, "checkpoint: {every_steps: 1, monitor: score, mode: min}")
     result = project.run("+exp=x", env={"FULL": "23"})
     assert "tried again" in result.err and "result: 3.0" in result.out
 
@@ -169,7 +169,9 @@ CRASHING = """
 @pytest.mark.slow
 def test_a_crash_at_each_file_operation_of_saving_and_pruning_resumes_exactly(project):
     project.experiment(
-        "x", CRASHING, "checkpoint: {every_steps: 1, keep_last: 1, monitor: score}\ndiagnostics: {enabled: false}"
+        "x",
+        CRASHING,
+        "checkpoint: {every_steps: 1, keep_last: 1, monitor: score, mode: min}\ndiagnostics: {enabled: false}",
     )
     project.run("+exp=x", "directory.root=unstopped")
     expected = project.only_run("unstopped")
@@ -206,7 +208,7 @@ class Checkpoints(RuleBasedStateMachine):
         return self.wanted
 
     def begin(self):
-        policy = BestAndLatest(monitor="score", keep_best=2)
+        policy = BestAndLatest(monitor="score", mode="min", keep_best=2)
         policy.due = self.due
         self.run = Run(self.folder, checkpoint=policy).__enter__()
         self.seen = []

@@ -20,7 +20,7 @@ def test_the_starter_reaches_its_accuracy_and_leaves_the_documented_folder(proje
     assert re.fullmatch(r"runs/foo/lr=0\.01,seed=1-[0-9a-f]{8}", str(folder.relative_to(project.dir)))
     stored = record(folder)
     assert stored["result"] == stored["best"]["score"] == max(row["val_acc"] for row in rows(folder)) >= 0.95
-    assert (stored["format"], stored["step"], stored["command"]) == (2, 760, ["+exp=foo", "lr=1e-2", "seed=1"])
+    assert (stored["format"], stored["step"], stored["command"]) == (3, 760, ["+exp=foo", "lr=1e-2", "seed=1"])
     assert stored["versions"]["torch"] == torch.__version__
     assert yaml.safe_load((folder / "config.yaml").read_text())["name"] == "foo"
     assert (folder / "code/experiments/foo.py").is_file() and "val_acc=" in (folder / "run.log").read_text()

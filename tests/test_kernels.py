@@ -47,5 +47,6 @@ def test_warn_gives_one_warning_for_each_operation_and_is_a_run_of_its_own(proje
     said = project.run("+exp=x", "seeding=warn").err
     assert said.count("put_ is not deterministic") == 1 and said.count("is not deterministic") == 2
     assert "experiments/x.py, line 6" in said and "one of my own" in said and "warn_only" not in said
+    assert record(project.only_run())["inexact"][0].startswith("put_ is not deterministic")
     project.run("+exp=x", "seeding=fast")
     assert len(project.runs()) == 2

@@ -219,7 +219,7 @@ FROZEN = """
 
 
 def test_frozen_parameters_are_left_out_only_while_the_code_rebuilds_them(project):
-    project.experiment("frozen", FROZEN, "checkpoint: {monitor: score}")
+    project.experiment("frozen", FROZEN, "checkpoint: {monitor: score, mode: min}")
     project.run("+exp=frozen", "name=whole")
     command, whole = ["+exp=frozen", "checkpoint.frozen=skip"], project.only_run()
     for step, left_out in ((1, {"0.weight", "0.bias", "1.weight", "1.bias"}), (5, {"0.weight"})):

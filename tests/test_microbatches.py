@@ -92,7 +92,7 @@ SPLIT = """
         assert model.unused.weight.grad is None
         return torch.rand(1).item()
 """
-CONFIG = "kind: plain\nloader: {num_workers: 0}\ncheckpoint: {monitor: score, every_steps: 1}"
+CONFIG = "kind: plain\nloader: {num_workers: 0}\ncheckpoint: {monitor: score, mode: min, every_steps: 1}"
 
 
 @pytest.fixture

@@ -67,13 +67,6 @@ def test_a_stopped_sweep_that_overwrites_does_not_advise_a_plain_repeat(counter)
     assert "repeat the command without overwrite=true" in stopped.err
 
 
-@pytest.mark.parametrize("flags", [(), ("-m",)], ids=str)
-def test_a_mode_that_goes_against_the_monitors_name_gets_a_warning(counter, flags):
-    command = (*flags, "+exp=x", "checkpoint.monitor=val_acc")
-    assert "Did you mean checkpoint.mode=max?" in counter.run(*command).err
-    assert "Did you mean" not in counter.run(*command, "checkpoint.mode=max").text
-
-
 def test_a_monitor_that_is_spelt_out_is_reported_at_the_first_row(counter):
     result = counter.run("+exp=x", "checkpoint.monitor=val_accuracy", "checkpoint.mode=max", env={"STOP": 0}, code=143)
     assert "not logged so far. Did you mean val_acc?" in result.err

@@ -147,7 +147,7 @@ def program_of(shape):
 @pytest.mark.slow
 def test_random_shapes_of_loops_resume_exactly(tmp_path_factory, shape, stops, every, keep):
     folder, main, ran = tmp_path_factory.mktemp("shape"), program_of(shape), []
-    options = {"monitor": "score", "every_steps": every, "keep_last": keep}
+    options = {"monitor": "score", "mode": "min", "every_steps": every, "keep_last": keep}
     try:
         expected = ending(folder / "whole", attempt(folder / "whole", main, ran=ran, **options))
     except RunnerError as error:
@@ -172,11 +172,11 @@ def test_checkpoints_do_not_grow_with_the_epochs_or_with_the_phases_of_a_plain_l
                     counts.append(len(steps_on_disk(tmp_path)))
                 run.log(score=-run.step)
 
-    attempt(tmp_path, main, every_steps=1, monitor="score")
+    attempt(tmp_path, main, every_steps=1, monitor="score", mode="min")
     assert max(counts[:90]) == max(counts[:15]) <= 5
     shutil.rmtree(tmp_path)
     counts.clear()
-    attempt(tmp_path, main, monitor="score")
+    attempt(tmp_path, main, monitor="score", mode="min")
     assert max(counts) <= 5
 
 
@@ -406,7 +406,7 @@ def test_a_best_state_from_before_a_new_head_is_refused_with_the_remedy(tmp_path
         run.load_best()
 
     with pytest.raises(RunnerError, match="in that phase only"):
-        attempt(tmp_path, main, monitor="score")
+        attempt(tmp_path, main, monitor="score", mode="min")
 
 
 def test_a_logger_hears_each_row_once_and_none_of_a_replay(tmp_path):

@@ -332,7 +332,7 @@ def flaky(monkeypatch):
 
 
 def train(folder, stop=None):
-    with Run(folder, checkpoint=BestAndLatest(monitor="score")) as run:
+    with Run(folder, checkpoint=BestAndLatest(monitor="score", mode="min")) as run:
         run.track(weight=(weight := torch.zeros(1)))
         for step in run.steps(4):
             weight += 1

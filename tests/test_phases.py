@@ -193,7 +193,7 @@ def test_eval_finds_a_run_whose_best_row_came_after_its_last_loop(project):
             run.load_best()
             return model.bias
     """
-    project.experiment("x", code, "checkpoint: {monitor: score}")
+    project.experiment("x", code, "checkpoint: {monitor: score, mode: min}")
     project.run("+exp=x")
     result = project.run("eval", project.only_run())
     assert "result: 1.0" in result.out and not result.err

@@ -160,7 +160,7 @@ def test_find_runs_sees_every_layout_once_and_nothing_else():
 def test_damaged_and_foreign_folders_are_skipped_with_a_note():
     sound = store()
     (store(folder="runs/foo/torn") / "run.json").write_text('{"format": 1, "id')
-    store(folder="runs/foo/newer", format=3)
+    store(folder="runs/foo/newer", format=99)
     store(folder="runs/foo/odd", times=[1])
     Path("runs/other/a").mkdir(parents=True)
     Path("runs/other/a/events").touch()

@@ -85,14 +85,14 @@ def test_nan_is_never_best_and_the_metrics_stay_strict_json(tmp_path, mode, best
 
 
 def test_top_k_keeps_the_k_best_and_steps_are_ordered_as_numbers(tmp_path):
-    run_with(tmp_path, scored([5, 1, 7, 3, 0, 8, 2, 9, 9, 9, 9]), monitor="score", keep_best=3, keep_last=3)
+    run_with(tmp_path, scored([5, 1, 7, 3, 0, 8, 2, 9, 9, 9, 9]), monitor="score", mode="min", keep_best=3, keep_last=3)
     steps = ["step-10.pt", "step-11.pt", "step-9.pt"]
     assert files(tmp_path) == ["best-1-2.pt", "best-4-5.pt", "best-6-7.pt", "best.pt", "latest.pt", *steps]
 
 
 @pytest.mark.parametrize(("policy", "kept"), [(Latest, ["latest.pt", "step-3.pt"]), (Nothing, [])])
 def test_options_that_keep_no_best_leave_the_last_state(tmp_path, policy, kept):
-    with Run(tmp_path, checkpoint=policy(monitor="score")) as run:
+    with Run(tmp_path, checkpoint=policy(monitor="score", mode="min")) as run:
         assert scored([1, 0, 2])(run, lambda step: None) == 2.5
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == kept
 
@@ -186,7 +186,7 @@ def test_optimizer_state_keeps_a_dtype_other_than_its_parameters(tmp_path):
 def test_a_break_is_seen_while_a_bar_holds_the_iterator(tmp_path):
     from tqdm import tqdm
 
-    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score")) as run:
+    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score", mode="min")) as run:
         weight = torch.zeros(())
         run.track(weight=weight)
         bar = tqdm(iter(run.epochs(9)), disable=True)
@@ -294,7 +294,7 @@ def test_averages_are_weighted_saved_and_written_by_the_next_log(tmp_path):
 def test_break_saves_at_once_and_load_best_comes_after(tmp_path):
     from tqdm import tqdm
 
-    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score")) as run:
+    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score", mode="min")) as run:
         weight = torch.zeros(())
         run.track(weight=weight)
         for _, epoch in enumerate(tqdm(run.epochs(9), disable=True)):
@@ -311,7 +311,7 @@ def test_the_runner_draws_from_no_global_generator(tmp_path):
     def draw():
         return random.random(), np.random.randn(), torch.rand(1).item()
 
-    with Run(tmp_path, seed=5, checkpoint=BestAndLatest(monitor="score", every_steps=1)) as run:
+    with Run(tmp_path, seed=5, checkpoint=BestAndLatest(monitor="score", mode="min", every_steps=1)) as run:
         run.track(model=copy.deepcopy(nn.ReLU()))
         loader, drawn = run.loader("data", list(range(9)), 2, shuffle=True), []
         for step in run.steps(7):

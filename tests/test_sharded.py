@@ -84,7 +84,7 @@ SHARDED = """
         torch.save(whole(model.state_dict()), f"{run.dir}/best-{run.rank}.out" if run.cfg.writes else os.devnull)
         return model.eval()(data).sum().item()
 """
-CONFIG = "kind: fsdp\nwrites: true\ncheckpoint: {monitor: score, every_steps: 1}"
+CONFIG = "kind: fsdp\nwrites: true\ncheckpoint: {monitor: score, mode: min, every_steps: 1}"
 
 
 @pytest.fixture
@@ -247,6 +247,6 @@ def test_load_best_gives_each_rank_its_own_state(project):
             run.load_best()
             return {f"rank{run.rank}": own.item()}
     """
-    project.experiment("own", code, "checkpoint: {monitor: score}")
+    project.experiment("own", code, "checkpoint: {monitor: score, mode: min}")
     run_ranks(project, 2, "+exp=own")
     assert record(project.only_run())["result"] == {"rank0": 2, "rank1": 4}

@@ -152,7 +152,7 @@ def test_a_modules_plain_attributes_and_buffers_are_saved_only_if_they_change(tm
 
 
 def test_load_best_leaves_a_modules_plain_attributes_as_they_are(tmp_path):
-    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score")) as run:
+    with Run(tmp_path, checkpoint=BestAndLatest(monitor="score", mode="min")) as run:
         model = nn.Dropout(0.0)
         run.track(model=model)
         for step in run.steps(3):
@@ -306,7 +306,7 @@ def test_unusual_keys_names_and_arrays_make_a_checkpoint_that_resumes(tmp_path):
             run.average(**{name: step}) if step else run.log(**{name: 5})
         return [table[Phase.MAIN], table[frozenset([1])].tolist(), run.log()]
 
-    assert_resumes(tmp_path, main, 3, monitor=name)
+    assert_resumes(tmp_path, main, 3, monitor=name, mode="min")
     assert rows(tmp_path / "stopped") == rows(tmp_path / "unstopped")
 
 

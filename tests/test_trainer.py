@@ -84,8 +84,7 @@ def regression(project):
 
 
 def test_validation_and_the_final_test_score_the_best_checkpoint(project):
-    folder = train(project, "runs", "checkpoint.monitor=val_loss")  # With mode=max, the first epoch is the best.
-    assert "makes the worst val_loss the best" in project.processes[-1].text
+    folder = train(project, "runs", "checkpoint.monitor=val_loss", "checkpoint.mode=max")  # The first epoch is best.
     *epochs, last = rows(folder)
     assert [(row["step"], row["epoch"]) for row in epochs] == [(4, 0), (9, 1), (14, 2)]
     _, valid, test = digits()

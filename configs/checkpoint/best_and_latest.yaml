@@ -1,6 +1,6 @@
 _target_: runner.checkpoint.BestAndLatest
 monitor: null        # the logged metric that decides what is best
-mode: min            # or max
+mode: null           # min or max. null: as the monitor's name says
 keep_last: 2
 keep_best: 1
 every_steps: null    # iterations. With neither of these two, saving takes about 0.5% of the time

@@ -1,29 +1,8 @@
-"""What a metric's name suggests: which way is better, and whether it is a misspelling."""
+"""Whether a monitor that is not logged looks like a misspelling."""
 
-import re
 from collections.abc import Collection
 
 from runner.errors import closest
-
-_LOWER = r"loss|losses|err|error|ppl|perplexity|nll|mse|rmse|mae|wer|cer|fid|bpc|bpb|seconds|latency"
-_HIGHER = r"acc|accuracy|top|f1|auc|auroc|map|iou|miou|dice|precision|recall|bleu|psnr|reward|return"
-
-
-def usual_mode(metric: str) -> str | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower()
-    for mode, pattern in (("min", _LOWER), ("max", _HIGHER)):
-        if re.search(rf"(?<![a-z])({pattern})(?![a-z])", words):
-            return mode
-    return None
-
-
-def doubt_mode(monitor: str | None, mode: str | None) -> str | None:
-    """A warning, when the mode would keep what is usually the worst score."""
-    usual = usual_mode(monitor) if isinstance(monitor, str) and not re.search(r"(?i)neg|minus", monitor) else None
-    if usual in (None, mode):
-        return None
-    kept = "lowest" if mode == "min" else "highest"
-    return f"checkpoint.mode is {mode}, so the {kept} {monitor} counts as best. Did you mean checkpoint.mode={usual}?"
 
 
 def is_misspelt(monitor: str, names: Collection[str]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from runner.checkpoint.catalog import Entry, lying_in
+from runner.direction import unclear_mode, usual_mode
 from runner.errors import RunnerError, require_choice, require_integer, require_number
 from runner.position import Way
 
@@ -13,7 +14,7 @@ class Checkpoints(Protocol):
     """It may also have `keep_every`, `stop_after_seconds` and `frozen`."""
 
     monitor: str | None
-    mode: str
+    mode: str | None
     keep_last: int
     keep_best: int
     grace_seconds: float
@@ -25,7 +26,8 @@ class Checkpoints(Protocol):
 @dataclass
 class BestAndLatest:
     monitor: str | None = None
-    mode: str = "min"
+    mode: str | None = None
+    """None: as the monitor's name says."""
     keep_last: int = 2
     keep_best: int = 1
     every_steps: int | None = None
@@ -38,6 +40,10 @@ class BestAndLatest:
     def __post_init__(self) -> None:
         if not isinstance(self.monitor, str | None):
             raise RunnerError(f"checkpoint.monitor must be the name of a metric, not {self.monitor!r}")
+        if self.mode is None:
+            self.mode = usual_mode(self.monitor) if self.monitor else "min"
+        if self.mode is None:
+            raise unclear_mode(str(self.monitor))
         require_choice("checkpoint.mode", self.mode, ("min", "max"))
         require_integer("checkpoint.keep_last", self.keep_last, 1)
         require_integer("checkpoint.keep_best", self.keep_best, 0)

@@ -15,6 +15,7 @@ from omegaconf.resolvers import oc
 
 from runner.config.keys import Config, leaves, map_text, ours, section
 from runner.config.secrets import Secrets, looks_secret, mask
+from runner.direction import usual_mode
 from runner.errors import RunnerError, suggest
 
 RUN_DIR = "<run_dir>"
@@ -170,8 +171,11 @@ def resolve(template: Config, reveal: bool = False) -> Config:
     """With `reveal`, secrets and the time have their true values."""
     config: Config = map_references(Resolution(template, reveal).value, template)
     policy = ours(config).get("checkpoint")
-    if isinstance(policy, dict) and str(policy.get("_target_")).startswith("runner.") and "mode" in policy:
-        policy["mode"] = policy["mode"].lower() if isinstance(policy["mode"], str) else policy["mode"]
+    if isinstance(policy, dict) and "mode" in policy:
+        if policy["mode"] is None and isinstance(policy.get("monitor"), str):
+            policy["mode"] = usual_mode(policy["monitor"])
+        elif isinstance(policy["mode"], str) and str(policy.get("_target_")).startswith("runner."):
+            policy["mode"] = policy["mode"].lower()
     return config
 
 

@@ -9,7 +9,7 @@ from runner.directory.names import ORIGIN, RECORD
 from runner.errors import RunnerError
 from runner.files import read_json
 
-FORMAT = 2
+FORMAT = 3
 _ONLY_IN_ORIGIN = ("template", "home", "schemas", "hydra")
 
 

@@ -33,8 +33,6 @@ class Context:
     """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
     repeats: str | None = None
     """For a child that goes back to a step and changes nothing, its parent's `id`."""
-    inexact: tuple[str, ...] = ()
-    """Why earlier resumes are known to have differed."""
     sample_every: float | None = None
     stops_on_nan: bool = False
     hang_seconds: float | None = None

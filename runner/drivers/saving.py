@@ -13,6 +13,7 @@ from runner.checkpoint.policy import worth_an_anchor
 from runner.directory.names import FINISHED, UNFINISHED
 from runner.drivers.base import Driver
 from runner.errors import SaveError
+from runner.inexact import share_reasons
 from runner.loop.stack import Loop
 from runner.observers.divergence import Divergence
 from runner.position import Position, Way, way_to
@@ -113,6 +114,7 @@ class Saving:
         if driver.stepping.used:
             driver.stepping.check_alike()
         tracked, shares, split = driver.state.capture()
+        share_reasons(functools.partial(driver.ranks.gather, "a save"))
         self._saved_at, self.position = monotonic(), loops["position"]
         self._anchored_at |= dict.fromkeys(self._loops.open[-1:], self._saved_at)
         if driver.ranks.rank and not split:

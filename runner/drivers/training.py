@@ -37,7 +37,7 @@ class Training(Driver):
         self._built, self._mistakes = Built(self.state.registry), Mistakes(self)
         self._scores = Scores(self, self._built)
         self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
-        self._exactness = Exactness(self._checker, context.inexact, context.report)
+        self._exactness = Exactness(self._checker)
         self.state.registry.on_cut = self._exactness.cut
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
         self.saving = Saving(self, self._built, self._divergence, self._mistakes.check_variables, self._checker.at_save)

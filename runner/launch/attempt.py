@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -27,6 +28,7 @@ from runner.directory.record import read_record
 from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
 from runner.files import is_passing
+from runner.inexact import inexact, marking, share_reasons
 from runner.launch import earlier_runs, entry, environment, folder_setup, output, stopping
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Job, Outcome
@@ -172,11 +174,15 @@ class _Attempt:
             began=job.began if job.quiet else psutil.Process().create_time(),  # A local sweep has one allowance.
             repeats=link["id"] if link.get("same") else None,
             probe=job.probe,
-            inexact=tuple(record.get("inexact") or ()),
             parent_phases=link.get("phases", 1),
         )
         if folder is not None:
             context = dataclasses.replace(context, report=folder.update, commit=folder.commit, hold=hold)
+        stack.enter_context(marking(record.get("inexact") or (), context.report))
+        if "ranks" in link:
+            inexact(
+                f"It went on from step {link['step']} with {link['ranks']} rank(s), and its parent had another number."
+            )
         importer = Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows)
         stack.enter_context(importer)
         with entry.prepared(job, template, path, record, context, importer, Training) as prepared:
@@ -197,6 +203,7 @@ class _Attempt:
                 driver and driver.loops.phases
             ):
                 raise Stopped(number)  # A handler of the function's own has cut its work short.
+            share_reasons(functools.partial(self.ranks.gather, "the end"))
             results = self.ranks.gather("the end", self._secrets.hide(entry.storable(result)))
             if driver is not None and driver.stepping.used:
                 driver.likeness.values([each if isinstance(each, dict) else {"The result": each} for each in results])

@@ -23,9 +23,11 @@ from runner.device.options import like_before
 from runner.device.strays import watching_other_cards
 from runner.drivers.context import Context
 from runner.errors import RunnerError, suggest
+from runner.inexact import inexact
 from runner.launch import environment, hydra_job, preloaded
 from runner.launch.job import Job
 from runner.loader import Plain, Seeded
+from runner.seeding import Fast
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
 
@@ -141,8 +143,10 @@ def prepared(
         log.info("seed     %d", settings["seed"])
         if context.secrets:
             log.info("secrets  %s (not stored, and no part of the run's identity)", ", ".join(context.secrets.names))
-        if drivers and drivers[0].resumed:
-            environment.warn_of_changes(record, described)
+        if drivers and drivers[0].resumed and writes:
+            environment.mark_changes(record, described)
+            if isinstance(seeding, Fast) and device.type != "cpu":
+                inexact("It was resumed under seeding=fast, whose kernels are not deterministic.")
 
         def call() -> Any:
             with run or contextlib.nullcontext(), hydra_job.leading(path):

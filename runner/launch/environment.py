@@ -1,7 +1,6 @@
 """What the promise is conditional on: library versions, hardware and threads."""
 
 import gc
-import logging
 import os
 import platform
 import subprocess
@@ -11,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import runner
 from runner.device import accelerator
+from runner.inexact import inexact
 
 if TYPE_CHECKING:
     import torch
-
-log = logging.getLogger("runner")
 
 
 def import_torch(*more: str) -> None:
@@ -86,7 +84,7 @@ def describe(device: "torch.device", world_size: int) -> dict[str, dict[str, Any
     return {"versions": versions, "hardware": hardware}
 
 
-def warn_of_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> None:
+def mark_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> None:
     before = record.get("hardware") or {}
     if before.get("device") not in (None, "cpu", "cuda") and before.get("model") == _processor():
         record = record | {"hardware": before | {"model": now["hardware"]["model"]}}  # Its own was not recorded.
@@ -94,9 +92,7 @@ def warn_of_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> N
         f"{key} {record[part][key]} -> {value}"
         for part, values in now.items()
         for key, value in values.items()
-        if (record.get(part) or {}).get(key, value) != value and key != "world_size"
+        if (record.get(part) or {}).get(key, value) != value and key not in ("world_size", "runner")
     ]
     if changes:
-        log.warning(
-            "The run may not end with the bits of an unstopped one, as these have changed: %s", "; ".join(changes)
-        )
+        inexact(f"These have changed since the run began: {'; '.join(changes)}.")

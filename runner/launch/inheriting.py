@@ -69,9 +69,7 @@ def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
     if before.get("inexact"):
         record["inexact"] = before["inexact"]
     if "ranks" in link:
-        cause = f"It went on from step {step} with {link['ranks']} rank(s), and its parent had another number."
-        record["inexact"], record["saved_by"] = [*record.get("inexact", ()), cause], {"ranks": link["ranks"]}
-        log.warning("This child run is not exact. %s", cause)
+        record["saved_by"] = {"ranks": link["ranks"]}
     (path / CHECKPOINTS).mkdir(exist_ok=True)
     for name in listing(parent / CHECKPOINTS):
         is_spare = name in (BEST, LATEST, UNFINISHED, LASTING) or name.endswith((DAMAGED, PARTIAL))

@@ -1,5 +1,6 @@
 """Which run a job means, and whether it may go on. Writes nothing of its own."""
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass
@@ -11,15 +12,17 @@ from runner.config import identity, pieces
 from runner.config.keys import Config, ours, setting, with_ours
 from runner.config.resolving import resolve
 from runner.config.sameness import Rules, spelt
+from runner.direction import unclear_mode
 from runner.directory import Directory, Named, Timestamped
 from runner.directory.folder import check_is_ours, recover
 from runner.directory.lock import running_error
 from runner.directory.names import CHECKPOINTS, RECORD, REPLACED
-from runner.directory.record import read_record
+from runner.directory.record import FORMAT, read_record
 from runner.errors import RunnerError
 from runner.files import read_json, revive
+from runner.launch import modes
 from runner.launch.job import Job
-from runner.launch.stored_config import stored_template
+from runner.launch.stored_config import read_origin, stored_template
 from runner.launch.twins import Twins
 from runner.process.ranks import Ranks
 from runner.snapshot.bundled import is_upgraded
@@ -166,7 +169,43 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
-    template, config, project = job.template, resolve(job.template), job.sources.project
+    written, config = ours(job.template).get("checkpoint"), resolve(job.template)
+    if isinstance(written, dict) and written.get("monitor") and written.get("mode", "") is None:
+        policy = ours(config)["checkpoint"]
+        if policy["monitor"] and policy["mode"] != "min":
+            return _with_mode_unset(job, config)
+    plan = _plan(job, config)
+    if not os.path.isdir(plan.folder) and (job.stored is None or modes.is_typed(job.overrides, "monitor")):
+        modes.check_mode(plan.settings, job.overrides)
+    return plan
+
+
+def _with_mode_unset(job: Job, config: Config) -> Plan:
+    """The same command may have stored a run while the default mode was `min`."""
+    policy = ours(config)["checkpoint"]
+    today = _plan(job, config) if policy["mode"] else None
+    if today is not None and os.path.isdir(today.folder):
+        return today
+    template = with_ours(job.template, checkpoint=ours(job.template)["checkpoint"] | {"mode": "min"})
+    earlier = _plan(dataclasses.replace(job, template=template), resolve(template))
+    origin = read_origin(earlier.folder) if os.path.isdir(earlier.folder) else {}
+    if origin.get("id") != earlier.id or origin.get("format", FORMAT) > 2 or modes.is_typed(origin["command"]):
+        if today is None:
+            raise unclear_mode(policy["monitor"])
+        return today
+    if today is None:
+        return earlier
+    if today.settings["overwrite"]:
+        return today
+    raise RunnerError(
+        f"This command stored {earlier.folder}, which took the lowest {policy['monitor']} for its best.\n"
+        "  checkpoint.mode=max  train a new run that keeps the highest\n"
+        "  checkpoint.mode=min  go on with the stored run as it is"
+    )
+
+
+def _plan(job: Job, config: Config) -> Plan:
+    template, project = job.template, job.sources.project
     pieces.check(config)
     settings = ours(config)
     if settings["entry"] == pieces.STOCK_TRAINER:

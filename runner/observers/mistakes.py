@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.checkpoint.monitor import doubt_mode
 from runner.errors import MisuseError
 from runner.loop.frames import LoopCode, local_variables
 from runner.loop.stack import Loop
@@ -46,8 +45,6 @@ class Mistakes:
         self._rebindable[code] = [name for name in held if name in code.assigned and code.may_read(name)]
         if view.ranks.world_size > 1 and not view.stepping.used:
             self._warn_of_unsynchronised(variables)
-        if doubt := doubt_mode(view.policy.monitor, view.policy.mode):
-            self._warn("%s", doubt)
 
     def end_iteration(self, loop: Loop, born: list[str]) -> None:
         """`born` are the names that were tracked inside the loop."""

@@ -13,7 +13,7 @@ from runner.results.stored_run import StoredRun
 from runner.results.tables import cell
 
 INEXACT_MARK = "*"
-INEXACT = "a resume is known to differ from an unstopped run"
+INEXACT = "the run may differ from one that was never stopped"
 NONFINITE_MARK = "!"
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from runner.checkpoint.monitor import usual_mode
 from runner.config.keys import setting
+from runner.direction import usual_mode
 from runner.directory.aside import standing
 from runner.directory.rows import read_rows, read_rows_backward
 from runner.results.stored_run import StoredRun

@@ -1,6 +1,5 @@
 """What to tell the user about an operation that has no deterministic kernel."""
 
-import logging
 import os
 import re
 import sys
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
+
+from runner.inexact import inexact
 
 _COMPLAINT = re.compile(
     r"(\S[^\n]*?) (?:does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
@@ -77,10 +78,8 @@ class OncePerOperation:
         operation = operation_in(str(message))
         if operation is None:
             self._others(message, *arguments, **keywords)
-        elif operation not in self._told:
+        else:
+            frames = reversed(list(traceback.walk_stack(sys._getframe())))
+            advice = "" if operation in self._told else describe(operation, frames).strip()
             self._told.add(operation)
-            logging.getLogger("runner").warning(
-                "%s is not deterministic, so a repeated or resumed run may end with other bits.%s",
-                operation,
-                describe(operation, reversed(list(traceback.walk_stack(sys._getframe())))),
-            )
+            inexact(f"{operation} is not deterministic, so a repeated or resumed run may end with other bits.", advice)

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from runner.checkpoint.monitor import doubt_mode
-from runner.config.keys import setting
 from runner.directory.names import LOG, RECORD
 from runner.errors import UnreadableError
 from runner.files import read_json
@@ -132,10 +130,7 @@ def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
         skipped = sum(outcome.skipped for outcome in outcomes)
         before = f" ({skipped} had finished before)" if skipped else ""
         print(f"\n{_tally(Counter(outcome.status for outcome in outcomes))}{before}", flush=True)
-    warnings = [
-        doubt_mode(setting(o.params, "checkpoint.monitor"), setting(o.params, "checkpoint.mode")) for o in known
-    ]
-    warnings += [warning for outcome in outcomes for warning in outcome.warnings]
+    warnings = [warning for outcome in outcomes for warning in outcome.warnings]
     for text in list(dict.fromkeys(filter(None, warnings)))[:_MOST_MESSAGES]:
         log.warning("%s", text)
     causes = dict.fromkeys(

@@ -1,22 +1,19 @@
-"""Says so, in the log and in `run.json`, when a resume is known to differ from an unstopped run."""
+"""Marks a run whose resume the check finds to differ from an unstopped run."""
 
-import logging
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.inexact import inexact
 from runner.observers.check.checker import Checker
 from runner.observers.check.findings import Finding
 from runner.observers.check.repeats import Repeats
 
-log = logging.getLogger("runner")
 _MOST_CAUSES = 12
 
 
 class Exactness:
-    def __init__(self, checker: Checker, causes: Sequence[str], report: Callable[..., None]) -> None:
-        """`causes` are those that earlier resumes found."""
-        self._checker, self._causes, self._report = checker, list(causes), report
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
         self._repeats: Repeats | None = None
         self._found: dict[str, Finding] = {}
 
@@ -28,9 +25,9 @@ class Exactness:
     def arrive(self, saved: dict[str, Any], rows: Path | None) -> None:
         """`rows` is the metrics file, before it is cut back, if the same code wrote it."""
         found = list(self._found.values())[:_MOST_CAUSES]
-        if found:
-            self._say("\n  ".join(map(str, found)), [f"{each.problem}, at step {saved['step']}." for each in found])
-        elif rows is not None:
+        for each in found:
+            inexact(f"{each.problem}, at step {saved['step']}.", f"  fix: {each.fix}")
+        if not found and rows is not None:
             self._repeats = Repeats(rows, saved["history"]["length"])
 
     def compare(self, step: int, row: dict[str, Any]) -> None:
@@ -38,17 +35,12 @@ class Exactness:
             return
         if difference := self._repeats.difference({"step": step, **row}, self._checker.may_differ):
             advice = "`python -m runner verify` looks for the cause. If the metric may differ, name it in run.ignore."
-            self._say(f"{difference}.\n  {advice}", [f"{difference}."])
+            inexact(f"{difference}.", advice)
 
     def cut(self, path: str) -> None:
         name = path.partition("[")[0]
         problem = f"{name} was saved with an autograd graph, which no checkpoint holds, and a gradient flows into it"
         if name not in self._checker.foreseen:
             fix = "use a plain `for` for the loop that builds the graph, or keep the inputs and run the model again"
-            self._checker.foreseen[name] = finding = Finding(name, problem, fix)
-            self._say(str(finding), [f"{problem}."])
-
-    def _say(self, text: str, causes: list[str]) -> None:
-        log.warning("This resume is not exact. The run goes on, and is marked so:\n  %s", text)
-        self._causes = [*self._causes, *causes][:_MOST_CAUSES]
-        self._report(inexact=self._causes)
+            self._checker.foreseen[name] = Finding(name, problem, fix)
+            inexact(f"{problem}.", f"  fix: {fix}")
