@@ -110,7 +110,7 @@ STARTED = """
     import torch
     def main(run):
         nn = torch.nn
-        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3), nn.Linear(8, 5))
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, affine=False), nn.Linear(8, 1), nn.Linear(1, 1))
         run.track(model=model)
         list(run.steps(1))
 """

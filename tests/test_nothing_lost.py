@@ -412,15 +412,6 @@ def source(counter):
     return counter.dir / "runs/x"
 
 
-def test_init_from_an_unfinished_run_warns_with_its_step(counter, source):
-    for path in (source, source / "checkpoints", source / "checkpoints/latest.pt", record(source)["id"][:12]):
-        weights, warned = started_from(counter, path)
-        assert weights[0] == 2 and "has not finished (died, saved at step 2 of 4)" in warned
-    counter.run("+exp=x", "directory=named")
-    weights, warned = started_from(counter, source, "overwrite=true")
-    assert weights[0] == 4 and "not finished" not in warned
-
-
 WEIGHT, BIAS = {"weight": torch.full((1, 1), 7.0)}, {"bias": torch.full((1,), 8.0)}
 SHARDS = {"model-00001-of-00002": WEIGHT, "model-00002-of-00002": BIAS}
 

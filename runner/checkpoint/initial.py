@@ -1,5 +1,6 @@
 """`init_from`: weights, and nothing else, from a run, a state-dict file or safetensors."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,8 @@ from runner.checkpoint.storage import Storage, WeightsSource
 from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
 from runner.process.ranks import Ranks
-from runner.state import sharded
-from runner.state.foreign_weights import load_weights
+from runner.state import hugging_face, sharded
+from runner.state.foreign_weights import Fit, load_weights
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -26,6 +27,8 @@ def _is_weights(value: Any) -> bool:
 
 def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
     path, custom = source.path, source.custom_storage
+    if not custom and safetensor_files.holds_safetensors(path):
+        return safetensor_files.read(path)
     if not custom and path.is_dir() and (files := safetensor_files.pickled_weights(path)):
         return {key: value for file in files for key, value in _read(WeightsSource(file), None).items()}
     unknown_storage = RunnerError(
@@ -50,7 +53,10 @@ def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
 
 
 class InitialWeights:
-    """Loads each module as it is tracked, so that the code below `run.track` already sees the weights."""
+    """Loads each module as it is tracked, so that the code below `run.track` already sees the weights.
+
+    They are `optional` for a run that has a checkpoint: it has started already, and is not judged again.
+    """
 
     def __init__(
         self, source: WeightsSource | None, optional: bool, storage: Storage | None = None, ranks: Ranks | None = None
@@ -58,12 +64,15 @@ class InitialWeights:
         self._path = source.path if source else None
         self._content: Any = None
         self._by_name_only = False
-        self._loaded = 0
+        self._optional = optional
+        self._taken: list[Any] = []
+        """The state dicts of which something was loaded."""
+        self._unfit: list[tuple[Any, Fit]] = []
         self._shards: Opened | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         if source is not None and (source.path.exists() or not optional):  # A resume gets by without the file.
             self._by_name_only = not source.custom_storage and safetensor_files.holds_safetensors(source.path)
-            self._content = safetensor_files.read(source.path) if self._by_name_only else _read(source, storage)
+            self._content = _read(source, storage)
             if index := self._content.get("_runner", {}).get("shards"):
                 try:
                     check_shards(source.path.parent, index, ranks or Ranks())
@@ -82,10 +91,39 @@ class InitialWeights:
         for name, weights in named.items():
             self._load(name, found[name], weights)
 
-    def _load(self, name: str, module: nn.Module, weights: Any) -> None:
-        if self._shards is not None:
-            weights = sharded.filled(weights, self._shards, module.state_dict().values())
-        self._loaded += load_weights(name, module, weights)
+    def _load(self, name: str, module: nn.Module, saved: Any) -> None:
+        weights = saved if self._shards is None else sharded.filled(saved, self._shards, module.state_dict().values())
+        entries = self._content.get("_runner", {}).get("tracked", {})
+        frozen: Any = next(
+            (each.get("frozen", {}) for key, each in entries.items() if self._content.get(key) is saved), {}
+        )
+        left_out = {key: checksum for (_, key), checksum in frozen.items()}
+        fit = load_weights(name, module, {**self._base_for(module), **weights}, left_out)
+        if not fit.loaded:  # They may be meant for a module that is tracked later.
+            self._unfit.append((saved, fit))
+            return
+        self._taken.append(saved)
+        self._judge(fit)
+
+    def _base_for(self, module: nn.Module) -> Mapping[str, Any]:
+        """The weights that an adapter was trained on, for a model that was built from a config and so has none."""
+        model = hugging_face.base_in(module)
+        base = self._path and safetensor_files.base_of_adapter(self._path)
+        if not base or model is None or model.name_or_path or (self._optional and not base.is_dir()):
+            return {}
+        if not base.is_dir():
+            raise RunnerError(
+                f"init_from: {self._path} holds only an adapter for {base}, and the model has random weights.\n"
+                f'  Build it with from_pretrained("{base}").'
+            )
+        content = _read(WeightsSource(base), None)
+        return dict(content.get("model", content))
+
+    def _judge(self, fit: Fit) -> None:
+        if fit.fault and not self._optional:
+            raise RunnerError("\n  ".join([f"init_from: {fit.fault}", *fit.misfits]))
+        for line in fit.misfits:
+            logging.getLogger("runner").warning("init_from: %s", line)
 
     def _main_weights(self) -> Any:
         candidates = [*(self._content.get(key) for key in _USUAL_KEYS), self._content]
@@ -94,11 +132,16 @@ class InitialWeights:
 
     def check_used(self) -> None:
         """At the start of the loop. With no module of the file's names, nor a `model`, the first gets the weights."""
-        if self._content is not None and not self._loaded and self._modules and "model" not in dict(self._modules):
+        if self._content is not None and not self._taken and self._modules and "model" not in dict(self._modules):
             self._load(*self._modules[0], self._main_weights())
         content, self._content = self._content, None
-        if content is not None and not self._loaded:
+        if content is not None and not self._taken:
             raise RunnerError(
                 f"init_from: nothing in {self._path} fits a tracked module. It holds: "
                 f"{', '.join(map(str, list(content)[:8]))}\n  Check the path, and that the model is given to run.track."
             )
+        unfit, taken, self._unfit, self._taken = self._unfit, self._taken, [], []
+        for weights, fit in unfit:
+            if any(weights.keys() == each.keys() for each in taken):
+                fit.fault = None
+            self._judge(fit)

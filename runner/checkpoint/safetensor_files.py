@@ -30,6 +30,17 @@ def pickled_weights(path: Path) -> list[Path]:
     return [path / name for name in ("pytorch_model.bin", "adapter_model.bin") if (path / name).is_file()]
 
 
+def files_of(folder: Path) -> list[Path]:
+    """Those that hold a folder's weights."""
+    return [file for files in _sets(folder).values() for file in files] or pickled_weights(folder)
+
+
+def base_of_adapter(path: Path) -> Path | None:
+    """The model that a folder with nothing but a peft adapter names as its base: a folder, or a name on the Hub."""
+    named = (read_json(path / "adapter_config.json") or {}).get("base_model_name_or_path")
+    return Path(str(named)) if named and all(file.name.startswith("adapter_") for file in files_of(path)) else None
+
+
 def _listed(index: Path) -> list[Path]:
     files = (read_json(index) or {}).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
@@ -71,9 +82,15 @@ def _load(file: Path) -> dict[str, Any]:
 
 def read(path: Path) -> dict[str, Any]:
     """State dicts by their files' names. Where no key is in two of them, together they are also `model`."""
+    if path.is_file() and (shard := _SHARD.fullmatch(path.stem)) and int(shard[3]) > 1:
+        raise RunnerError(
+            f"init_from: {path} is one of {int(shard[3])} shards.\n  Name them all: init_from={path.parent}"
+        )
     sets = {
         name: {key: value for file in files for key, value in _load(file).items()}
         for name, files in _sets(path).items()
     }
     merged = {key: value for weights in sets.values() for key, value in weights.items()}
-    return ({"model": merged} if len(merged) == sum(map(len, sets.values())) else {}) | sets
+    if len(merged) != sum(map(len, sets.values())):
+        return sets
+    return {"model": merged} | sets | ({"model": merged} if "adapter_model" in sets else {})

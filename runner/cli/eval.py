@@ -68,7 +68,7 @@ class Evaluating(Task):
         environment.import_torch()
         from runner.drivers.evaluation import Evaluation
 
-        secrets, (weights, _) = secrets_in(template), initial_weights(ours(resolved), needed=False)
+        secrets, weights = secrets_in(template), initial_weights(ours(resolved), needed=False)
         context = Context(record["id"], record["uid"], record["name"], ranks=ranks, init_from=weights, secrets=secrets)
         drive = functools.partial(Evaluation, wanted=self.checkpoint, on_arrival=self.on_arrival)
         with (

@@ -114,7 +114,7 @@ class _Attempt:
         outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
-            weights, self._warnings = initial_weights(plan.settings, needed=starts and plan.parent is None)
+            weights = initial_weights(plan.settings, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
             self.folder = folder_setup.take(plan)
             self._hold = self.folder.hold

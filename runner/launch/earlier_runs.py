@@ -34,7 +34,7 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
             "  overwrite=true trains again, and `python -m runner eval RUN code=current` scores with the edit."
         )
     with contextlib.suppress(OSError, RunnerError):
-        weights, _ = initial_weights(plan.settings, needed=False)
+        weights = initial_weights(plan.settings, needed=False)
         files = [weights.path, *weights.path.glob("*.safetensors")] if weights else []
         if weights and max(file.stat().st_mtime for file in files) > (record["times"].get("created") or math.inf):
             yield (

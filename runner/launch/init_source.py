@@ -1,64 +1,141 @@
 """Which weights `init_from` names."""
 
+import contextlib
 import glob
+import hashlib
 import os
+import re
+import shlex
+import zipfile
 from pathlib import Path
+from typing import Any
 
-from runner.checkpoint.catalog import saved_steps
-from runner.checkpoint.safetensor_files import holds_safetensors, pickled_weights
+from runner.checkpoint.catalog import saved_steps, step_file
+from runner.checkpoint.safetensor_files import base_of_adapter, files_of, holds_safetensors, pickled_weights
 from runner.checkpoint.storage import WeightsSource
-from runner.config.keys import Config, ours
+from runner.config.keys import Config, ours, setting
 from runner.directory.folder import recover
-from runner.directory.names import BEST, CHECKPOINTS, LATEST, is_checkpoint, listing
+from runner.directory.names import BEST, CHECKPOINTS, LATEST, SHARDS, is_checkpoint, listing
 from runner.directory.record import read_record
 from runner.errors import RunnerError, UnreadableError
+from runner.files import MISSING, patiently
+from runner.launch.run_patterns import matches
 from runner.results import StoredRun, find_runs, load_run
 
 _SINGLE_FILE = "runner.checkpoint.SingleFile"
 
 
-def initial_weights(config: Config, needed: bool) -> tuple[WeightsSource | None, list[str]]:
-    """A file, a folder of safetensors, or a run's best checkpoint or else its latest. Then the warnings."""
+def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
+    """A file, a folder of safetensors, or a run's checkpoint: that of `@STEP`, or else its best, or else its latest.
+
+    They are not `needed` by a run that has started from them already, so nothing about them refuses it.
+    """
     if config["init_from"] is None:
-        return None, []
+        return None
+    text, step = str(config["init_from"]), None
+    if not os.path.exists(os.path.expanduser(text)) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
+        text, step = match[1], int(match[2])
     try:
-        source, warnings = _find(_matched(str(config["init_from"]), config), config)
+        path = _matched(text, config, needed)
+        return _find(path, config, needed) if step is None else _at_step(path, step, config)
     except RunnerError as error:
         if needed or isinstance(error, UnreadableError):
             raise RunnerError(f"init_from: {error}") from None
-        return None, []
-    return source, warnings if needed else []
+        return None
 
 
-def _matched(text: str, config: Config) -> Path:
-    """The one path that a glob matches, or the one run of a name."""
-    path, root = Path(os.path.expanduser(text)), Path(os.path.expanduser(str(config["directory"].get("root", "runs"))))
+def weights_digest(source: WeightsSource) -> str:
+    """Changes when the weights do. A copy, a `touch` or the same training done again is no change."""
+    path = source.path
+    if source.custom_storage and path.is_dir():
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+    elif path.is_dir() or path.suffix == ".json":
+        base = base_of_adapter(path)
+        files = files_of(path) + (files_of(base) if base and base.is_dir() else [])
+    else:
+        files = [path]
+    try:
+        return hashlib.sha256(repr([patiently(_checksums, file) for file in files]).encode()).hexdigest()
+    except MISSING as error:
+        raise RunnerError(f"init_from: {error.filename} is missing.\n  Export or download it again.") from None
+
+
+def _checksums(file: Path) -> object:
+    """An archive of torch's lists a CRC for each tensor, so only other files are read through."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        # The rest of a checkpoint holds clock readings. That of a sharded one also names its shards.
+        whole = archive.comment.startswith(b"crc32=") and not any(file.parent.glob(f"*{SHARDS}"))
+        wanted = r".*/data/\d+" if whole else r".*/data(/\d+|\.pkl)"
+        sums = [(each.file_size, each.CRC) for each in archive.infolist() if re.fullmatch(wanted, each.filename)]
+        if any(crc for _, crc in sums):  # torch can be told to leave them out.
+            return sums
+    with open(file, "rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _root(config: Config) -> Path:
+    return Path(os.path.expanduser(str(config["directory"].get("root", "runs"))))
+
+
+def _matched(text: str, config: Config, needed: bool) -> Path:
+    """The one path that a pattern matches, or the one run of a name."""
+    path, root = Path(os.path.expanduser(text)), _root(config)
     if path.exists():
         return path
     if glob.has_magic(text):
-        found = [Path(each) for each in sorted(glob.glob(str(path)) or glob.glob(f"{glob.escape(str(root))}/{text}"))]
+        found = matches(Path(), path) or matches(root, path)
         if not found:
             raise RunnerError(f"Nothing matches {text}. `python -m runner ls` lists the runs.")
+        if len(found) > 1 and not needed:  # An earlier release went by the folders' names.
+            found = [each for each in found if each.match(str(path))] or found
     elif (root / path).is_dir():
         found = [run.dir for run in find_runs(root / path)]
     else:
         found = sorted(root.glob(f"*/{text}")) if path.name == text else []
+    if len(found) > 1:  # The run itself may lie among them.
+        found = [each for each in found if setting(_params(each), "init_from") != config["init_from"]] or found
     if len(found) > 1:
         shown = "".join(f"\n  {each}" for each in found[:8]) + f"\n  and {len(found) - 8} more" * (len(found) > 8)
-        raise RunnerError(f"{text} matches {len(found)} paths, and must match one:{shown}")
+        raise RunnerError(f"{text} matches {len(found)} paths, and must match one:{shown}{_narrower(path, found)}")
     return found[0] if found else path
 
 
-def _find(path: Path, config: Config) -> tuple[WeightsSource, list[str]]:
+def _params(folder: Path) -> dict[str, Any]:
+    return dict((read_record(folder) or {}).get("params") or {})
+
+
+def _narrower(pattern: Path, found: list[Path]) -> str:
+    first, *others = map(_params, found)
+    keys = [key for key, value in first.items() if any(other.get(key) != value for other in others)]
+    if not keys or not all(others):
+        return ""
+    terms = "*".join(f"{key}={first[key]}" for key in keys)
+    narrower = pattern.parent / f"*{terms}{pattern.name}" if re.match(r"\*.*=", pattern.name) else found[0]
+    return f"\n  They differ in {', '.join(keys)}. For the first: {shlex.quote(f'init_from={narrower}')}"
+
+
+def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
+    run = load_run(path, _root(config))
+    recover(run.dir)
+    steps = saved_steps(run.dir / CHECKPOINTS)
+    if step not in steps:
+        raise RunnerError(
+            f"{run.dir} has no checkpoint of step {step}. It has: {', '.join(map(str, reversed(steps))) or 'none'}\n"
+            "  checkpoint.keep_every=N keeps one every N steps."
+        )
+    return _checkpoint(run, step_file(run.dir / CHECKPOINTS, step), config, needed=False)
+
+
+def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
     holder = path.absolute().parent.parent
     if path.absolute().parent.name == CHECKPOINTS and is_checkpoint(path.name) and read_record(holder):
         recover(holder)
         if path.exists():
-            return _checkpoint(load_run(holder), path, config)
+            return _checkpoint(load_run(holder), path, config, needed)
     is_run = path.is_dir() and read_record(path) is not None
     if path.is_file() or (path.is_dir() and not is_run and (holds_safetensors(path) or pickled_weights(path))):
-        return WeightsSource(path.absolute()), []
-    run = load_run(path, str(config["directory"].get("root", "runs")))
+        return WeightsSource(path.absolute())
+    run = load_run(path, _root(config))
     if path.is_dir() and run.dir in path.parents and path != run.dir / CHECKPOINTS:
         raise RunnerError(
             f"{path} holds no safetensors files. It holds: {', '.join(sorted(listing(path))[:8]) or 'nothing'}\n"
@@ -67,7 +144,7 @@ def _find(path: Path, config: Config) -> tuple[WeightsSource, list[str]]:
     recover(run.dir)
     for file in (run.dir / CHECKPOINTS / name for name in (BEST, LATEST)):
         if file.exists():
-            return _checkpoint(run, file, config)
+            return _checkpoint(run, file, config, needed)
     raise RunnerError(f"{path} has no checkpoint.")
 
 
@@ -75,14 +152,13 @@ def _storage(config: Config) -> str:
     return str(((config.get("checkpoint") or {}).get("storage") or {}).get("_target_", _SINGLE_FILE))
 
 
-def _checkpoint(run: StoredRun, file: Path, config: Config) -> tuple[WeightsSource, list[str]]:
+def _checkpoint(run: StoredRun, file: Path, config: Config, needed: bool) -> WeightsSource:
     theirs = _storage(ours(run.config)) if (run.dir / "config.yaml").exists() else _SINGLE_FILE
-    source = WeightsSource(file.absolute(), None if theirs == _SINGLE_FILE else theirs, theirs == _storage(config))
-    if run.status == "finished" or file.name not in (BEST, LATEST):
-        return source, []
-    unit, total, steps = run.record.get("unit") or "step", run.record.get("total"), saved_steps(file.parent)
-    reached = f"{unit} {steps[0] if steps else run.record.get('step') or 0}" + (f" of {total}" if total else "")
-    return source, [
-        f"init_from: {run.dir} has not finished ({run.status}, saved at {reached}), so these are only its\n"
-        f"  {file.stem} weights so far. For its final ones, let it finish, and start this run with overwrite=true."
-    ]
+    if needed and run.status != "finished" and file.name in (BEST, LATEST):
+        steps = saved_steps(file.parent)
+        now = f"{run.dir}@{steps[0]}" if steps else file.resolve()
+        raise RunnerError(
+            f"{run.dir} has not finished ({run.status}), so its {file.stem} weights may still change.\n"
+            f"  Let it finish, or name the step to start from: {shlex.quote(f'init_from={now}')}"
+        )
+    return WeightsSource(file.absolute(), None if theirs == _SINGLE_FILE else theirs, theirs == _storage(config))
