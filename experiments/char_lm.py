@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from runner import Run, RunnerError
-from runner.datasets import read_text
+from runner.datasets import hold_out, read_text
 from runner.tensors import detach
 
 Hidden = tuple[Tensor, Tensor] | None
@@ -61,10 +61,10 @@ def main(run: Run) -> float:
     text = read_text(cfg.text)
     alphabet = sorted(set(text))
     index = {character: number for number, character in enumerate(alphabet)}
-    tokens = torch.tensor([index[character] for character in text])
-    split, lanes = len(tokens) * 9 // 10, cfg.batch_size * run.world_size
-    train = run.loader("train", windows(tokens[:split], lanes, cfg.length), cfg.batch_size)
-    valid = run.loader("valid", windows(tokens[split:], lanes, cfg.length), cfg.batch_size)
+    tokens, held_out = (torch.tensor([index[character] for character in part]) for part in hold_out(text))
+    lanes = cfg.batch_size * run.world_size
+    train = run.loader("train", windows(tokens, lanes, cfg.length), cfg.batch_size)
+    valid = run.loader("valid", windows(held_out, lanes, cfg.length), cfg.batch_size)
     model = CharLSTM(len(alphabet), cfg.width, cfg.dropout).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
     run.track(model=model, optimizer=optimizer)

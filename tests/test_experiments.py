@@ -12,7 +12,7 @@ from project import assert_same, assert_same_run, record, rows, tracked, wait_fo
 
 from experiments.char_lm import windows
 from runner import load_run
-from runner.datasets import digits, fashion_mnist
+from runner.datasets import digits, fashion_mnist, hold_out, read_text
 
 ONE_THREAD = ["device=cpu", "device.threads=1"]
 SMALL_LM = ["+exp=char_lm", "width=16", "length=8", "batch_size=4", "text=text.txt", *ONE_THREAD]
@@ -84,9 +84,24 @@ def test_each_window_goes_on_where_the_last_of_its_lane_ended():
     assert len(x) == 24 and torch.equal(y, x + 1) and torch.equal(x[3:, 0], y[:-3, -1])
 
 
+SQUARES = "".join(f"{number} squared is {number**2}.\n" for number in range(150))
+
+
+@pytest.mark.parametrize("text", [None, SQUARES * 3], ids=["Python's help", "a text that repeats itself"])
+def test_no_held_out_passage_stands_in_the_training_text(text):
+    train, held = hold_out(text or read_text())
+    passages = {held[start : start + 32] for start in range(len(held) - 31)}
+    assert not any(train[start : start + 32] in passages for start in range(len(train)))
+    assert len(train) / 20 < len(held) < len(train) / 8
+
+
+def test_a_text_without_repeats_holds_out_its_last_tenth():
+    assert hold_out(SQUARES) == (SQUARES[: len(SQUARES) * 9 // 10], SQUARES[len(SQUARES) * 9 // 10 :])
+
+
 @pytest.mark.slow
 def test_char_lm_carries_its_hidden_state_across_a_kill(files):
-    files.write("text.txt", (files.dir / "text.txt").read_text() * 8)  # One pass outlasts the run.
+    files.write("text.txt", "".join(f"{n} squared is {n**2}.\n" for n in range(1000)))  # One pass outlasts the run.
     command = [*SMALL_LM, "steps=600", "eval_every=50"]
     files.run(*command, "directory.root=unstopped")
     process = files.start(*command, "checkpoint.every_steps=7")

@@ -11,8 +11,9 @@ from torch.utils.data import TensorDataset
 
 from runner.errors import RunnerError
 
-__all__ = ["digits", "fashion_mnist", "read_text"]
+__all__ = ["digits", "fashion_mnist", "hold_out", "read_text"]
 Splits = tuple[TensorDataset, TensorDataset, TensorDataset]
+_PASSAGE = 32
 
 
 def _split(images: torch.Tensor, labels: torch.Tensor, sizes: list[int]) -> list[TensorDataset]:
@@ -72,3 +73,31 @@ def read_text(path: str | os.PathLike[str] | None = None) -> str:
         return Path(os.path.expanduser(str(path))).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise RunnerError(f"Cannot read {path} as UTF-8 text ({error}). Check its path and its encoding.") from None
+
+
+def hold_out(text: str) -> tuple[str, str]:
+    """A text to train on, and a tenth to score on, which shares no passage of 32 characters with it.
+
+    The tenth is the end of what the text says for the first time.
+    """
+    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    new = np.flatnonzero(~_repeats(codes))
+    cut = int(new[len(new) * 9 // 10]) if len(new) else 0
+    held = codes[new[new >= cut]]
+    while (again := _repeats(np.concatenate([codes[:cut], held]))[cut:]).any():  # Where the pieces now meet.
+        held = held[~again]
+    return text[:cut], held.tobytes().decode("utf-32-le")
+
+
+def _repeats(codes: np.ndarray) -> np.ndarray:
+    """Whether each character lies in a passage that has occurred before."""
+    count = max(len(codes) - _PASSAGE + 1, 0)
+    hashes = np.zeros(count, np.uint64)
+    for shift in range(_PASSAGE):
+        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + codes[shift : shift + count]
+    begins = np.ones(count, bool)
+    begins[np.unique(hashes, return_index=True)[1]] = False
+    covered = np.zeros(len(codes), bool)
+    for shift in range(_PASSAGE):
+        covered[shift : shift + count] |= begins
+    return covered

@@ -5,6 +5,10 @@ from pathlib import Path
 from runner.snapshot.sources import BUNDLED, Sources, digest
 
 SHIPPED = {
+    "experiments/char_lm.py": (
+        "24d46e52b2ebe669aee6b619eb4e2b765fa4028665fdd928931779ecc272da82",
+        "2d09957939586db87b0a3eeb6e25b124ca0a36a76f68e8e2ce7d27ed8fb49662",
+    ),
     "experiments/foo.py": (
         "bc55ecd87c5b673e78839f555bc59b52d6b48c88964064e2ed1376fcfb5dc798",
         "ecb9aed0db5ef56f343af37cc12e5333341d48fa1b3b36d00871a5789b144b47",
