@@ -472,6 +472,13 @@ def test_cards_that_report_one_uuid_still_serve_a_rank_each(torch_cards):
         assert {first.index, second.index} == {0, 1}
 
 
+def test_a_run_that_began_on_the_cpu_takes_a_card_only_when_asked(torch_cards):
+    with Auto(recorded="cpu").acquire() as (device, reason):
+        assert device.type == "cpu" and "device=cuda moves it" in reason
+    with Cuda(recorded="cpu").acquire() as (device, _):
+        assert device.type == "cuda"
+
+
 def test_the_recorded_model_is_waited_for_if_it_is_there(machine):
     machine.describe([FakeCard(name="Fake V100"), FakeCard(used=35 * GIB)])
     code = """

@@ -103,12 +103,14 @@ class Auto(_Option):
 
         problem = cuda.why_unavailable()
         kind = None if problem is None else accelerator.kind()
-        if problem is None:
+        mover = "device=cuda" if problem is None else "device.gpus=0" if kind else "device=mps"
+        has_mps = local_rank is None and torch.backends.mps.is_available()
+        if self._recorded == "cpu" and self._gpus is None and (problem is None or kind or has_mps):
+            yield torch.device("cpu"), f"where the run began; {mover} moves it"
+        elif problem is None:
             option = Cuda(gpus=self._gpus, min_free_gb=self._min_free_gb, recorded=self._recorded)
             with option.acquire(local_rank) as taken:
                 yield taken
-        elif kind and self._recorded == "cpu" and self._gpus is None:
-            yield torch.device("cpu"), f"where the run began; device.gpus=0 moves it to {kind}"
         elif kind and local_rank is not None and not accelerator.serves_ranks(kind):
             logging.getLogger("runner").warning(
                 "Training on the CPU: this torch cannot sum %s tensors across ranks.\n"
@@ -126,7 +128,7 @@ class Auto(_Option):
                 f"device.gpus={self._gpus} names a GPU, but {problem}.\n"
                 "  device.gpus=null or device=cpu runs without one."
             )
-        elif local_rank is None and torch.backends.mps.is_available():
+        elif has_mps:
             yield torch.device("mps"), "this Mac's GPU"
         else:
             if warning := cuda.idle_card_warning():
