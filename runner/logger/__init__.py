@@ -23,11 +23,14 @@ class RunInfo:
     step: int
     """The iteration that this process starts at."""
     history: Callable[[], Iterator[dict[str, Any]]]
-    """The rows of `metrics.jsonl` that stand. Rows sent past these before a crash will be sent again."""
+    """The rows of `metrics.jsonl` that stand, less those that `log` has refused and will be given again.
+
+    Rows sent past these before a crash will be sent again too.
+    """
 
 
 class Logger(Protocol):
-    """Used on rank 0 only. What a constructor raises refuses the run; what a method raises is a warning."""
+    """Used on rank 0 only. What a constructor raises refuses the run. A call that raises is made again later."""
 
     def open(self, run: RunInfo) -> None: ...
 

@@ -76,7 +76,7 @@ def _send(feed: Feed) -> None:
 
     # Points cannot be deleted, so those that a crash left past the checkpoint stand for their repeats.
     stored = Counter((key, point.step) for key in run.data.metrics for point in client.get_metric_history(run_id, key))
-    last_step, stamp = None, 0
+    last_step, stamp, curve = None, 0, _Curves()
     uploaded = functools.cache(lambda place: {each.path for each in client.list_artifacts(run_id, place)})
     for rows in feed.batches():
         points, files = [], []
@@ -88,10 +88,10 @@ def _send(feed: Feed) -> None:
             for key, value in _flatten(row):
                 if not isinstance(value, int | float):
                     continue
-                if stored[_key(key), step]:
-                    stored[_key(key), step] -= 1
+                if stored[curve[key], step]:
+                    stored[curve[key], step] -= 1
                 else:
-                    points.append(Metric(_key(key), float(value), stamp, step))
+                    points.append(Metric(curve[key], float(value), stamp, step))
         for part in _requests(points):
             client.log_batch(run_id, metrics=part)
         for path in files:
@@ -99,6 +99,15 @@ def _send(feed: Feed) -> None:
             if f"{place}/{path.name}" not in uploaded(place):
                 client.log_artifact(run_id, str(path), place)
     client.set_terminated(run_id, {"finished": "FINISHED", "failed": "FAILED"}.get(feed.status, "KILLED"))
+
+
+class _Curves(dict[str, str]):
+    """MLflow's name for each of ours. Of two that it would spell alike, the later one gets a checksum."""
+
+    def __missing__(self, name: str) -> str:
+        key = _key(name)
+        self[name] = _with_checksum(key, name) if key in self.values() else key
+        return self[name]
 
 
 def _requests(entries: list[Any]) -> Iterator[list[Any]]:
@@ -179,4 +188,8 @@ def _key(name: str) -> str:
     parts = re.sub(r"[^/\w.\- ]", "_", name).split("/")
     key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
     # Long names tend to differ at their ends, and two that were cut alike would share a curve.
-    return key if len(key.encode()) <= _KEY else f"{_cut(key, _KEY - 9)}_{zlib.crc32(key.encode()):08x}"
+    return key if len(key.encode()) <= _KEY else _with_checksum(key, key)
+
+
+def _with_checksum(key: str, of: str) -> str:
+    return f"{_cut(key, _KEY - 9)}_{zlib.crc32(of.encode(errors='replace')):08x}"

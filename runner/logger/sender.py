@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import pkgutil
+import re
 import signal
 import subprocess
 import sys
@@ -62,12 +63,12 @@ class Sender:
         # The loggers' own keys are left out, since an address can hold a password.
         config = {key: value for key, value in run.config.items() if key != "logger"}
         with contextlib.ExitStack() as stack:
-            self._spool = stack.enter_context(tempfile.TemporaryFile())
+            self._spool = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            self._unwritten = bytearray()
             header = {"folder": folder, "name": run.name, "uid": run.uid, "config": config}
             self._write({**header, "options": self._options})
             for row in run.history():
                 self._write(row)
-            self._spool.flush()
             self._messages, theirs = os.pipe()
             stack.callback(os.close, self._messages)
             os.set_blocking(self._messages, False)
@@ -87,8 +88,8 @@ class Sender:
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if self._helper is not None:
-            self._write({**values, "step": step, "time": time.time()})
-            self._spool.flush()
+            with contextlib.suppress(OSError):  # The row is written with the next one.
+                self._write({**values, "step": step, "time": time.time()})
             self._relay()
 
     def close(self, status: str) -> None:
@@ -99,7 +100,6 @@ class Sender:
         with self._files:
             try:
                 self._write(status)
-                self._spool.flush()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     helper.wait(seconds)
             finally:
@@ -109,10 +109,12 @@ class Sender:
             self._relay()
         if code != 0:
             late = f" within {seconds:g} s (logger.{self._library}.timeout)" if code is None else ""
-            self._say(logging.WARNING, f"not every row was delivered{late}. See {self._output}")
+            raise ConnectionError(f"not every row was delivered{late}. See {self._output}")
 
     def _write(self, value: object) -> None:
-        self._spool.write(json.dumps(value, default=_plain).encode() + b"\n")
+        self._unwritten += json.dumps(value, default=_plain).encode() + b"\n"
+        while self._unwritten:
+            del self._unwritten[: self._spool.write(self._unwritten)]
 
     def _relay(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -203,15 +205,22 @@ def serve() -> None:
             send(feed)
             return
         except Exception as error:
-            traceback.print_exc()
+            print(_without_passwords(traceback.format_exc()), file=sys.stderr)
             if not pause:
-                feed.say(logging.WARNING, f"failed, and will try again. {type(error).__name__}: {error}")
+                feed.say(
+                    logging.WARNING, _without_passwords(f"failed, and will try again. {type(error).__name__}: {error}")
+                )
         if last:
             sys.exit(1)
         pause = min(2 * pause + 1, 300)
         retry = time.monotonic() + pause
         while time.monotonic() < retry and not feed.closed():
             time.sleep(POLL_SECONDS)
+
+
+def _without_passwords(text: str) -> str:
+    """A client's errors quote the service's address."""
+    return re.sub(r"(://[^\s:/@]*:)[^\s/]+@", r"\1***@", text)
 
 
 def _end_with(pid: int) -> None:

@@ -13,9 +13,9 @@ from runner.directory.names import METRICS
 from runner.directory.rows import read_rows
 from runner.errors import LostError, SaveError
 from runner.files import strict
-from runner.logger import Console, Logger, RunInfo
+from runner.logger import Logger, RunInfo
+from runner.logger.delivery import Delivery, named
 from runner.outputs.media import MediaFiles
-from runner.seeding.generators import Borrowed
 
 log = logging.getLogger("runner")
 
@@ -29,8 +29,8 @@ class History:
         self.latest: dict[str, Any] = {}
         self._path, self._writes = folder / METRICS, writes
         self._media = MediaFiles(folder, hold)
-        self._loggers = list(loggers)
-        self._failed: list[Logger] = []
+        self._loggers = named(loggers)
+        self._delivery: Delivery | None = None
         self._descriptor: int | None = None
         self._unwritten = b""
         self.opened = False
@@ -51,8 +51,8 @@ class History:
                 self.length = self._path.read_bytes()[: self.length].rfind(b"\n") + 1
             os.ftruncate(self._descriptor, self.length)
             self._media.rewind(self.rows)
-        run = RunInfo(history=lambda: read_rows(self._path), **info)
-        self._loggers = [logger for logger in self._loggers if self._tell(logger, "open", run)]
+            run = RunInfo(history=lambda: read_rows(self._path), **info)
+            self._delivery = Delivery(self._loggers, run, self.length)
 
     def append(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
         """Gives `values` as the row holds them, with pointers for media."""
@@ -66,17 +66,23 @@ class History:
             self.length += len(line)
             behind, self._unwritten = bool(self._unwritten), self._unwritten + line
             try:
-                self.flush()
+                self._write()
             except LostError:
                 raise
             except SaveError as error:
                 if not behind:
                     log.warning("%s. The rows are kept, and written when there is room.", error)
-        for logger in self._loggers if self.opened else ():
-            self._tell(logger, "log", step, values)
+            if self._delivery is not None:
+                self._delivery.send(self.length - len(line), self.length, step, values)
         return values
 
     def flush(self) -> None:
+        """Before a checkpoint, whose writer then calls `sync`."""
+        if self._delivery is not None:
+            self._delivery.count()
+        self._write()
+
+    def _write(self) -> None:
         try:
             self._media.flush()  # First, so that no row points to nothing.
             while self._unwritten and self._descriptor is not None:
@@ -88,26 +94,12 @@ class History:
         if self._descriptor is not None:
             self._media.sync()
             os.fsync(self._descriptor)
-
-    def _tell(self, logger: Logger, method: str, *arguments: Any) -> bool:
-        try:
-            if type(logger) is Console:
-                getattr(logger, method)(*arguments)
-            else:
-                with Borrowed():
-                    getattr(logger, method)(*arguments)
-        except Exception as error:
-            if logger not in self._failed:
-                self._failed.append(logger)
-                log.warning("Logger %s failed in %s, and training goes on: %r", type(logger).__name__, method, error)
-            return False
-        return True
+        if self._delivery is not None:
+            self._delivery.note()
 
     def close(self, status: str) -> None:
-        if self.opened:
-            for logger in self._loggers:
-                self._tell(logger, "close", status)
-        self._loggers = []
+        if self._delivery is not None:
+            self._delivery.close(status)
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
