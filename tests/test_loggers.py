@@ -58,6 +58,7 @@ ROWS = [
 
 @pytest.fixture(autouse=True)
 def private_and_quiet(monkeypatch, tmp_path):
+    monkeypatch.setattr("runner.logger.sender.STOP_SECONDS", 60)  # A busy machine is slow to import a library.
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
         monkeypatch.delenv(name)
     folders = {f"WANDB_{kind}_DIR": str(tmp_path / ".home") for kind in ("CONFIG", "CACHE", "DATA")}
@@ -217,7 +218,7 @@ def test_online_wandb_gets_each_row_once(folder, monkeypatch, caplog):
 
 def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog):
     store = tmp_path / "é 50%" / ".mlflow"
-    odd = {"step": 5, "acc@5": 0.5, "../up": 1, "loss_nan": math.nan, "text": "hi", "list": [1]}
+    odd = {"step": 5, "acc@5": 0.5, "acc#5": 0.7, "../up": 1, "loss_nan": math.nan, "text": "hi", "list": [1]}
     attempt(MLflow(folder=store), folder, ROWS[:2], ROWS[2:9], "stopped", CONFIG | {"workers": 0})
     client, (run,) = mlflow_runs(store / "mlflow.db")
     assert run.info.status == "KILLED"
@@ -225,14 +226,15 @@ def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog)
     client, (run,) = mlflow_runs(store / "mlflow.db")
     for key in ("loss", "val/acc"):
         assert mlflow_curve(client, run, key) == curve(ROWS, key)
-    assert set(run.data.metrics) == {"loss", "val/acc", "acc_5", "_/up", "loss_nan"}
+    (twin,) = set(run.data.metrics) - {"loss", "val/acc", "acc_5", "_/up", "loss_nan"}
+    assert len(run.data.metrics) == 6 and (run.data.metrics["acc_5"], run.data.metrics[twin]) == (0.5, 0.7)
     assert run.data.params == {"lr": "0.01", "model.width": "8", "workers": "0"}
     assert (run.info.status, run.info.run_name) == ("FINISHED", folder.name)
     assert [path.name for path in store.iterdir()] == ["mlflow.db"]
     assert not warnings(caplog)
 
 
-def test_a_service_that_never_answers_holds_up_nothing(folder, caplog):
+def test_a_service_that_never_answers_holds_up_nothing(folder):
     """The test goes on only because `open` and `log` return while the request is still unanswered."""
     generators = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     children = psutil.Process().children()
@@ -242,9 +244,8 @@ def test_a_service_that_never_answers_holds_up_nothing(folder, caplog):
         with server.accept()[0]:
             for step in range(20_000):  # Far more than a pipe holds.
                 logger.log(step, {"loss": 0.5})
-            logger.close("finished")
-    (message,) = warnings(caplog)
-    assert "not every row was delivered" in message and "logger.mlflow.timeout" in message
+            with pytest.raises(ConnectionError, match=r"not every row was delivered .*logger\.mlflow\.timeout"):
+                logger.close("finished")
     assert generators == (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2])
     assert psutil.Process().children() == children
 
@@ -433,6 +434,28 @@ def test_a_failing_logger_stops_neither_training_nor_the_others(counter):
     assert text.count("no route") == text.count("logger wandb: failed") == 1
     assert record(counter.only_run())["status"] == "finished"
     assert len(tensorboard_curve(dashboard(counter.only_run()), "half")) == 8
+
+
+def test_a_finished_run_sends_its_rows_once_the_library_can_take_them(counter):
+    counter.edit(
+        "experiments/counter.py", "def main(run):", "def main(run):\n    (run.dir / OBSTACLE).mkdir(parents=True)"
+    )
+    counter.edit(
+        "experiments/counter.py", "def main", "OBSTACLE = 'tensorboard/events.out.tfevents.0.runner'\ndef main"
+    )
+    assert "TensorBoard lacks rows" in counter.run("+exp=counter", "logger=tensorboard").err
+    folder = counter.only_run()
+    (folder / "tensorboard/events.out.tfevents.0.runner").rmdir()
+    assert not counter.run("+exp=counter", "logger=tensorboard").err
+    assert tensorboard_curve(dashboard(folder), "half") == [(step, step / 2) for step in range(8)]
+
+
+def test_the_password_in_a_servers_address_is_not_stored(folder, caplog):
+    with socket.socket() as closed, pytest.raises(ConnectionError):
+        closed.bind(("127.0.0.1", 0))
+        attempt(MLflow(f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}"), folder, [], ROWS)
+    output = (folder / "mlflow/sender.log").read_text()
+    assert "127.0.0.1" in output and "hunter2" not in output + caplog.text
 
 
 class Ids(list):

@@ -29,7 +29,7 @@ from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
 from runner.files import is_passing
 from runner.inexact import inexact, marking, share_reasons
-from runner.launch import earlier_runs, entry, environment, folder_setup, output, stopping
+from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, stopping
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Job, Outcome
 from runner.launch.plan import Plan, make_plan, scheduler_job
@@ -130,6 +130,7 @@ class _Attempt:
             )
             for warning in outcome.warnings:
                 log.warning("%s", warning)
+            late_rows.send(plan, record)
             return outcome
         assert self.folder is not None
         if record is None and plan.parent is None and self.job.names_twins:

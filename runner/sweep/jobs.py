@@ -20,6 +20,7 @@ from runner.config.copies import Original
 from runner.config.keys import setting
 from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
+from runner.launch import late_rows
 from runner.launch.earlier_runs import about_new_run, stored_outcome
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, make_plan
@@ -130,7 +131,8 @@ class Jobs:
         HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
         try:
             plan = make_plan(self.task.job(config))
-            return plan, stored_outcome(plan, plan.inspect())
+            record = plan.inspect()
+            return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record)
         except (RunnerError, OSError) as error:
             status = "running" if isinstance(error, RunningError) else "refused"
             if plan is not None:
