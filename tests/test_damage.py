@@ -89,7 +89,7 @@ def test_torn_records_do_not_block_a_resume(subject, stopped, reference):
 
 def test_metrics_that_lost_rows_are_reported_and_stay_whole_lines(subject, stopped, reference):
     cut(stopped / "metrics.jsonl")
-    assert "lost rows" in subject.run("+exp=subject").err
+    assert "lost rows" in subject.run("+exp=subject").err and "lost rows" in record(stopped)["inexact"][0]
     assert rows(stopped) == rows(reference())[1:]
 
 

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from runner import Run, RunnerError
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.storage import WeightsSource
-from runner.launch.init_source import initial_weights, weights_digest
+from runner.launch.init_digest import weights_digest
+from runner.launch.init_source import initial_weights
 
 CHAINED = """
     import torch
@@ -104,6 +105,31 @@ def test_the_digest_follows_the_weights_and_not_their_files(tmp_path):
 
     first = digests(tmp_path / "first", 1.0)
     assert digests(tmp_path / "and again", 1.0) == first and not set(digests(tmp_path / "other", 2.0)) & set(first)
+
+
+def test_a_finished_run_is_refused_once_its_source_has_other_weights(chained):
+    source, command = ("+exp=x", "directory=named", "name=source"), ("+exp=x", "name=tuned", "init_from=runs/source")
+    chained.run(*source)
+    chained.run(*command)
+    chained.run(*source, "overwrite=true")
+    assert not chained.run(*command).err
+    chained.run(*source, "seed=2", "overwrite=true")
+    assert "weights that have changed since" in chained.refused(*command)
+    assert "result: 3008.0" in chained.run(*command, "code=current").out
+    assert "result: 3208.0" in chained.run(*command, "overwrite=true").out
+
+
+def test_a_resume_is_refused_or_marked_once_its_file_has_other_weights(chained):
+    command = ("+exp=x", "name=halted", "stop=1", "init_from=file.safetensors")
+    save_file({"weight": torch.ones(1, 1)}, chained.dir / "file.safetensors")
+    chained.run(*command, code=75)
+    folder = chained.only_run("runs/halted")
+    save_file({"weight": torch.zeros(1, 1)}, chained.dir / "file.safetensors")
+    for again in (command, (f"resume={folder}",), (f"resume={folder}", "stop=7")):
+        assert "weights that have changed since" in chained.refused(*again)
+    chained.run(*command, "code=current")
+    assert "init_from names have changed" in record(folder)["inexact"][0]
+    assert "has finished already" in chained.run(*command).out
 
 
 def start(path, **modules):

@@ -43,15 +43,6 @@ def test_a_finished_run_says_that_edited_code_did_not_run_and_compare_notes_mixe
     assert "+ 1" in counter.run(*note.splitlines()[0].split()[3:]).out
 
 
-def test_a_finished_run_warns_when_its_initial_weights_were_replaced(counter):
-    source, command = ("+exp=x", "directory=named", "name=pre"), ("+exp=x", "init_from=runs/pre")
-    counter.run(*source, "seed=1")
-    counter.run(*command)
-    assert "is newer" not in counter.run(*command).text
-    counter.run(*source, "seed=2", "overwrite=true")
-    assert "is newer than a finished run" in counter.run(*command).err
-
-
 def test_an_edited_config_points_to_the_run_that_it_leaves_unfinished(counter):
     counter.run("+exp=x", env={"STOP": 1}, code=143)
     stopped = counter.only_run()

@@ -30,6 +30,7 @@ from runner.errors import LostError, MisuseError, RunnerError, RunningError, Sav
 from runner.files import is_passing
 from runner.inexact import inexact, marking, share_reasons
 from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, stopping
+from runner.launch.init_digest import record_weights
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Job, Outcome
 from runner.launch.plan import Plan, make_plan, scheduler_job
@@ -184,6 +185,8 @@ class _Attempt:
             inexact(
                 f"It went on from step {link['step']} with {link['ranks']} rank(s), and its parent had another number."
             )
+        if folder is not None and weights is not None:
+            record_weights(weights, record, folder.update)
         importer = Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows)
         stack.enter_context(importer)
         with entry.prepared(job, template, path, record, context, importer, Training) as prepared:

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import math
 import shlex
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
-from runner.launch.init_source import initial_weights
+from runner.launch.init_digest import changed_weights
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, Record
 from runner.snapshot.imports import RunCode
@@ -33,14 +32,8 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
             f"A finished run's result is from before the edit to {', '.join(map(str, files))}, which has not run.\n"
             "  overwrite=true trains again, and `python -m runner eval RUN code=current` scores with the edit."
         )
-    with contextlib.suppress(OSError, RunnerError):
-        weights = initial_weights(plan.settings, needed=False)
-        files = [weights.path, *weights.path.glob("*.safetensors")] if weights else []
-        if weights and max(file.stat().st_mtime for file in files) > (record["times"].get("created") or math.inf):
-            yield (
-                f"{weights.path} is newer than a finished run that names it as init_from.\n"
-                "  If those weights have changed, train again with overwrite=true."
-            )
+    if plan.settings["code"] == "current" and (path := changed_weights(plan.settings, record)):
+        yield f"A finished run's result is from before the change to {path}.\n  overwrite=true trains again."
 
 
 def about_new_run(plan: Plan) -> list[str]:

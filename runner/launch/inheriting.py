@@ -66,8 +66,7 @@ def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
         "\n".join([":" if lines else ".", *lines]),
     )
     record.update(versions=before["versions"], hardware=before["hardware"], step=step, saved_by=before.get("saved_by"))
-    if before.get("inexact"):
-        record["inexact"] = before["inexact"]
+    record.update({key: before[key] for key in ("inexact", "init_digest") if before.get(key)})
     if "ranks" in link:
         record["saved_by"] = {"ranks": link["ranks"]}
     (path / CHECKPOINTS).mkdir(exist_ok=True)

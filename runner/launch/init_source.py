@@ -1,24 +1,20 @@
 """Which weights `init_from` names."""
 
-import contextlib
 import glob
-import hashlib
 import os
 import re
 import shlex
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.catalog import saved_steps, step_file
-from runner.checkpoint.safetensor_files import base_of_adapter, files_of, holds_safetensors, pickled_weights
+from runner.checkpoint.safetensor_files import holds_safetensors, pickled_weights
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config, ours, setting
 from runner.directory.folder import recover
-from runner.directory.names import BEST, CHECKPOINTS, LATEST, SHARDS, is_checkpoint, listing
+from runner.directory.names import BEST, CHECKPOINTS, LATEST, is_checkpoint, listing
 from runner.directory.record import read_record
 from runner.errors import RunnerError, UnreadableError
-from runner.files import MISSING, patiently
 from runner.launch.run_patterns import matches
 from runner.results import StoredRun, find_runs, load_run
 
@@ -42,35 +38,6 @@ def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
         if needed or isinstance(error, UnreadableError):
             raise RunnerError(f"init_from: {error}") from None
         return None
-
-
-def weights_digest(source: WeightsSource) -> str:
-    """Changes when the weights do. A copy, a `touch` or the same training done again is no change."""
-    path = source.path
-    if source.custom_storage and path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.is_file())
-    elif path.is_dir() or path.suffix == ".json":
-        base = base_of_adapter(path)
-        files = files_of(path) + (files_of(base) if base and base.is_dir() else [])
-    else:
-        files = [path]
-    try:
-        return hashlib.sha256(repr([patiently(_checksums, file) for file in files]).encode()).hexdigest()
-    except MISSING as error:
-        raise RunnerError(f"init_from: {error.filename} is missing.\n  Export or download it again.") from None
-
-
-def _checksums(file: Path) -> object:
-    """An archive of torch's lists a CRC for each tensor, so only other files are read through."""
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        # The rest of a checkpoint holds clock readings. That of a sharded one also names its shards.
-        whole = archive.comment.startswith(b"crc32=") and not any(file.parent.glob(f"*{SHARDS}"))
-        wanted = r".*/data/\d+" if whole else r".*/data(/\d+|\.pkl)"
-        sums = [(each.file_size, each.CRC) for each in archive.infolist() if re.fullmatch(wanted, each.filename)]
-        if any(crc for _, crc in sums):  # torch can be told to leave them out.
-            return sums
-    with open(file, "rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def _root(config: Config) -> Path:

@@ -21,6 +21,7 @@ from runner.directory.record import FORMAT, read_record
 from runner.errors import RunnerError
 from runner.files import read_json, revive
 from runner.launch import modes
+from runner.launch.init_digest import check_weights
 from runner.launch.job import Job
 from runner.launch.stored_config import read_origin, stored_template
 from runner.launch.twins import Twins
@@ -148,6 +149,9 @@ class Plan:
             self.check_code(folder, record)
 
     def check_code(self, folder: Path, record: Record) -> None:
+        has_result = record["status"] == "finished" and folder == self.folder
+        if not (has_result and self.job.stored):  # Whoever names a finished run asks for what it has stored.
+            check_weights(self.settings, folder, record, has_result)
         code = RunCode(folder)
         changed = code.edited(self.job.sources)
         if not changed or self.settings["code"] == "current":

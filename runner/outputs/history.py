@@ -13,6 +13,7 @@ from runner.directory.names import METRICS
 from runner.directory.rows import read_rows
 from runner.errors import LostError, SaveError
 from runner.files import strict
+from runner.inexact import inexact
 from runner.logger import Logger, RunInfo
 from runner.logger.delivery import Delivery, named
 from runner.outputs.media import MediaFiles
@@ -47,7 +48,7 @@ class History:
         if self._writes:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             if self.length and os.pread(self._descriptor, 1, self.length - 1) != b"\n":
-                log.warning("%s has lost rows from before the checkpoint. The run goes on without them.", self._path)
+                inexact(f"{METRICS} has lost rows from before the checkpoint, and the run goes on without them.")
                 self.length = self._path.read_bytes()[: self.length].rfind(b"\n") + 1
             os.ftruncate(self._descriptor, self.length)
             self._media.rewind(self.rows)
