@@ -16,8 +16,6 @@ hydra:
   job:
     name: runner
   callbacks:
-    check_types:
-      _target_: runner.config.compose.CheckTypes
     freeze:
       _target_: runner.sweep.freeze.Freeze
   help:
@@ -36,8 +34,6 @@ hydra:
         compare   rank runs, grouped over seeds        gpus      the cards, their load and claims
         tag       tag a run, or give it a note         export    write a model's weights to a file
         rm        delete runs                          clean     delete checkpoints that are not needed
-        tag       a run's tags and note                clean     delete spare checkpoints
-        rm        delete runs
 
       == Config groups (group=option) ==
 

@@ -10,7 +10,8 @@ from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 
 from runner.config.arguments import key_of
 from runner.config.keys import GROUPS, RUNNER_KEYS, SECTIONS, Config
-from runner.config.loaders import Loader, parse
+from runner.config.loaders import Loader
+from runner.config.overrides import parse
 from runner.config.source import SETTINGS
 from runner.config.template import as_written
 from runner.errors import RunnerError, closest
@@ -88,6 +89,8 @@ class AdoptedLoader(Loader):
         hydra.overrides.hydra = [each.input_line for each in parse(overrides) if each.is_hydra_override()]
         self._take_over(config, settings, overrides)
         self.apply(launcher, config)
+        if run_mode == RunMode.MULTIRUN and validate_sweep_overrides:
+            self.read_sweep(config_name, config)
         return config
 
     def _settings(self, block: Config, overrides: list[str]) -> Config:

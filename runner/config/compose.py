@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,20 +10,14 @@ from typing import Any
 
 import hydra
 from hydra._internal import hydra as hydra_module
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from hydra.experimental.callback import Callback
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.keys import RUNNER_KEYS
 from runner.config.loaders import Loader
 from runner.config.resolving import REGISTER_EARLIER, register_resolvers
 from runner.config.source import SectionSource, TolerantSource
-from runner.config.template import as_written
 from runner.errors import RunnerError, suggest
 
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
@@ -90,36 +83,6 @@ def _explain(error: Exception, adopted: bool) -> str:
         hint = f"Did you mean {above}{homes[0]!s}.{cause.key!s}?" if homes else suggest(str(cause.full_key), keys)
         return f"The config has no key {cause.full_key}. {hint}\n  To add it: {unknown[2]}"
     return "\n".join(filter(None, [message, str(cause) if cause and str(cause) not in message else ""]))
-
-
-class CheckTypes(Callback):
-    """Refuses text for a key that holds a number or a switch, which would fail much later or not at all."""
-
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        given = as_written(config.hydra.overrides.task)
-        suspects = {}
-        for override in OverridesParser.create().parse_overrides(given):
-            key = override.key_or_group
-            if override.is_add() or override.is_force_add() or override.is_delete():
-                continue
-            if key.partition(".")[0] in RUNNER_KEYS or key in config.hydra.runtime.choices:
-                continue
-            values = getattr(override.value(), "list", []) if override.is_sweep_override() else [override.value()]
-            for value in values:
-                if isinstance(value, str) and "${" not in value:
-                    suspects[str(override.input_line)] = key, value
-        if suspects:
-            rest = [override for override in given if override not in suspects]
-            loader = GlobalHydra.instance().config_loader()
-            defaults = loader.load_configuration(config.hydra.job.config_name, rest, RunMode.MULTIRUN)
-            for typed, (key, value) in suspects.items():
-                default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)
-                if isinstance(default, int | float):
-                    kind = "true or false" if isinstance(default, bool) else "a number"
-                    remedy = f"To insist: {shlex.quote(f'++{typed}')}"
-                    raise Refusal(f"{key} is {kind} ({default} in the config), not {value!r}.\n  {remedy}")
-
-    on_multirun_start = on_run_start
 
 
 class Refusal(BaseException):

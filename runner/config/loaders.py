@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.arguments import key_of, quote
+from runner.config.overrides import apply, as_typed, check_type, parse
 from runner.config.pieces import STOCK_TRAINER, TRAINER_GROUPS
 from runner.config.source import OURS, add_sources
+from runner.config.template import as_written
+from runner.errors import RunnerError
 
 log = logging.getLogger("runner")
 OPTIONAL_GROUPS = (*TRAINER_GROUPS, "scheduler", "exp")
 """Bundled groups whose names are the user's own keys as long as no option of them is chosen."""
 
 
-def parse(overrides: list[str]) -> list[Override]:
-    return OverridesParser.create().parse_overrides(overrides)
+PLAIN_SWEEP = "hydra/sweeper=basic"
+NO_GRID = "hydra.sweeper.params=null"
 
 
 class Loader(ConfigLoaderImpl):
@@ -46,7 +51,72 @@ class Loader(ConfigLoaderImpl):
             log.warning("%s", message)
 
     def apply(self, overrides: list[str], config: DictConfig) -> None:
-        self._apply_overrides_to_config(parse(overrides), config)
+        self._apply(parse(overrides), config)
+
+    def _read(self, override: Override, config: DictConfig) -> Override:
+        """With its values as the keys of `config` ask for them."""
+        typed = str(override.input_line)
+        if (line := as_typed(typed, config)) != typed:
+            (override,) = parse([line])
+        if not self.adopted:
+            check_type(override, config, typed)
+        return override
+
+    def _apply(self, overrides: list[Override], config: DictConfig) -> None:
+        apply([self._read(each, config) for each in overrides], config)
+
+    def _load(self, name: str | None, overrides: list[str], mode: RunMode, *flags: bool) -> DictConfig:
+        with self._applying():
+            try:
+                return super().load_configuration(name, overrides, mode, *flags)
+            except ConfigCompositionException:
+                if PLAIN_SWEEP not in overrides:
+                    raise
+            # The files set up a search, and its settings fit no other sweeper.
+            own = [each for each in overrides if key_of(each).startswith("hydra.sweeper.")]
+            rest = [each for each in overrides if each not in (PLAIN_SWEEP, *own)]
+            config = super().load_configuration(name, rest, mode, *flags)
+        plain: Any = self.repository.load_config("hydra/sweeper/basic")
+        config.hydra.sweeper = plain.config
+        self.apply(own, config)
+        return config
+
+    @contextlib.contextmanager
+    def _applying(self) -> Iterator[None]:
+        """Hydra calls this method on its own class, so a subclass cannot override it."""
+        usual = ConfigLoaderImpl._apply_overrides_to_config
+        ConfigLoaderImpl._apply_overrides_to_config = self._apply  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            ConfigLoaderImpl._apply_overrides_to_config = staticmethod(usual)  # type: ignore[method-assign]
+
+    def read_sweep(self, name: str | None, config: DictConfig) -> None:
+        """A sweeper parses the values and spells them anew for each job, so text needs its quotes before that."""
+        hydra, known = config.hydra, config
+        given = as_written(hydra.overrides.task)
+        choices = [each for each in given if self.is_group(key_of(each)) and not self.is_apart(each)]
+        if (first := list(map(self._first_job, choices))) != choices:  # Their keys are not in a sweep's own config.
+            known = self.compose(name, first, RunMode.MULTIRUN)
+
+        def read(line: str) -> str:
+            return line if self.is_group(key_of(line)) else str(self._read(parse([line])[0], known).input_line)
+
+        hydra.overrides.task = list(map(read, given))
+        grid = OmegaConf.select(hydra, "sweeper.params")
+        for key, value in as_written(grid).items() if isinstance(grid, DictConfig) else ():
+            if isinstance(value, str) and "${" not in value:
+                grid[key] = as_typed(f"{key}={value}", known).partition("=")[2]
+
+    def _jobs(self, override: str) -> list[str]:
+        """An override for each choice of one that sweeps."""
+        parsed = OverridesParser.create(self).parse_override(override)
+        if not parsed.is_choice_sweep():
+            return [override]
+        return [f"{parsed.get_key_element()}={choice}" for choice in parsed.sweep_string_iterator()]
+
+    def _first_job(self, override: str) -> str:
+        return next(iter(self._jobs(override)), override)
 
     def is_apart(self, override: str) -> bool:
         """Whether an override may be for the runner's own keys, where those stand apart from the config."""
@@ -64,16 +134,16 @@ class Loader(ConfigLoaderImpl):
     def compose(self, name: str | None, overrides: list[str], mode: RunMode, *flags: bool) -> DictConfig:
         """As Hydra does. But a sweep's own config lacks the groups that are swept, so it may lack a job's keys."""
         try:
-            return super().load_configuration(name, overrides, mode, *flags)
+            return self._load(name, overrides, mode, *flags)
         except ConfigCompositionException:
             given = parse(overrides)
             values = [each for each in given if not self.is_group(each.key_or_group) and not each.is_hydra_override()]
             if mode != RunMode.MULTIRUN or not any(each.is_sweep_override() for each in given if each not in values):
                 raise
-        config = super().load_configuration(name, [str(o.input_line) for o in given if o not in values], mode, *flags)
+        config = self._load(name, [str(o.input_line) for o in given if o not in values], mode, *flags)
         for each in (each for each in values if not each.is_sweep_override()):
             with contextlib.suppress(ConfigCompositionException):  # Each job's own config is checked before any runs.
-                self._apply_overrides_to_config([each], config)
+                self._apply([each], config)
         config.hydra.overrides.task = [each.input_line for each in given if not each.is_hydra_override()]
         return config
 
@@ -95,7 +165,8 @@ class RootLoader(Loader):
         overrides = self._tell_keys_from_groups(config_name, overrides)
         config = self.compose(config_name, overrides, run_mode, from_shell, validate_sweep_overrides)
         if run_mode == RunMode.MULTIRUN and validate_sweep_overrides:
-            self._warn_of_lost_grids(config_name, overrides, config)
+            self._check_grids(config_name, overrides)
+            self.read_sweep(config_name, config)
         self._keep_hydra_out(config)
         return config
 
@@ -111,7 +182,7 @@ class RootLoader(Loader):
             value = typed[0].partition("=")[2]
             if typed[0].startswith(f"+{group}=") and self.repository.config_exists(f"{group}/{value}"):
                 continue
-            choices = [_first_job(each) for each in overrides if self.is_group(key_of(each))]
+            choices = [self._first_job(each) for each in overrides if self.is_group(key_of(each))]
             earlier = [each for each in choices if key_of(each) not in OPTIONAL_GROUPS or each.startswith("+exp=")]
             base = self.compose(name, earlier, RunMode.MULTIRUN)
             if group in base.hydra.runtime.choices:
@@ -123,22 +194,25 @@ class RootLoader(Loader):
                 overrides = [f"+{each}" if each.startswith("exp=") else each for each in overrides]
         return overrides
 
-    def _warn_of_lost_grids(self, name: str | None, overrides: list[str], config: DictConfig) -> None:
+    def _check_grids(self, name: str | None, overrides: list[str]) -> None:
         """Hydra sets up its sweeper before it knows the option of a group that is swept."""
-        given = parse(overrides)
-        swept = next((each for each in given if each.key_or_group == "exp" and each.is_sweep_override()), None)
-        if swept is None or swept.value_type not in (ValueType.SIMPLE_CHOICE_SWEEP, ValueType.CHOICE_SWEEP):
+        swept = next((each for each in overrides if key_of(each) == "exp" and self._jobs(each) != [each]), None)
+        if swept is None or NO_GRID in overrides:
             return
-        others = [each for each in overrides if each != swept.input_line]
-        for option in swept.sweep_string_iterator():
-            choice = f"{swept.get_key_element()}={option}"
-            own = self.compose(name, [choice, *(o for o in others if self.is_group(key_of(o)))], RunMode.MULTIRUN)
-            grid = OmegaConf.select(own, "hydra.sweeper.params")
-            if grid and grid != OmegaConf.select(config, "hydra.sweeper.params"):
-                self.warn(
-                    f"Experiment {option} has a grid of its own, which Hydra leaves out of a sweep over experiments.\n"
-                    f"  For all of its jobs: python -m runner -m {choice}"
-                )
+        others = [each for each in overrides if each != swept and not each.startswith("hydra.mode=")]
+        groups, typed = [each for each in others if self.is_group(key_of(each))], set(map(key_of, others))
+
+        def grid(*choice: str) -> dict[str, Any]:
+            params = OmegaConf.select(self.compose(name, [*choice, *groups], RunMode.MULTIRUN), "hydra.sweeper.params")
+            return {key: value for key, value in as_written(params).items() if key not in typed} if params else {}
+
+        shared, choices = grid(swept), self._jobs(swept)
+        if lost := [choice for choice in choices if grid(choice) not in ({}, shared)]:
+            commands = "".join(f"    python -m runner -m {shlex.join([choice, *others])}\n" for choice in choices)
+            raise RunnerError(
+                f"{lost[0]} has a grid of its own, which Hydra leaves out of a sweep over experiments.\n"
+                f"  Sweep them one by one:\n{commands}  To run them without their grids, add {NO_GRID}"
+            )
 
     def _keep_hydra_out(self, config: DictConfig) -> None:
         hydra = config.hydra
@@ -147,18 +221,12 @@ class RootLoader(Loader):
                 "hydra.run.dir has no effect, as Hydra's output folder is the run's. Move runs with directory.root."
             )
         if hydra.job.chdir:
-            self.warn(
-                "hydra.job.chdir has no effect: the experiment runs in the project's folder. Write into run.dir,\n"
-                "  which lies below directory.root, or call os.chdir(run.dir)."
+            raise RunnerError(
+                "hydra.job.chdir is true, but an experiment runs in the project's folder, where each run would\n"
+                "overwrite the files of the last. Write into run.dir, or call os.chdir(run.dir) first.\n"
+                "  Then remove the setting, or add hydra.job.chdir=false"
             )
         hydra.run.dir, hydra.job.chdir = ".", False
-
-
-def _first_job(override: str) -> str:
-    (parsed,) = parse([override])
-    if parsed.value_type not in (ValueType.SIMPLE_CHOICE_SWEEP, ValueType.CHOICE_SWEEP):
-        return override
-    return f"{parsed.get_key_element()}={next(parsed.sweep_string_iterator())}"
 
 
 def _as_path(override: str) -> str:

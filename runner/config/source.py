@@ -3,7 +3,7 @@
 import builtins
 import codecs
 import contextlib
-import io
+import functools
 import os
 import re
 from pathlib import Path
@@ -16,6 +16,8 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config import yaml_text
+from runner.config.copies import Original, create
 from runner.config.keys import GROUPS
 from runner.config.template import MOST_VALUES
 from runner.errors import RunnerError
@@ -66,17 +68,20 @@ def _expanded_size(node: yaml.Node, sizes: dict[int, float]) -> float:
         sizes[id(node)] = float("inf")  # For a node that holds itself.
         items = [] if isinstance(node, yaml.ScalarNode) else node.value
         children = [part for item in items for part in (item if isinstance(item, tuple) else [item])]
-        sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+        keys = sum(isinstance(item, tuple) for item in items)
+        sizes[id(node)] = 1 - keys + sum(_expanded_size(child, sizes) for child in children)
     return sizes[id(node)]
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(path: Path, text: str) -> Original:
+    """Hydra reads each file several times for one command, and changes what it is given."""
+    return Original(_parse(path, text))
 
 
 def _parse(path: Path, text: str) -> Any:
     try:
-        node = (
-            yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            if len(text) < 4096
-            else yaml.compose(text)
-        )
+        node = yaml_text.compose(text)
         if node is not None and _expanded_size(node, {}) > MOST_VALUES:
             raise RunnerError(
                 f"{path} expands to more than a config's limit of {MOST_VALUES:,} values. Check its aliases."
@@ -85,7 +90,8 @@ def _parse(path: Path, text: str) -> Any:
             raise RunnerError(
                 f"{path} holds one piece of text. Write `key: value` lines, with a space after each colon."
             )
-        return OmegaConf.load(io.StringIO(text))
+        tree = None if node is None else yaml_text.construct(node)
+        return create({} if tree is None else tree)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         if "\t" in text:
@@ -121,7 +127,7 @@ class TolerantSource(ConfigSource):
             text = _text(shown)
         except OSError as error:
             raise RunnerError(f"{shown} cannot be read: {error.strerror}") from None
-        config, header = _parse(shown, text), _PACKAGE.match(text)
+        config, header = _parsed(shown, text).copy(), _PACKAGE.match(text)
         is_experiment = config_path.startswith("exp/")
         if is_experiment and not OmegaConf.is_dict(config):
             raise RunnerError(f"{shown} holds a list. An experiment is made of `key: value` lines.")

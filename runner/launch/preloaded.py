@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import importlib
-import logging
+import os
 import random
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from runner.errors import RunnerError
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
 
@@ -67,6 +69,11 @@ def import_configs(sources: Sources) -> None:
         sources.enter_path()
         try:
             importlib.import_module("configs")
-        except Exception:
-            message = "configs/__init__.py failed, so the config is composed without what it registers or loads."
-            logging.getLogger("runner").warning(message, exc_info=True)
+        except Exception as error:
+            frames = [each for each in traceback.extract_tb(error.__traceback__) if sources.relative(each.filename)]
+            own = [each for each in frames if each.filename.endswith(".py")]
+            where = f" at {os.path.relpath(own[-1].filename)}, line {own[-1].lineno}" if own else ""
+            raise RunnerError(
+                f"configs/__init__.py failed{where}: {type(error).__name__}: {error}\n"
+                "  The config would lack what that file registers or loads. Mend it, or remove it if it is not needed."
+            ) from None

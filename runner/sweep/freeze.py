@@ -19,24 +19,20 @@ from runner.config.source import PROJECT, SCHEME
 from runner.config.template import as_written
 from runner.directory import check_is_local
 from runner.errors import RunnerError
+from runner.files import patiently
 from runner.launch.hydra_job import config_folders, source_folder
 from runner.snapshot import Project, config_files
-from runner.snapshot.sources import Sources, store
+from runner.snapshot.sources import Sources
 
 
-def _contents(config: DictConfig, project: Path) -> dict[Path, bytes]:
+def _files(config: DictConfig, project: Path) -> list[Path]:
+    """All the code, also where a run keeps no copy of it, and so is not bound by a snapshot's limits."""
     sources = Sources(project)
     configs = config_files(sources, config_folders(config, project) if HELD in config.hydra else [])
-    files = list(Project(list(select(config, "snapshot.exclude") or [])).files(project, None))
-    try:
-        return sources.read(files + configs)
-    except RunnerError as error:
-        if select(config, "snapshot._target_") == "runner.snapshot.Project":
-            raise
-        logging.getLogger("runner").warning(
-            "Only the configs are frozen for this sweep. %s", str(error).splitlines()[0]
-        )
-        return sources.read([file for file in files if file.parts[0] == "configs"] + configs)
+    files = [*Project(list(select(config, "snapshot.exclude") or [])).files(project, None), *configs]
+    if select(config, "snapshot._target_") == "runner.snapshot.Project":
+        sources.read(files)  # Refuses once what each job would.
+    return [file for file in files if os.access(project / file, os.R_OK)]
 
 
 def _tidy(frozen: Path, owner: int) -> None:
@@ -66,10 +62,12 @@ class Freeze(Callback):
         loader: Any = GlobalHydra.instance().config_loader()
         try:
             check_is_local(str(config.hydra.sweep.dir).partition("/.sweeps/")[0])
-            contents, sweep = _contents(config, loader.project), Path(config.hydra.sweep.dir).absolute()
+            files, sweep = _files(config, loader.project), Path(config.hydra.sweep.dir).absolute()
             sweep.mkdir(parents=True, exist_ok=True)
             self._frozen = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
-            store(contents, self._frozen)
+            for file in files:
+                (self._frozen / file).parent.mkdir(parents=True, exist_ok=True)
+                (self._frozen / file).write_bytes(patiently(Path.read_bytes, loader.project / file))
         except RunnerError as error:
             raise Refusal(str(error)) from None
         except OSError as error:

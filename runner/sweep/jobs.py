@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.arguments import key_of
 from runner.config.copies import Original
 from runner.config.keys import setting
+from runner.config.overrides import apply
 from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
 from runner.launch import late_rows
@@ -92,7 +93,7 @@ class QuickLoader:
                     self._bases.clear()
                 self._bases[groups] = Original(self._loader.load_sweep_config(master_config, list(groups)))
             config = self._bases[groups].copy()
-        ConfigLoaderImpl._apply_overrides_to_config(values, config)
+        apply(values, config)
         self._last = (keys, config) if replaces else None
         return config
 
