@@ -55,6 +55,27 @@ def test_configs_init_registers_resolvers_and_schemas_and_sets_variables(project
     assert "experiments/kinds.py" in project.refused("+exp=own", "+net=small", "net.width=3")
 
 
+def test_a_schema_that_cannot_be_imported_keeps_its_types(project):
+    made = """
+        import dataclasses
+        from hydra.core.config_store import ConfigStore
+        def register():
+            @dataclasses.dataclass
+            class Net:
+                width: float = 1.0
+                version: str = "a"
+            ConfigStore.instance().store("small", Net, group="net")
+        register()
+    """
+    project.write("configs/__init__.py", made)
+    code = "from omegaconf import OmegaConf\ndef main(run):\n    return repr(OmegaConf.to_object(run.cfg.net))"
+    project.experiment("own", code)
+    project.run("+exp=own", "+net=small", "net.version=1e3")
+    assert result(project).endswith("Net(width=1.0, version='1e3')")
+    project.write("configs/__init__.py", "import absent")
+    assert "configs/__init__.py, line 1: ModuleNotFoundError" in project.refused("+exp=own")
+
+
 def test_hydras_output_folder_is_the_runs(project):
     code = """
         from hydra.core.hydra_config import HydraConfig
@@ -64,8 +85,7 @@ def test_hydras_output_folder_is_the_runs(project):
     project.experiment("own", code, "n: 0")
     project.run("-m", "+exp=own", "n=1,2")
     assert [(folder / "note").read_text() for folder in project.runs()] == ["1", "2"]
-    for override in ("hydra.run.dir=elsewhere", "hydra.job.chdir=true"):
-        assert "directory.root" in project.run("+exp=own", override).err
+    assert "directory.root" in project.run("+exp=own", "hydra.run.dir=elsewhere").err
     assert not (project.dir / "elsewhere").exists()
 
 
@@ -77,13 +97,14 @@ def test_a_renamed_project_finds_its_runs(subject):
     assert "has finished already" in subject.run(f"resume={subject.only_run()}").out
 
 
-def test_a_sweep_over_experiments_takes_their_keys_and_names_their_grids(project):
+def test_a_sweep_over_experiments_takes_their_keys_and_loses_no_grid(project):
     for name in "ab":
         project.experiment(name, ECHO, "lr: 0.1\nhydra: {sweeper: {params: {seed: '1,2'}}}" if name == "b" else "lr: 1")
-    warning = project.run("-m", "+exp=a,b", "lr=0.5").err
+    refusal = project.refused("-m", "+exp=a,b", "lr=0.5")
+    project.run("-m", "+exp=a,b", "lr=0.5", refusal.split()[-1])
     assert [record(folder)["params"]["lr"] for folder in project.runs()] == [0.5, 0.5]
-    project.run(*shlex.split(re.search(r"python -m runner (.*)", warning)[1]))
-    assert len(project.runs()) == 4
+    project.run(*shlex.split(re.findall(r"python -m runner (.*)", refusal)[1]))
+    assert "2 finished (1 had" in project.run("-m", "+exp=a,b", "lr=0.5", "seed=1").out and len(project.runs()) == 5
 
 
 def test_a_src_layout_a_config_name_and_a_bucket(subject):

@@ -1,11 +1,15 @@
 """Configs and commands as people type them."""
 
 import os
+import re
 import sys
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from project import record
+
+from runner.cli import COMMANDS
 
 CLEAN = "# @package _global_\nentry: experiments.x:main\ntext: größe\nopts:\n  lr: 1e-3\n  sizes:\n    - 1\n"
 ECHO = "def main(run):\n    return [run.cfg.text, run.cfg.opts]"
@@ -52,6 +56,7 @@ REFERENCES = "a0: x\n" + "".join(f"a{n + 1}: " + f"${{a{n}}}" * 9 + "\n" for n i
         (b"a: " + b"[" * 50_000 + b"]" * 50_000, "nested too deeply"),
         (b"# " + b"x" * 2**21, "limit of 1 MiB"),
         (f"{CLEAN}a: ${{opts.lrr}}\n".encode(), "Did you mean opts.lr"),
+        (f"{CLEAN}a: !!set {{x}}\n".encode(), "configs/exp/x.yaml"),
         (f"{CLEAN}a: ???\n".encode(), "a has no value"),
         (f"{CLEAN}checkpoint: {{monitr: a}}\n".encode(), "Did you mean monitor"),
         (f"{CLEAN}checkpoints: {{monitor: a}}\n".encode(), "Did you mean checkpoint"),
@@ -81,6 +86,8 @@ def test_a_bad_config_file_gets_its_cause(project, content, cause):
         ("+exp=foo lr=1,2", "--multirun"),
         ("+exp=foo lr=fast", "lr is a number"),
         ("-m +exp=foo lr=0.1,fast", "lr is a number"),
+        ("+exp=foo lr=695e0514", "lr is a number"),
+        ("+exp=foo hydra.job.chdir=true", "hydra.job.chdir=false"),
         ("+exp=foo epochs=2.5", "whole number"),
         ("+exp=foo batch_size=0", "batch_size must be"),
         ("+exp=foo seed=abc", "seed must be"),
@@ -102,6 +109,80 @@ def test_a_bad_config_file_gets_its_cause(project, content, cause):
 def test_a_bad_command_gets_its_cause_before_anything_is_written(project, arguments, cause):
     message = project.refused(*arguments.split())
     assert cause in message and len(message.splitlines()) <= 6
+
+
+SHOW = "def main(run):\n    return repr(run.cfg.own)"
+
+
+def shown(project, *arguments):
+    """What a command's runs were given, in the order of their text."""
+    before = project.runs()
+    project.run("+exp=x", *arguments)
+    return sorted(record(folder)["result"] for folder in project.runs() if folder not in before)
+
+
+@pytest.mark.parametrize(
+    ("default", "typed", "value"),
+    [
+        ("main", "own=695e0514", "695e0514"),
+        ("v1", "++own=1.10", "1.10"),
+        ("'1.9'", "own=1e5", "1e5"),
+        ("null", "own=1234e56", "1234e56"),
+        ("{a: [x], b: 0.5}", "own={a:[1.10,2024_01_15],b:0.10}", {"a": ["1.10", "2024_01_15"], "b": 0.1}),
+        ("695e0514", "seed=0", "695e0514"),
+        ("{a: auto, b: auto, c: x}", "own={a:4,b:1e-3,c:null}", {"a": 4, "b": 0.001, "c": None}),
+        ("{0: 1.0, 1: 2.5}", "own.1=9.0", {0: 1.0, 1: 9.0}),
+        ("{0: 1.0, 1: 2.5}", "+own.2=9.0", {0: 1.0, 1: 2.5, 2: 9.0}),
+        ("{0: 1.0, 1: 2.5}", "~own.0", {1: 2.5}),
+        ("{1: {true: [a, b]}}", "own.1.true.1=1.10", {1: {True: ["a", "1.10"]}}),
+        ("!!binary aGk=", "seed=0", b"hi"),
+        ("[{a: !!binary aGk=}]", "seed=0", [{"a": b"hi"}]),
+    ],
+)
+def test_a_value_is_read_as_its_key_asks(project, default, typed, value):
+    project.experiment("x", SHOW, f"own: {default}")
+    assert shown(project, typed) == [repr(value)]
+
+
+def test_texts_that_look_like_one_number_are_runs_of_their_own(project):
+    project.experiment("x", SHOW, "own: main\nlr: 0.1")
+    infinite = shown(project, "own=inf")  # As a release read each of them.
+    assert infinite + shown(project, "-m", "own=695e0514,123e4567") == ["inf", "'123e4567'", "'695e0514'"]
+    assert shown(project, "own=123e4567") == shown(project, "+hydra.sweeper.params.own='695e0514'", "-m") == []
+    (folder,) = project.dir.glob("runs/x/own=inf*")
+    assert "own is a number" in project.refused(f"resume={folder}", "own=123e4567")
+    project.experiment("y", SHOW, "own: main")
+    project.run("-m", "+exp=x,y", "own=1.10")
+    assert [record(folder)["result"] for folder in project.runs()].count("'1.10'") == 2
+
+
+def test_a_number_as_a_key_is_swept_and_is_not_taken_for_a_stored_text(project):
+    project.experiment("x", SHOW, "own: {0: 1.0, 1: 2.5, '1': 9.0}")  # What a release made of +own.1=9.0
+    project.run("+exp=x")
+    project.edit("configs/exp/x.yaml", ", '1': 9.0", "")
+    assert shown(project, "-m", "own.1=8.0,9.0") == ["{0: 1.0, 1: 8.0}", "{0: 1.0, 1: 9.0}"]
+    assert "already at 'own.1'" in project.refused("+exp=x", "+own.1=9.0")
+    assert "own.1 is a number" in project.refused("+exp=x", "own.1=heavy")
+
+
+def test_an_ignored_key_must_be_one_of_a_config_or_of_a_stored_run(project):
+    project.experiment("x", SHOW, "own: 1\nworkers: 2\ntrainer: {bar: true}")
+    for typed, meant in (("wrokers", "workers"), ("bar", "trainer.bar"), ("trainer.barr*", "trainer.bar")):
+        assert f"Did you mean {meant}?" in project.refused("+exp=x", f"directory.ignore=['{typed}']")
+    project.run("+exp=x", "+gone=1")
+    project.write("configs/exp/other.yaml", "verbose: true")
+    assert shown(project, "own=2", "directory.ignore=[gone,verbose,trainer]") == ["2"]
+
+
+def test_a_long_config_is_read_and_stored_as_omegaconf_would(project):
+    values = ["1e-3", "'1e-3'", "yes", "'no'", "2020-01-01", "~", "größe 😀", "'${seed}'", "&a [1, {2: x}]", "*a", "{}"]
+    text = "own:\n" + "".join(f"  key{n}: {value}\n" for n, value in enumerate(values)) + "# " + "x" * 5000
+    project.experiment("x", SHOW, text)
+    wanted = OmegaConf.create(f"seed: 0\n{text}").own
+    assert shown(project) == [repr(wanted)]
+    assert OmegaConf.load(project.only_run() / "config.yaml").own == wanted
+    project.edit("configs/exp/x.yaml", "key1:", "key0:")
+    assert "line 5: found duplicate key key0" in project.refused("+exp=x")
 
 
 def test_an_entry_with_a_syntax_error_names_the_line(project):
@@ -136,6 +217,7 @@ def test_hydras_own_flags_work_and_torch_is_imported_only_to_train(project):
         ]
     ]
     assert "exp: " in outputs[0].out and "best_and_latest, latest, none" in outputs[0].out
+    assert all(len(re.findall(rf"  {name}  ", outputs[0].out)) == 1 for name in COMMANDS)
     assert yaml.safe_load(outputs[1].out)["lr"] == 2
     assert all(" hydra" in each.err and " torch" not in each.err for each in outputs)
 

@@ -39,7 +39,7 @@ def test_a_finished_run_says_that_edited_code_did_not_run_and_compare_notes_mixe
     for flags in ((), ("-m",)):
         assert "before the edit to experiments/x.py" in counter.run(*flags, "+exp=x", "code=current").err
     counter.run("+exp=x", "seed=2")
-    note = counter.run("compare", "--json").err.partition("different versions of experiments/x.py. See: ")[2]
+    note = counter.run("compare", "--json").err.partition("See: ")[2]
     assert "+ 1" in counter.run(*note.splitlines()[0].split()[3:]).out
 
 

@@ -302,8 +302,56 @@ def test_compare_ranks_a_returned_accuracy_upward_though_the_monitor_is_a_loss()
         rows = [{"step": 2, "val_loss": 3 - accuracy, "val_acc": accuracy}, {"step": 3, "val_acc": 0.1}]
         store({"lr": lr}, rows=rows, result=accuracy, best=best(3 - accuracy, "val_loss", "min"))
     assert [row["lr"] for row in as_json("compare")] == [2, 1]
-    assert "higher is better (a guess from the name val_acc" in command("compare")[0]
+    assert "higher is better (from the name val_acc" in command("compare")[0]
     assert "lower is better (checkpoint.mode)" in command("compare", "--metric", "best")[0]
+
+
+def test_compare_does_not_rank_while_nothing_says_which_way_is_better():
+    for lr, result in ((1, 0.5), (2, 0.9), (3, 0.2)):
+        store({"lr": lr}, result=result)
+    header, *rows = columns("compare")
+    assert header[-1] == "better" and [(row[0], row[-1]) for row in rows] == [
+        (x, "unknown") for x in ("0.5", "0.9", "0.2")
+    ]
+    assert "Not ranked by result" in command("compare")[0] and as_json("compare")[0]["mode"] is None
+    assert [row["lr"] for row in as_json("compare", "--mode", "max")] == [2, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "mode", "scores", "typed", "wanted"),
+    [
+        ("score", "max", (1, 2), [], "max"),
+        ("val_loss", "min", (2, 1), [], None),  # The result rises as the loss falls.
+        ("val_acc", "min", (0.25, 0.5), [], None),  # An earlier release's default.
+        ("val_acc", "min", (0.25, 0.5), ["checkpoint.mode=min"], "min"),
+    ],
+)
+def test_the_mode_ranks_a_result_that_goes_with_the_monitor(monitor, mode, scores, typed, wanted):
+    for result, score in zip((0.25, 0.5), scores, strict=True):
+        store({"lr": result}, result=result, best=best(score, monitor, mode), command=typed)
+    assert as_json("compare")[0]["mode"] == wanted
+
+
+def with_code(folder, **files):
+    (folder / "code").mkdir()
+    with open(folder / "imports.jsonl", "w") as imports:
+        for module, text in files.items():
+            (folder / f"code/{module}.py").write_text(text)
+            digest = hashlib.sha256(text.encode()).hexdigest()
+            print(json.dumps({"module": module, "file": f"{module}.py", "sha256": digest}), file=imports)
+
+
+def test_runs_of_different_code_are_groups_of_their_own():
+    with_code(store({"seed": 0}, result=1), net="A = 1")
+    with_code(store({"seed": 1}, result=2), net="A = 1  # A comment.", plots="")
+    with_code(store({"seed": 2}, result=10), net="A = 2")
+    with_code(store({"seed": 0}, result=20, folder="runs/foo/again"), net="A = 2")
+    first, second = as_json("compare")
+    assert (first["n"], first["mean"], second["n"], second["mean"]) == (2, 1.5, 2, 15) and first["code"] != second[
+        "code"
+    ]
+    assert "versions of net.py" in command("compare")[0] and "older repeat" not in command("compare")[0]
+    assert [(row["n"], row["mean"]) for row in as_json("compare", "--over", "seed,code")] == [(4, 8.25)]
 
 
 def test_compare_ranks_by_a_logged_metric():

@@ -6,11 +6,9 @@ defaults:
 
 hydra:
   sweeper:
-    direction: maximize
     n_trials: 12
     n_jobs: 2
     sampler:
-      seed: 0  # so that repeating the search asks for the same trials, and finds them finished
       n_startup_trials: 4
     params:
       lr: tag(log, interval(1e-4, 1e-1))

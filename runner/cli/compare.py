@@ -22,6 +22,8 @@ def main(argv: list[str]) -> int:
 
     runs = select(args.paths, args.where)
     (ranking,) = rank([runs], args)
+    if args.json or args.csv:
+        ranking = ranking.by_mean()
     columns = ranking.data() if args.json or args.csv else ranking.table()
     headers, rows = list(columns), list(zip(*columns.values(), strict=True))
     if args.json:

@@ -103,6 +103,9 @@ class Loader(ConfigLoaderImpl):
             return line if self.is_group(key_of(line)) else str(self._read(parse([line])[0], known).input_line)
 
         hydra.overrides.task = list(map(read, given))
+        sampler = OmegaConf.select(hydra, "sweeper.sampler")
+        if isinstance(sampler, DictConfig) and "seed" in list(sampler) and sampler.seed is None:
+            sampler.seed = 0  # Or repeating a search would leave its stopped trials behind, and train new ones.
         grid = OmegaConf.select(hydra, "sweeper.params")
         for key, value in as_written(grid).items() if isinstance(grid, DictConfig) else ():
             if isinstance(value, str) and "${" not in value:

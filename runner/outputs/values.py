@@ -53,7 +53,7 @@ def to_json(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return to_json(value.item() if math.prod(value.shape) == 1 else value.tolist())
     if OmegaConf.is_config(value):
-        return to_json(OmegaConf.to_container(value, resolve=True))
+        return _config_to_json(OmegaConf.to_container(value, resolve=True))
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -63,3 +63,12 @@ def to_json(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"a {type(value).__name__}")
+
+
+def _config_to_json(value: Any) -> Any:
+    """A config may hold bytes, from `!!binary`. They are spelt as in a run's parameters."""
+    if isinstance(value, dict):
+        return {str(key): _config_to_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_config_to_json, value))
+    return repr(value) if isinstance(value, bytes) else to_json(value)

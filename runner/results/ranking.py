@@ -1,28 +1,26 @@
 """Runs grouped over seeds or other keys, best group first."""
 
 import argparse
-import contextlib
 import math
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from runner.config.sameness import spelt
-from runner.directory.aside import standing
-from runner.errors import RunnerError, UnreadableError, suggest
+from runner.errors import RunnerError, suggest
 from runner.results import scores
+from runner.results.code_versions import CODE, CodeVersions
 from runner.results.listing import INEXACT, headings, inexact, nonfinite
 from runner.results.rules import settled
 from runner.results.settings import Settings, averaged_keys, check_averaged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
 from runner.results.typed import ancestry
-from runner.snapshot.imports import RunCode
 
 BETTER = {"max": "higher", "min": "lower"}
 _NAMED = 5
@@ -39,7 +37,7 @@ def add_ranking(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [key.strip() for key in text.split(",")],
         action="extend",
         metavar="KEYS",
-        help="the keys to average over, as in fold,seed (default: seed)",
+        help="the keys to average over, as in fold,seed or seed,code (default: seed)",
     )
 
 
@@ -75,11 +73,14 @@ class Group:
     runs: list[StoredRun]
     values: list[float]
     metric: str
-    mode: str
+    mode: str | None
+    """None if nothing says whether higher or lower is better."""
     params: dict[str, Any]
     """All but those that are averaged over."""
     origin: str | None
     """Where its runs began, if they continue others."""
+    code: str | None
+    """Its version of the code, if the experiment's runs have several."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -107,6 +108,10 @@ class Ranking:
     def settings(self) -> Settings:
         return Settings([group.runs[0] for group in self.groups], [group.params for group in self.groups])
 
+    def by_mean(self) -> "Ranking":
+        """With the groups that have no direction from the lowest to the highest, as scripts have always had them."""
+        return Ranking(sorted(self.groups, key=lambda group: _place(group, "min")), self.notes, self.over)
+
     def _own(self, *keys: str) -> dict[str, list[Any]]:
         return {key: [group.summary[key] for group in self.groups] for key in keys}
 
@@ -114,7 +119,10 @@ class Ranking:
         columns: dict[str, list[Any]] = {}
         if len({(group.metric, group.mode) for group in self.groups}) > 1:
             columns["metric"] = [group.metric for group in self.groups]
-            columns["better"] = [BETTER[group.mode] for group in self.groups]
+        if "metric" in columns or (len(self.groups) > 1 and not self.groups[0].mode):
+            columns["better"] = [BETTER.get(group.mode or "", "unknown") for group in self.groups]
+        if any(versions := [group.code for group in self.groups]):
+            columns[CODE] = versions
         if any(origins := [group.origin for group in self.groups]):
             columns["from"] = origins
         return columns
@@ -149,20 +157,14 @@ def _unknown_metric(runs: Sequence[StoredRun], metric: str) -> RunnerError:
     return RunnerError(printable(f"No finished run has a number called {metric}. {suggest(metric, names)}"))
 
 
-def _mixed_code(runs: Sequence[StoredRun]) -> str | None:
-    """A note, if two runs of one experiment imported different versions of a file."""
-    seen: dict[Path, tuple[str, StoredRun]] = {}
-    meanings: dict[str, str] = {}
-    for run in runs:
-        with contextlib.suppress(OSError, UnreadableError):
-            code = RunCode(standing(run.dir))
-            for file, digest, _ in code.files.values():
-                meaning = meanings.get(digest) or meanings.setdefault(digest, code.meaning(file))
-                known, other = seen.setdefault(file, (meaning, run))
-                if known != meaning:
-                    command = f"python -m runner show {other.id[:8]} {run.id[:8]}"
-                    return f"The runs of {run.name} used different versions of {file}. See: {command}"
-    return None
+def _about_code(versions: CodeVersions, is_averaged: bool) -> str:
+    first, second = versions.pair()
+    files = ", ".join(map(str, versions.edited[:_NAMED])) + (", ..." if len(versions.edited) > _NAMED else "")
+    apart = "" if is_averaged else f" They are grouped apart, unless --over names {CODE}, as in --over seed,{CODE}."
+    command = f"python -m runner show {first.id[:8]} {second.id[:8]}"
+    if first.id == second.id:
+        command = f"python -m runner show {shlex.join([str(first.dir), str(second.dir)])}"
+    return f"The runs of {first.name} used different versions of {files}.{apart} See: {command}"
 
 
 def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> list[Ranking]:
@@ -171,7 +173,7 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
     runs = [run for part in parts for run in part]
     if options.reduce and options.metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
-    check_averaged(runs, options.over or ())
+    check_averaged(runs, [name for name in options.over or () if name != CODE])
     rankings = [_rank(part, options) for part in parts]
     finished = [run for run in runs if run.status == "finished"]
     if options.metric and finished and not any(ranking.groups for ranking in rankings):
@@ -189,20 +191,41 @@ def _named(runs: Sequence[StoredRun]) -> str:
     return ", ".join(run.id[:8] for run in runs[:_NAMED]) + (", ..." if len(runs) > _NAMED else "")
 
 
+def _samples(runs: Sequence[StoredRun], over: set[str], versions: CodeVersions) -> list[tuple[str, list[StoredRun]]]:
+    """Each group's version of the code, and its runs. A repeat of a seed is no new sample."""
+    found = []
+    for alike in grouped(runs, over):
+        parts = [
+            (code, [*{_identity(run): run for run in each}.values()]) for code, each in versions.split(alike).items()
+        ]
+        found += [("", [run for _, each in parts for run in each])] if CODE in over else parts
+    return found
+
+
+def _place(group: Group, fallback: str | None = None) -> tuple[str, str, bool, float]:
+    mean, mode = group.summary["mean"], group.mode or fallback
+    signed = 0.0 if math.isnan(mean) or not mode else -mean if mode == "max" else mean
+    return group.metric, group.mode or "", math.isnan(mean), signed
+
+
 def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
-    # A seed that failed of a NaN counts as NaN, since its group would look better without it.
-    ended = [run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))]
-    # A repeat of the same seed is no new sample, and would shrink the spread.
-    newest = {(run.name, _identity(run)): run for run in ended}
+    over |= {CODE} & set(options.over or ())
     by_name = defaultdict(list)
-    for run in newest.values():
+    # A seed that failed of a NaN counts as NaN, since its group would look better without it.
+    for run in (run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))):
         by_name[run.name].append(run)
 
     groups: list[Group] = []
-    verdicts: dict[str, list[str]] = defaultdict(list)
-    for name, members in by_name.items():
-        finished = [run for run in members if run.status == "finished"]
+    verdicts: dict[tuple[str, str], list[str]] = defaultdict(list)
+    counted, code_notes = 0, []
+    for name, ended in by_name.items():
+        versions = CodeVersions(ended)
+        code_notes += [_about_code(versions, CODE in over)] if versions.edited else []
+        samples = _samples(ended, over, versions)
+        members = {run for _, each in samples for run in each}
+        finished = [run for run in ended if run in members and run.status == "finished"]
+        counted += len(finished)
         if not finished or (chosen := scores.choose_metric(finished, metric, reduce)) is None:
             continue
         values = {run: value for run in finished if (value := scores.score(run, chosen, reduce)) is not None}
@@ -212,23 +235,23 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
         label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
         label = label or f"{reduce or 'last'} {chosen}"
         values |= {run: math.nan for run in members if run.status != "finished"}
-        groups += [
-            Group(each, [values[run] for run in each], label, way, _without(each[0], over), lineage(each[0], over))
-            for each in grouped(values, over)
-        ]
-        verdicts[f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
-
-    def place(group: Group) -> tuple[str, str, bool, float]:
-        mean = group.summary["mean"]
-        signed = 0.0 if math.isnan(mean) else -mean if group.mode == "max" else mean
-        return group.metric, group.mode, math.isnan(mean), signed
+        for code, sample in samples:
+            if each := [run for run in sample if run in values]:
+                origin = _without(each[0], over), lineage(each[0], over), code or None
+                groups.append(Group(each, [values[run] for run in each], label, way, *origin))
+        if way:
+            verdicts["Ranked", f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
+        else:
+            remedy = "Add --mode max or --mode min."
+            verdicts["Not ranked", f"by {label}: nothing says whether higher or lower is better. {remedy}"].append(name)
 
     notes = [
-        f"Ranked {', '.join(names) + ' ' if len(verdicts) > 1 else ''}{verdict}" for verdict, names in verdicts.items()
+        f"{verb} {', '.join(names) + ' ' if len(verdicts) > 1 else ''}{verdict}"
+        for (verb, verdict), names in verdicts.items()
     ]
     if options.over and groups:
         notes.append(f"Averaged over {', '.join(options.over)}.")
-    notes += filter(None, map(_mixed_code, by_name.values()))
+    notes += code_notes
     ranked = dict.fromkeys(run for group in groups for run in group.runs)
     if marked := list(filter(inexact, ranked)):
         notes.append(
@@ -241,10 +264,9 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     if unfinished := Counter(run.status for run in runs if run.status != "finished" and run not in ranked):
         detail = ", ".join(f"{number} {status}" for status, number in sorted(unfinished.items()))
         notes.append(f"Left out {count(unfinished.total(), 'unfinished run')} ({detail}).")
-    counted = sum(run.status == "finished" for run in newest.values())
     if repeats := sum(run.status == "finished" for run in runs) - counted:
         notes.append(f"Left out {count(repeats, 'older repeat')} of the same settings and seed.")
     if unscored := counted - sum(run.status == "finished" for run in ranked):
         lack = metric or "numeric result; --metric ranks by a logged value"
         notes.append(f"Left out {count(unscored, 'finished run')} with no {lack}.")
-    return Ranking(sorted(groups, key=place), [printable(note) for note in notes], over)
+    return Ranking(sorted(groups, key=_place), [printable(note) for note in notes], over)

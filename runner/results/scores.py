@@ -1,17 +1,21 @@
 """The number that a run is judged by, and whether more or less of it is better."""
 
+import contextlib
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from runner.config.keys import setting
+from runner.config.keys import ours, setting
 from runner.direction import usual_mode
 from runner.directory.aside import standing
 from runner.directory.rows import read_rows, read_rows_backward
+from runner.errors import RunnerError
 from runner.results.stored_run import StoredRun
 
+BY_MODE, BY_AGREEMENT = "checkpoint.mode", "checkpoint.mode, as the result goes with the best score"
 _CLUE_ROWS = 20_000
 
 
@@ -98,25 +102,57 @@ def _logged_as(scored: Sequence[tuple[StoredRun, float]]) -> list[str]:
     return sorted(set.intersection(*names) - {"step", "time"}) if names else []
 
 
-def direction(scored: Sequence[tuple[StoredRun, float]], metric: str) -> tuple[str, str]:
-    """`min` or `max` for one experiment's runs, and the reason."""
-    monitors = {(name, mode) for run, _ in scored for name, mode in [_monitor(run)] if mode in ("min", "max")}
-    modes = {str(mode) for _, mode in monitors}
-    mode = modes.pop() if len(modes) == 1 else None
-    names = [metric.removeprefix("result.")]
+def _may_be_default(run: StoredRun) -> bool:
+    """Up to format 2 the mode was `min` unless it was set, for an accuracy too."""
+    typed = any("checkpoint.mode=" in str(word) for word in run.record.get("command") or ())
+    return run.record.get("format", 1) <= 2 and not typed
+
+
+def _stated(run: StoredRun) -> tuple[str | None, str | None]:
+    monitor, mode = _monitor(run)
+    return monitor, None if mode == "min" and usual_mode(str(monitor)) == "max" and _may_be_default(run) else mode
+
+
+def _agreement(scored: Sequence[tuple[StoredRun, float]]) -> float:
+    """How the results go with the best monitored scores, from -1 to 1. It is 1 while nothing speaks against it."""
+    pairs = [(best, value) for run, value in scored if (best := recorded(run).get("best")) is not None]
+    with contextlib.suppress(statistics.StatisticsError, ArithmeticError):
+        return statistics.correlation([best for best, _ in pairs], [value for _, value in pairs])
+    return 1.0
+
+
+def direction(scored: Sequence[tuple[StoredRun, float]], metric: str) -> tuple[str | None, str]:
+    """`min` or `max` for one experiment's runs, and the reason. None if nothing says which."""
+    monitors = {_stated(run) for run, _ in scored if _monitor(run)[0]}
+    mode, names = _only(mode for _, mode in monitors), [metric.removeprefix("result.")]
+    finite = [(run, value) for run, value in scored if math.isfinite(value)]
+    if metric == "best":
+        return (mode, BY_MODE) if mode else (None, "")
     if metric == "result":
-        finite = [(run, value) for run, value in scored if math.isfinite(value)]
         if mode and all(_close((run.best or {}).get("score"), value) for run, value in finite):
-            return mode, "checkpoint.mode"
+            return mode, BY_MODE
         names = _logged_as(finite)
-    if metric == "best" and mode:
-        return mode, "checkpoint.mode"
-    for name in names:
-        if len(own := {str(each) for monitor, each in monitors if monitor == name}) == 1:
-            return own.pop(), "checkpoint.mode"
-    for name in names:
-        if named := usual_mode(name):
-            return named, f"a guess from the name {name}; --mode sets it"
-    if metric == "result" and mode:
-        return mode, "a guess from checkpoint.mode; --mode sets it"
-    return "min", "a guess; --mode sets it"
+    if watched := [each for monitor, each in monitors if monitor in names]:
+        return (own, BY_MODE) if (own := _only(watched)) else (None, "")
+    named = {usual: name for name in reversed(names) if (usual := usual_mode(name))}
+    if own := _only(named):
+        return own, f"from the name {named[own]}"
+    if metric == "result" and mode and _agreement(finite) > 0:
+        return mode, BY_AGREEMENT
+    if metric == "result" and not monitors and (own := _mode_alone(scored[-1][0])):
+        return own, BY_MODE
+    return None, ""
+
+
+def _mode_alone(run: StoredRun) -> str | None:
+    """That of a run without a monitor, where it can only mean the result."""
+    try:
+        mode = ours(run.config)["checkpoint"]["mode"]
+    except (RunnerError, KeyError, TypeError):
+        return None
+    return mode if mode == "max" or (mode == "min" and not _may_be_default(run)) else None
+
+
+def _only(modes: Iterable[str | None]) -> str | None:
+    found = set(modes)
+    return found.pop() if len(found) == 1 else None

@@ -6,7 +6,7 @@ from hydra.core.plugins import Plugins
 
 
 def register_launchers() -> None:
-    """Hydra accepts only launchers named `hydra_plugins.*`, so ours go by such a name."""
+    """Hydra accepts only launchers named `hydra_plugins.*`, so ours go by such a name. So does our sweeper."""
     from runner.sweep.local import Local
 
     classes = Plugins.instance().class_name_to_class
@@ -15,3 +15,7 @@ def register_launchers() -> None:
         from runner.sweep.slurm import Slurm
 
         classes["hydra_plugins.exact_runner.Slurm"] = Slurm
+    with contextlib.suppress(ImportError):
+        from runner.sweep.search import Search
+
+        classes["hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"] = Search

@@ -35,7 +35,8 @@ def _files(config: DictConfig, project: Path) -> list[Path]:
     return [file for file in files if os.access(project / file, os.R_OK)]
 
 
-def _tidy(frozen: Path, owner: int) -> None:
+def _tidy(frozen: Path, made: list[Path], owner: int) -> None:
+    """`made` are the folders above the sweep's that it had to make."""
     if os.getpid() != owner:
         return
     shutil.rmtree(frozen, ignore_errors=True)  # Each run has its own copy by now.
@@ -43,7 +44,8 @@ def _tidy(frozen: Path, owner: int) -> None:
     with contextlib.suppress(OSError):
         if sweep.parent.name == ".sweeps" and set(os.listdir(sweep)) <= {"multirun.yaml"}:
             (sweep / "multirun.yaml").unlink(missing_ok=True)
-            sweep.rmdir()
+            for folder in (sweep, *made):
+                folder.rmdir()
 
 
 class Freeze(Callback):
@@ -63,6 +65,7 @@ class Freeze(Callback):
         try:
             check_is_local(str(config.hydra.sweep.dir).partition("/.sweeps/")[0])
             files, sweep = _files(config, loader.project), Path(config.hydra.sweep.dir).absolute()
+            self._made = [folder for folder in sweep.parents if not folder.exists()]
             sweep.mkdir(parents=True, exist_ok=True)
             self._frozen = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
             for file in files:
@@ -76,7 +79,7 @@ class Freeze(Callback):
             ) from None
         launcher = config.hydra.launcher._target_
         if "submitit" not in launcher and "Slurm" not in launcher:  # Their jobs outlive this process.
-            atexit.register(_tidy, self._frozen, os.getpid())
+            atexit.register(_tidy, self._frozen, self._made, os.getpid())
         loader.frozen = str(self._frozen)
         for element in loader.get_search_path().get_path():
             if element.provider == PROJECT:
@@ -89,4 +92,4 @@ class Freeze(Callback):
         loader.repository.initialize_sources(loader.get_search_path())
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        _tidy(self._frozen, os.getpid())
+        _tidy(self._frozen, self._made, os.getpid())

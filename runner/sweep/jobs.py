@@ -98,11 +98,35 @@ class QuickLoader:
         return config
 
 
+def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
+    """A job's plan, and its outcome if it needs no process: finished, refused or running elsewhere."""
+    plan, before = None, HydraConfig.instance().cfg
+    HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
+    try:
+        plan = make_plan(task.job(config))
+        record = plan.inspect()
+        return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record)
+    except (RunnerError, OSError) as error:
+        status = "running" if isinstance(error, RunningError) else "refused"
+        if plan is not None:
+            return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.params)
+        typed = {key_of(each): each.partition("=")[2] for each in as_written(config.hydra.overrides.task)}
+        return None, Outcome(status, 2, message=str(error), params=typed)
+    finally:
+        HydraConfig.instance().cfg = before
+
+
+def objective_name(result: Any, params: dict[str, Any]) -> str:
+    """What a search goes by, as `compare` names it. A dict gives its monitored key, or its only one."""
+    if not isinstance(result, dict):
+        return "result"
+    return f"result.{next(iter(result)) if len(result) == 1 else setting(params, 'checkpoint.monitor')}"
+
+
 def _objective(outcome: Outcome) -> Any:
-    """A result as a search takes it. A dict gives its monitored key, or its only one."""
     value = outcome.result
     if isinstance(value, dict):
-        value = value.get(next(iter(value)) if len(value) == 1 else setting(outcome.params, "checkpoint.monitor"))
+        value = value.get(objective_name(value, outcome.params).removeprefix("result."))
     numbers = value if isinstance(value, list) else [value]
     if outcome.status == "finished" and not all(isinstance(number, int | float) for number in numbers):
         raise RunnerError(
@@ -125,23 +149,6 @@ class Jobs:
         job = config.hydra.job
         job.id = job.num = number
         return config
-
-    def look(self, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
-        """A job's plan, and its outcome if it needs no process: finished, refused or running elsewhere."""
-        plan, before = None, HydraConfig.instance().cfg
-        HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
-        try:
-            plan = make_plan(self.task.job(config))
-            record = plan.inspect()
-            return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record)
-        except (RunnerError, OSError) as error:
-            status = "running" if isinstance(error, RunningError) else "refused"
-            if plan is not None:
-                return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.params)
-            typed = {key_of(each): each.partition("=")[2] for each in as_written(config.hydra.overrides.task)}
-            return None, Outcome(status, 2, message=str(error), params=typed)
-        finally:
-            HydraConfig.instance().cfg = before
 
     def name_twin(self, plan: Plan) -> None:
         """Once in a sweep, before the new run begins."""

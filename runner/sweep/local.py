@@ -29,7 +29,7 @@ from runner.process.ranks import Ranks
 from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
 from runner.sweep.display import Display
-from runner.sweep.jobs import Jobs
+from runner.sweep.jobs import Jobs, look
 from runner.sweep.slots import count_slots
 
 _RETRY_SECONDS = 2.0
@@ -101,7 +101,7 @@ class Local(Launcher):
                 if free and waiting and waiting[0][1] <= time.monotonic():
                     number = waiting.popleft()[0]
                     config = self._jobs.config(job_overrides[number], initial_job_idx + number)
-                    plan, known = self._jobs.look(config)
+                    plan, known = look(task, config)
                     if known is not None:
                         settle(number, known)
                     elif plan is not None:

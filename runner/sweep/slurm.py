@@ -23,7 +23,7 @@ from runner.files import revive
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan
 from runner.results.tables import printable
-from runner.sweep.jobs import Jobs
+from runner.sweep.jobs import Jobs, look
 
 log = logging.getLogger("runner")
 _LONGEST_PAUSE = 60.0  # Between calls of squeue, which load the cluster's controller.
@@ -41,7 +41,7 @@ class Slurm(SlurmLauncher):
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         jobs, numbered = self._jobs, dict(enumerate(job_overrides, initial_job_idx))
-        looks = {number: jobs.look(jobs.config(each, number)) for number, each in numbered.items()}
+        looks = {number: look(jobs.task, jobs.config(each, number)) for number, each in numbered.items()}
         todo = {number: each for number, each in numbered.items() if looks[number][1] is None}
         for new in (plan for plan, known in looks.values() if plan and not known):
             jobs.name_twin(new)

@@ -46,7 +46,13 @@ class Experiment:
         self.labels = {run: _joined(run.name * named, each) for run, each in zip(runs, settings.labels(), strict=True)}
         group_labels = ranking.settings.labels()
         self._series_labels = [
-            _joined(group.runs[0].name * named, label, group.origin and f"from {group.origin}") or self.title
+            _joined(
+                group.runs[0].name * named,
+                label,
+                group.code and f"code {group.code}",
+                group.origin and f"from {group.origin}",
+            )
+            or self.title
             for group, label in zip(ranking.groups, group_labels, strict=True)
         ]
         others = settings.labels(without=self._over)

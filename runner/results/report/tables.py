@@ -44,10 +44,10 @@ def _column(name: str, values: Sequence[Any], by: Sequence[Any] | None = None, o
 
 
 def ranking_table(ranking: Ranking, labels: Sequence[str]) -> list[Column]:
-    table, seen, places = ranking.table(), Counter[tuple[str, str]](), []
+    table, seen, places = ranking.table(), Counter[tuple[str, str | None]](), []
     for group in ranking.groups:
         seen[group.metric, group.mode] += 1
-        places.append(seen[group.metric, group.mode])
+        places.append(seen[group.metric, group.mode] if group.mode else None)
     if len(set(table["name"])) == 1:
         del table["name"]
     if not any(each is not None for each in table["std"]):
