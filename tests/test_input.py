@@ -53,7 +53,7 @@ REFERENCES = "a0: x\n" + "".join(f"a{n + 1}: " + f"${{a{n}}}" * 9 + "\n" for n i
         (BOMB.encode(), "limit of 100,000 values"),
         (REFERENCES.encode(), "limit of 100,000 values"),
         (b"a: &a [*a]\n", "limit of 100,000 values"),
-        (b"a: " + b"[" * 50_000 + b"]" * 50_000, "nested too deeply"),
+        (b"a: " + b"[" * 50_000 + b"]" * 50_000, "nest"),
         (b"# " + b"x" * 2**21, "limit of 1 MiB"),
         (f"{CLEAN}a: ${{opts.lrr}}\n".encode(), "Did you mean opts.lr"),
         (f"{CLEAN}a: !!set {{x}}\n".encode(), "configs/exp/x.yaml"),
@@ -178,7 +178,7 @@ def test_a_long_config_is_read_and_stored_as_omegaconf_would(project):
     values = ["1e-3", "'1e-3'", "yes", "'no'", "2020-01-01", "~", "größe 😀", "'${seed}'", "&a [1, {2: x}]", "*a", "{}"]
     text = "own:\n" + "".join(f"  key{n}: {value}\n" for n, value in enumerate(values)) + "# " + "x" * 5000
     project.experiment("x", SHOW, text)
-    wanted = OmegaConf.create(f"seed: 0\n{text}").own
+    wanted = OmegaConf.to_container(OmegaConf.create(f"seed: 0\n{text}").own, resolve=True)
     assert shown(project) == [repr(wanted)]
     assert OmegaConf.load(project.only_run() / "config.yaml").own == wanted
     project.edit("configs/exp/x.yaml", "key1:", "key0:")

@@ -44,8 +44,15 @@ def identity(config: Config, project: Path) -> Config:
 
 def parameters(config: Config, project: Path) -> dict[str, Any]:
     """The identity by dotted keys, as `run.json` holds it. What is ignored is there too."""
-    found = leaves(identity(config, project))
-    return {key: repr(portable(v, project)) if isinstance(v, bytes | PurePath) else v for key, v in found}
+
+    def storable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: storable(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(storable, value))
+        return repr(portable(value, project)) if isinstance(value, bytes | PurePath) else value
+
+    return {key: storable(value) for key, value in leaves(identity(config, project))}
 
 
 def counted(config: Config, project: Path) -> Config:

@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException
 from omegaconf import Container, DictConfig, ListConfig, Node, OmegaConf, StringNode, open_dict
+from omegaconf._utils import is_dict_annotation
 
 from runner.config.keys import RUNNER_KEYS
 from runner.config.yaml_text import HASH
@@ -145,8 +146,15 @@ def apply(overrides: list[Override], config: DictConfig) -> None:
                 _apply_below(override, node, key, steps[: depth + 1])
                 break
             node = _child(node, step)
+            if _is_null_dict(node) and override.is_add() and (step != steps[-1] or isinstance(override._value, dict)):
+                node._set_value({})
         else:
             _apply([override], config)
+
+
+def _is_null_dict(node: Any) -> bool:
+    """As `hydra.sweeper.params` is. OmegaConf cannot add a key to one."""
+    return isinstance(node, DictConfig) and node._is_none() and is_dict_annotation(node._metadata.ref_type)
 
 
 def _apply_below(override: Override, holder: DictConfig, key: Any, steps: list[str]) -> None:

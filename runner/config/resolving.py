@@ -13,6 +13,7 @@ from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from runner.config.copies import create
 from runner.config.keys import Config, leaves, map_text, ours, section
 from runner.config.secrets import Secrets, looks_secret, mask
 from runner.direction import usual_mode
@@ -130,7 +131,7 @@ class Resolution:
 
     def value(self, address: tuple[Any, ...], written: str) -> Any:
         if self._root is None:  # Making it takes milliseconds, and many configs have no reference.
-            self._root = OmegaConf.create(map_text(self._stand_in, self._template))
+            self._root = create(map_text(self._stand_in, self._template))
             if self._cached is not None:
                 OmegaConf.copy_cache(self._cached, self._root)
             OmegaConf.get_cache(self._root)[_NOTES] = {(): self.notes}

@@ -41,6 +41,12 @@ def construct(node: yaml.Node) -> Any:
     return _Loader("").construct_document(node)
 
 
+def load(text: str) -> dict[Any, Any]:
+    """A mapping that the runner has stored, or has composed before."""
+    node = compose(text)
+    return {} if node is None else dict(construct(node))
+
+
 class _Dumper(get_omega_conf_dumper()):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -10,10 +10,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from runner.checkpoint.catalog import saved_steps
-from runner.config import identity, pieces
+from runner.config import identity, pieces, yaml_text
 from runner.config.keys import COMMAND_KEYS, Config, setting, with_ours
 from runner.config.resolving import place, resolve
 from runner.config.sameness import PROJECT_DIR, Rules, portable
@@ -147,7 +145,7 @@ def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code:
         inherit(plan, plan.parent, record, link or {})
     config = with_ours(place(resolve(final_template(plan, record)), shown(path)), **COMMAND_KEYS)
     with atomic_write(path / CONFIG) as file:
-        file.write(OmegaConf.to_yaml(literal(config)).encode())
+        file.write(yaml_text.dump(literal(config)).encode())
     write_origin(plan, folder, record)
     return record, keep_code or (saved_code and plan.parent is not None)
 
@@ -160,7 +158,7 @@ def final_template(plan: Plan, record: Record) -> Config:
 
 def write_origin(plan: Plan, folder: Folder, record: Record) -> None:
     job, project = plan.job, plan.job.sources.project
-    template = OmegaConf.to_yaml(portable(with_ours(plan.template, **COMMAND_KEYS), project))
+    template = yaml_text.dump(portable(with_ours(plan.template, **COMMAND_KEYS), project))
     origin = {"template": template, "home": str(project) if PROJECT_DIR in template else None, "schemas": job.schemas}
     folder.hold.check()
     write_json(folder.path / ORIGIN, record | origin | {"hydra": job.hydra and job.hydra.stored})

@@ -14,14 +14,12 @@ from runner.snapshot import config_files
 
 def check_ignored_keys(job: Job, config: Config, home: Path) -> None:
     """For a new run, whose neighbours are in `home`."""
-    ignore = Rules.of(ours(config)["directory"]).ignore
-    own = [key for key, _ in leaves(config)] if ignore else []
-    users = [key for key, _ in leaves(theirs(config))] if ignore else []
-    for pattern in ignore:
-        if _matches(pattern, own) or _matches(
-            pattern, {k for each in job.neighbours.params(home).values() for k in each}
-        ):
+    for pattern in Rules.of(ours(config)["directory"]).ignore:
+        if _matches(pattern, (key for key, _ in leaves(config))):
             continue
+        if any(_matches(pattern, params) for params in job.neighbours.params(home).values()):
+            continue
+        users = [key for key, _ in leaves(theirs(config))]
         meant = next((key for key in users if key.endswith(f".{pattern}")), None)
         if meant or not _is_in_another_config(pattern, job):
             hint = f" Did you mean {meant}?" if (meant := meant or closest(pattern, users)) else ""

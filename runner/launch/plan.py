@@ -21,6 +21,7 @@ from runner.directory.record import FORMAT, read_record
 from runner.errors import RunnerError
 from runner.files import read_json, revive
 from runner.launch import modes
+from runner.launch.ignored_keys import check_ignored_keys
 from runner.launch.init_digest import check_weights
 from runner.launch.job import Job
 from runner.launch.stored_config import read_origin, stored_template
@@ -119,6 +120,8 @@ class Plan:
         record = read_record(folder)
         if record and record["status"] == "running":
             raise running_error(folder)
+        if record is None:
+            check_ignored_keys(self.job, self.config, folder.parent)
         self.check(record, resume)
         return record
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 
 from runner.checkpoint.catalog import saved_steps
+from runner.config import yaml_text
 from runner.config.adopted import SHARED_KEYS
 from runner.config.arguments import key_of, value_of
 from runner.config.keys import (
@@ -45,7 +45,7 @@ def stored_template(folder: Path, project: Path) -> Config:
     origin = read_origin(folder)
     try:
         text = origin.get("template") or (folder / CONFIG).read_text("utf-8")
-        template: Any = OmegaConf.to_container(OmegaConf.create(text))
+        template = yaml_text.load(text)
     except Exception as error:
         raise RunnerError(
             f"The config of {folder} cannot be read: {error}\n  Repeat the run's command instead."

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from runner.checkpoint.catalog import saved_steps
-from runner.config import identity
+from runner.config import identity, yaml_text
 from runner.config.arguments import key_of, quote
 from runner.config.keys import Config, ours, seed_keys, with_ours
+from runner.config.overrides import has_misread_key
 from runner.config.resolving import resolve
 from runner.config.sameness import PROJECT_DIR, Rules, portable, spelt
 from runner.directory.names import CHECKPOINTS
@@ -94,8 +93,10 @@ class Twins:
             link = record.get("parent") or {}
             parent = tuple(link[key] for key in ("id", "step", "ranks") if key in link) or None
             if record.get("name") == str(ours(self._config)["name"]) and parent == self._parent:
-                template: Any = OmegaConf.to_container(OmegaConf.create(read_origin(folder).get("template") or {}))
-                if (ours(template).get("seed", 0) is None) == self._drawn:
+                template = yaml_text.load(read_origin(folder).get("template") or "")
+                if (ours(template).get("seed", 0) is None) == self._drawn and not has_misread_key(
+                    template, self._template
+                ):
                     return Twin(folder, record, changes)
         return None
 

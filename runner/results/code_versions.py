@@ -43,7 +43,7 @@ class CodeVersions:
         for run in sorted(runs, key=lambda run: -len(self._files[run])):
             files = self._files[run]
             fitting = (each for each in versions if files and all(each.get(f, m) == m for f, m in files.items()))
-            own[run] = next(fitting, None) or {}
+            own[run] = next(fitting, {})
             if files and not own[run]:
                 versions.append(own[run])
             own[run] |= files

@@ -29,9 +29,9 @@ def _written(path: Path, adopted: bool) -> Any:
     text = path.read_text("utf-8-sig")
     if "ignore" not in text and "assume" not in text:
         return None
-    from omegaconf import OmegaConf  # Its reading of numbers such as 1e-3 is the run's.
+    from runner.config import yaml_text  # Its reading of numbers such as 1e-3 is the run's.
 
-    tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    tree = yaml_text.load(text)
     if adopted:
         tree = tree.get(SECTIONS[1]) or tree.get(SECTIONS[0]) or {}
     return tree if path.parent.name == "directory" else tree.get("directory")

@@ -101,7 +101,7 @@ class Search(OptunaSweeper):
         folders = [outcome.folder for outcome in task.outcomes[first:]]
         if not folders:
             configs = (self._context.config_loader.load_sweep_config(self._config, list(o)) for o in job_overrides)
-            folders = [plan and plan.folder for plan, _ in (look(task, config) for config in configs)]
+            folders = [plan.folder if plan else None for plan, _ in (look(task, config) for config in configs)]
         for run in (load_run(folder) for folder in folders if folder and (folder / RECORD).exists()):
             value = scores.recorded(run).get(objective_name(run.result, run.params))
             if run.status == "finished" and value is not None and math.isfinite(value):
