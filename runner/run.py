@@ -192,6 +192,12 @@ class Run:
         kw.setdefault("find_unused_parameters", True)
         return cast(Model, self._driver.state.parallel.wrap(model, kw, replaces=self._driver.loops.phases > 0))
 
+    def per_rank(self, *names: str) -> None:
+        """Says that the ranks' weights may differ in these tracked objects, or parts of them, as in local SGD."""
+        for name in (name for name in names if not isinstance(name, str)):
+            raise MisuseError(f'run.per_rank takes names, as in run.per_rank("model"), not a {type(name).__name__}.')
+        self._driver.state.per_rank.update(names)
+
     def save(self, name: str | Path, obj: Any) -> Path:
         """Writes an artifact into the run's folder, in the format of its suffix. Only rank 0 writes."""
         path = self._driver.artifact_folders[0] / name

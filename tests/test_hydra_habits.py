@@ -116,19 +116,6 @@ def test_a_src_layout_a_config_name_and_a_bucket(subject):
         assert "needs a filesystem" in subject.refused(*mode, "-cn", "train", "directory.root=s3://bucket/runs")
 
 
-def test_a_distributed_sampler_that_ignores_the_seed_is_named(project):
-    code = """
-        import torch
-        def main(run):
-            data = torch.arange(8)
-            sampler = torch.utils.data.DistributedSampler(data, 1, 0, seed=run.cfg.own)
-            return [run.loader(name, data, 8, sampler=sampler).next().tolist() for name in "a"]
-    """
-    project.experiment("own", code, "own: 0")
-    assert project.run("+exp=own", "seed=1").err.count("shuffles by its own seed") == 1
-    assert "own seed" not in project.run("+exp=own", "seed=1", "own=${seed}").err
-
-
 def test_capitals_in_a_mode_and_text_in_a_plain_locale(subject):
     subject.run("+exp=subject", "length=5")
     assert "has finished already" in subject.run("+exp=subject", "length=5", "checkpoint.mode=MAX").out

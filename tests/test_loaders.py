@@ -17,6 +17,7 @@ from torch.utils import data
 
 from runner import Run, RunnerError
 from runner.loader import Plain, Request, Seeded, seeded_loader
+from runner.loader.cursor import Loader
 
 
 class Draws(data.Dataset):
@@ -94,6 +95,55 @@ def test_samplers_and_collation_seek_to_every_position(options):
         loader.load_state_dict(state)
         assert_same(loader.next(), batch)
         state = loader.state_dict()
+
+
+class OwnSeed:
+    def __init__(self):
+        self.seed, self.epoch = 1, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.random.RandomState(self.seed + self.epoch).permutation(20))
+
+
+@pytest.mark.parametrize("option", [Seeded, Plain])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda rank: {"sampler": data.DistributedSampler(range(20), 2, rank)},
+        lambda rank: {
+            "batch_sampler": data.BatchSampler(data.DistributedSampler(range(20), 2, rank, seed=1), 5, False)
+        },
+        lambda rank: {"sampler": OwnSeed()},
+    ],
+    ids=["distributed", "inside a batch sampler", "of one's own"],
+)
+def test_the_runs_seed_counts_for_a_sampler_with_a_seed_of_its_own(option, options):
+    def order(seed, rank=0):
+        request = Request("a", range(20), 5, False, seed, torch.device("cpu"), 1, options=options(rank))
+        return tuple(torch.cat([batch for batch, _ in option().source(request).read(0, 0)]).tolist())
+
+    assert len({order(seed) for seed in (0, 1, 2, 2)}) == 3
+    assert {*order(2, 0), *order(2, 1)} == set(range(20))
+
+
+def test_a_sampler_that_was_given_the_runs_seed_keeps_its_order():
+    sampler = data.DistributedSampler(range(9), 1, 0, seed=3)
+    assert seeded_loader(torch.arange(9), 9, sampler=sampler, seed=3).next().tolist() == list(sampler)
+
+
+def test_a_place_that_an_earlier_release_saved_is_kept_and_marked_if_the_order_changes(caplog):
+    for seed in (0, 1):
+        assert not caplog.text
+        loader = seeded_loader(torch.arange(8), 4, sampler=data.DistributedSampler(range(8), 1, 0), seed=seed)
+        source = {0: (torch.arange(8), torch.tensor([]))}
+        loader.load_state_dict(
+            {"passes": 1, "position": [0, 1], "pass_ended": False, "shape": [8, 4], "source": source}
+        )
+        assert loader.next().tolist() == [4, 5, 6, 7]
+    assert "now shuffles its sampler by the run's seed" in caplog.text
 
 
 def test_a_sampler_may_give_any_keys_and_must_end():
@@ -363,6 +413,21 @@ def test_the_plain_loader_resumes_at_the_same_worker_count(tmp_path, dataset):
         assert_same(resumed.next(), straight.next())
         assert resumed.pass_ended == straight.pass_ended
     straight.close(), resumed.close()
+
+
+def test_the_plain_loader_keeps_its_number_of_workers_or_says_that_it_differs(caplog):
+    def make(workers):
+        request = Request("a", Draws(), 2, False, 0, torch.device("cpu"), 1)
+        return Loader(request, Plain(workers).source(request))
+
+    straight, resumed = make(1), make("auto")
+    straight.next()
+    resumed.load_state_dict(straight.state_dict())
+    assert_same(resumed.next(), straight.next())
+    straight.close(), resumed.close()
+    assert not caplog.text
+    make(0).load_state_dict(straight.state_dict())
+    assert "had 1 workers and now has 0" in caplog.text
 
 
 def auto_loader(option, dataset, **kw):

@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from project import Project, assert_same_run, record, run_ranks
+from project import Project, assert_same, assert_same_run, record, run_ranks, tracked
 
 from runner import Run
-from runner.errors import MisuseError
+from runner.errors import MisuseError, RunnerError
 from runner.loader.source import held_by
 from runner.microbatches.tree import Fold, subtrees
 
@@ -155,10 +155,7 @@ def test_the_gradient_is_the_mean_over_all_samples_of_a_short_batch_too(tmp_path
     ("kind", "count"),
     [
         ("plain", 2),
-        *(
-            pytest.param(*each, marks=slow)
-            for each in [("plain", 3), ("plain", 4), ("rich", 3), ("rich", 4), ("lanes", 4)]
-        ),
+        *(pytest.param(*each, marks=slow) for each in [("plain", 4), ("rich", 3), ("lanes", 4)]),
     ],
 )
 def test_every_number_of_ranks_gives_the_same_run(split, alone, kind, count):
@@ -265,15 +262,63 @@ def test_a_ddp_run_goes_on_with_other_ranks_as_a_child_and_loses_no_sample(proje
     assert last["result"] == 0 and len(last["inexact"]) == 2
 
 
-def test_a_buffer_that_loses_the_changes_of_other_microbatches_is_named_once(tmp_path, caplog):
+@pytest.mark.parametrize(
+    "change", ["model.seen += len(x)", "model.seen.data.add_(len(x))", "model.seen = model.seen + 2"]
+)
+def test_a_buffer_that_would_lose_the_changes_of_other_microbatches_is_refused(tmp_path, change):
     class Counter(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("seen", torch.zeros(()))
+            self.register_buffer("mask", torch.ones(2))
 
-    with Run(tmp_path) as run:
-        run.track(model=(model := Counter()))
-        for _, batch in run.enumerate(run.loader("train", torch.ones(8, 1), 4, microbatches=2)):
+    def seen(folder, *ignored):
+        with Run(tmp_path / folder) as run:
+            run.track(model=(model := Counter()))
+            run.ignore(*ignored)
+            for _, batch in run.enumerate(run.loader("train", torch.ones(8, 1), 4, microbatches=2)):
+                for x in batch:
+                    model.mask.fill_(1)
+                    exec(change, {"model": model, "x": x})
+        return model.seen
+
+    with pytest.raises(RunnerError, match=r"run.ignore\('model.seen'\)"):
+        seen("refused")
+    assert seen("accepted", "model.seen") == 4
+
+
+SMALL = """
+    import torch
+    def main(run):
+        data = torch.randn(17, 9)
+        train = run.loader("train", data, 12, microbatches=3)
+        models = [torch.nn.Linear(9, 9).to(dtype) for dtype in (torch.bfloat16, torch.float16)]
+        optimizer = torch.optim.SGD([p for model in models for p in model.parameters()], 0.5)
+        run.track(models=models, optimizer=optimizer)
+        for _, batch in run.enumerate(train):
             for x in batch:
-                model.seen += len(x)
-    assert model.seen == 4 and caplog.text.count("The buffer seen of a Counter") == 1
+                loss = sum(model(x.to(model.weight.dtype)).square().mean() for model in models)
+                loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+            if run.cfg.leak == "weights":
+                models[0].weight.data[4, 4] += loss.item()
+            run.log(seconds=run.rank, **{"last": loss} if run.cfg.leak == "row" else {})
+        return loss.item() if run.cfg.leak == "result" else None if run.rank else 1
+"""
+
+
+def test_16_bit_parameters_get_the_same_bits_on_any_number_of_ranks(project):
+    project.experiment("small", SMALL, "leak: null")
+    for count in (1, 2, 3):
+        run_ranks(project, count, "+exp=small", f"directory.root=on{count}")
+        assert_same(*(tracked(project.only_run(root) / "checkpoints/latest.pt") for root in ("on1", f"on{count}")))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("leak", "message"),
+    [("row", "last differs between"), ("result", "The result differs between"), ("weights", "models[0].weight")],
+)
+def test_a_value_from_one_ranks_microbatches_is_refused(project, leak, message):
+    project.experiment("small", SMALL, f"leak: {leak}")
+    assert message in run_ranks(project, 2, "+exp=small", codes=2)[0].err

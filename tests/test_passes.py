@@ -1,12 +1,14 @@
 """A loader's passes when a batch raises, when others are read beside them, and when the data changes."""
 
+import contextlib
 import zipfile
 
 import pytest
 import torch
+from project import record
 from test_nesting import assert_resumes_everywhere
 
-from runner import Run
+from runner import Run, RunnerError
 from runner.loader import Plain, Seeded, seeded_loader
 
 
@@ -119,6 +121,65 @@ def test_a_loader_made_inside_the_loop_keeps_its_place(tmp_path, made_at, caplog
 
     assert_resumes_everywhere(tmp_path, main)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("option", "change", "reason"),
+    [
+        ("seeded", {"SIZE": 10}, "had 8 samples in batches of 2, and now has 10"),
+        ("plain", {"STEP": -1}, "gives its open pass another order"),
+    ],
+)
+def test_a_resume_that_cannot_keep_its_open_pass_is_marked(project, option, change, reason):
+    code = """
+        import os
+        def main(run):
+            rows = range(int(os.environ.get("SIZE", 8)))
+            train = run.loader("train", rows, 2, sampler=rows[:: int(os.environ.get("STEP", 1))], num_workers=0)
+            run.track(seen=[])
+            for step in run.steps(3):
+                train.next()
+                if step < 2:
+                    run.stop()
+    """
+    project.experiment("x", code)
+    for _ in range(2):
+        project.run("+exp=x", f"loader={option}", code=75)
+    assert not record(project.only_run()).get("inexact")
+    project.run("+exp=x", f"loader={option}", env=change)
+    assert reason in record(project.only_run())["inexact"][0]
+
+
+@pytest.fixture
+def accelerate():
+    module = pytest.importorskip("accelerate")
+    yield module
+    module.state.AcceleratorState._reset_state(reset_partial_state=True)
+    module.state.GradientState._reset_state()
+
+
+@pytest.mark.parametrize("loop", ["run.enumerate", "enumerate"])
+def test_a_pass_that_would_lose_accelerates_last_update_is_refused_and_the_remedy_works(tmp_path, accelerate, loop):
+    def updates(folder, batches, remedy=False):
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4), torch.nn.Linear(1, 1)
+        accelerator.sync_gradients = True
+        with Run(tmp_path / folder) as run:
+            train, valid = (run.loader(name, torch.ones(size, 1)) for name, size in (("train", batches), ("valid", 3)))
+            model, optimizer, train = accelerator.prepare(model, torch.optim.Adam(model.parameters()), train)
+            for _ in run.epochs(2):
+                for i, x in (run.enumerate if loop == "run.enumerate" else enumerate)(train):
+                    if remedy:
+                        accelerator.sync_gradients = (i + 1) % 4 == 0 or train.pass_ended
+                    with contextlib.nullcontext() if remedy else accelerator.accumulate(model):
+                        accelerator.backward(model(x).sum())
+                        optimizer.step(), optimizer.zero_grad()
+                    list(valid)
+        return optimizer.state[model.weight]["step"]
+
+    with pytest.raises(RunnerError, match=r"its last update is lost(.|\n)*loader.pass_ended"):
+        updates("lost", 10)
+    assert updates("remedy", 10, remedy=True) == 6
+    assert updates("even", 8) == 4
 
 
 def test_workers_each_have_their_own_place_in_a_file_that_the_dataset_holds_open(tmp_path):

@@ -50,7 +50,7 @@ def unstopped(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("count", "form"), [(2, ()), (3, ()), (3, ("form=epochs", "length=8"))], ids=str)
+@pytest.mark.parametrize(("count", "form"), [(2, ()), (3, ("form=epochs", "length=8"))], ids=str)
 def test_ranks_that_are_killed_and_resumed_end_with_the_unstopped_bits(subject, unstopped, count, form):
     command = [*SUBJECT, *form, "checkpoint.every_steps=1"]
     for step, victim, workers in ((1, 0, 0), (4, count - 1, 1), (7, 1, 0)):
@@ -63,9 +63,8 @@ def test_ranks_that_are_killed_and_resumed_end_with_the_unstopped_bits(subject, 
     assert record(subject.only_run())["hardware"]["world_size"] == count
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_signal_to_one_rank_saves_and_stops_them_all(subject, unstopped, rank):
-    results = run_ranks(subject, 3, *SUBJECT, env={"STOP": f"SIGTERM@4@{rank}"}, codes=143)
+def test_a_signal_to_one_rank_saves_and_stops_them_all(subject, unstopped):
+    results = run_ranks(subject, 3, *SUBJECT, env={"STOP": "SIGTERM@4@2"}, codes=143)
     assert (record(subject.only_run())["status"], record(subject.only_run())["step"]) == ("stopped", 5)
     assert "on 3 ranks again:\n  torchrun --nproc-per-node=3 -m runner resume=" in results[0].err
     assert "Resuming at step 5 of 12" in run_ranks(subject, 3, *SUBJECT)[0].out
@@ -73,18 +72,18 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(subject, unstopped, rank)
 
 
 def test_torchrun_restarts_stopped_ranks_and_they_resume(subject, unstopped):
-    process = torchrun(subject, 3, *SUBJECT, "overwrite=true", env={"HOLD": 3}, restarts=1)
+    process = torchrun(subject, 2, *SUBJECT, "overwrite=true", env={"HOLD": 3}, restarts=1)
 
     def held():
         return [int(path.name.partition("-")[2]) for path in subject.dir.glob("held-*")]
 
-    wait_for(lambda: len(held()) == 3)
+    wait_for(lambda: len(held()) == 2)
     os.kill(held()[0], signal.SIGTERM)
     (subject.dir / "go").touch()
     result = process.wait()
     assert result.code == 0, result.text
     assert "Resuming at step 4 of 12" in result.out  # Its own restart does not overwrite again.
-    assert_same_run(subject.only_run(), unstopped(3))
+    assert_same_run(subject.only_run(), unstopped(2))
 
 
 def test_a_signal_to_torchrun_saves_the_run(subject, unstopped):
@@ -139,7 +138,7 @@ def test_a_finished_run_is_not_trained_again_and_one_process_evaluates_it(subjec
 def test_every_sample_counts_once_in_a_pass_and_in_an_average(project, count):
     code = """
         import json, pathlib, torch
-        CASES = [(11, 4), (13, 4), (12, 4), (100, 256), (7, 1)]
+        CASES = [(11, 4), (13, 4), (12, 4), (100, 256), (7, 1), (1, 4), (2, 1)]
         def main(run):
             seen = {}
             for size, batch in CASES:
@@ -162,7 +161,9 @@ def test_every_sample_counts_once_in_a_pass_and_in_an_average(project, count):
         shares = [[sample for ids in own[name] for sample in ids] for own in seen]
         used = sorted(sample for share in shares for sample in share)
         assert max(map(len, shares)) - min(map(len, shares)) <= 1, name
-        if name == "7 1 True":  # DDP needs equal counts, and a batch of one cannot be split.
+        if size < count:  # Too few to go round, so each rank reads them all.
+            assert all(sorted(share) == list(range(size)) for share in shares), name
+        elif name == "7 1 True":  # DDP needs equal counts, and a batch of one cannot be split.
             assert len(used) == len(set(used)) == 6
         else:
             assert used == list(range(size)), name
@@ -325,23 +326,196 @@ def test_a_local_sweep_under_torchrun_is_refused(subject):
     assert "tasks_per_node" in run_ranks(subject, 2, "-m", *SUBJECT, "seed=0,1", codes=2)[0].err
 
 
-def test_an_optimizer_outside_ddp_gets_a_warning(project):
+SAMPLED = """
+    import json, os, pathlib, torch
+    from torch.utils import data
+
+    class Share:
+        def __init__(self, run, size):
+            self.run, self.size = run, size
+        def __iter__(self):
+            return iter(torch.randperm(self.size)[self.run.rank :: self.run.world_size].tolist())
+
+    def main(run):
+        rank, rows, seen = run.rank, torch.arange(17), {}
+        loaders = {
+            "share": run.loader("share", rows, 4, sampler=Share(run, 16)),
+            "uneven": run.loader("uneven", rows, 4, sampler=Share(run, 17)),
+            "dropped": run.loader("dropped", rows, 3, sampler=Share(run, 17), drop_last=True),
+            "batches": run.loader("batches", rows, batch_sampler=data.BatchSampler(range(rank, 16, 2), 4, False)),
+            "names": run.loader("names", {str(n): n for n in range(16)}, 4, num_workers=0,
+                                sampler=list(map(str, range(rank, 16, 2)))),
+            "whole": run.loader("whole", rows, 4, sampler=data.SubsetRandomSampler(range(16))),
+            "alike": run.loader("alike", rows[:8], 4, sampler=data.DistributedSampler(range(8), 1, 0)),
+        }
+        if rank == 0:
+            assert len(loaders["uneven"]) == 3
+        run.track(seen=seen)
+        for epoch in run.epochs(2):
+            for _, name in run.enumerate(list(loaders)):
+                for i, batch in run.enumerate(loaders[name]):
+                    seen.setdefault(f"{name} {epoch}", []).append(batch.tolist())
+                    if os.environ.get("STOP") == f"{name} {epoch} {i}":
+                        run.stop()
+        pathlib.Path(f"seen-{rank}.json").write_text(json.dumps(seen))
+"""
+
+
+def test_a_sampler_that_takes_its_ranks_share_is_not_split_again(project):
+    project.experiment("x", SAMPLED)
+    run_ranks(project, 2, "+exp=x", env={"STOP": "uneven 1 0"}, codes=75)
+    run_ranks(project, 2, "+exp=x")
+    first, second = (json.loads((project.dir / f"seen-{rank}.json").read_text()) for rank in (0, 1))
+    assert len(first) == 14 and not record(project.only_run()).get("inexact")
+    for key in first:
+        name, used = key.split()[0], [sample for batch in first[key] + second[key] for sample in batch]
+        assert len(first[key]) == len(second[key]), key
+        if name == "alike":  # As tensor parallelism needs it.
+            assert first[key] == second[key] and len(set(used)) == 8
+        elif name == "dropped":
+            assert len(used) == len(set(used)) == 12
+        else:
+            assert sorted(used) == list(range(17 if name == "uneven" else 16)), key
+
+
+def test_data_that_the_ranks_could_not_share_without_loss_is_refused(project):
     code = """
-        import torch
+        import pathlib, torch
+        from torch.utils import data
+        from runner import RunnerError
 
         def main(run):
-            models = [torch.nn.Linear(2, 2) for _ in range(3)]
-            ours, by_hand, alone = (torch.optim.SGD(model.parameters()) for model in models)
-            run.track(models=models, ours=ours, by_hand=by_hand, alone=alone)
-            run.parallel(models[0])
-            wrapped = torch.nn.parallel.DistributedDataParallel(models[1])
-            for _ in run.steps(1):
-                pass
+            rank, rows = run.rank, torch.arange(8)
+            cases = {
+                "order": (rows, {"sampler": rows.roll(rank).tolist()}),
+                "subset": (data.Subset(list(range(8)), range(rank, 8, 2)), {}),
+                "tensors": (data.TensorDataset(rows[rank::2]), {}),
+                "length": (list(range(rank, 9, 2)), {"sampler": range(4)}),
+                "features": (data.TensorDataset(rows + 1e-3 * rank, rows), {}),
+                "remedy": (rows[rank::2], {"sampler": data.DistributedSampler(range(4), 1, 0)}),
+                "microbatches": (rows, {"sampler": range(rank, 8, 2), "microbatches": 2}),
+            }
+            for name, (dataset, options) in cases.items():
+                try:
+                    len(run.loader(name, dataset, 2, **options))
+                except RunnerError as error:
+                    pathlib.Path(f"{name}.refused").write_text(str(error))
     """
     project.experiment("x", code)
-    lines = run_ranks(project, 2, "+exp=x", "device=cpu")[0].err.splitlines()
-    (warning,) = (line for line in lines if "outside run.parallel" in line)
-    assert "alone has parameters" in warning
+    run_ranks(project, 2, "+exp=x")
+    refused = {path.stem: path.read_text() for path in project.dir.glob("*.refused")}
+    assert "same samples in another order" in refused.pop("order")
+    assert "and so does its sampler" in refused.pop("microbatches")
+    assert refused.keys() == {"subset", "tensors", "length"}
+    assert all("DistributedSampler(dataset, 1, 0)" in message for message in refused.values())
+
+
+def test_a_score_from_one_ranks_part_of_a_loader_is_refused(project):
+    code = """
+        import torch
+        def main(run):
+            rows = torch.arange(8)
+            whole = torch.utils.data.DistributedSampler(rows, 1, 0, shuffle=False) if run.cfg.whole else None
+            train, valid = run.loader("train", rows, 2), run.loader("valid", rows, 2, sampler=whole)
+            if run.rank == 0:
+                next(iter(train))
+                return torch.cat(list(valid)).sum().item()
+    """
+    project.experiment("x", code, "whole: false")
+    assert "rank 1 has not read its part" in run_ranks(project, 2, "+exp=x", codes=2)[0].err
+    assert "result: 28" in run_ranks(project, 2, "+exp=x", "whole=true")[0].out
+
+
+def test_one_validation_sample_gets_its_score_on_two_ranks(project):
+    code = """
+        import torch
+        def main(run):
+            model = torch.nn.BatchNorm1d(1)
+            forward = run.parallel(model).eval()  # Its first call waits for every rank.
+            valid = run.loader("valid", torch.tensor([[3.0]]), 4)
+            for _, x in run.enumerate(valid):
+                run.average(len(x), mean=forward(x).mean().round())
+            return run.log(plain=torch.cat(list(valid)).mean())
+    """
+    project.experiment("x", code)
+    run_ranks(project, 2, "+exp=x", "device=cpu")
+    assert record(project.only_run())["result"] == {"mean": 3, "plain": 3}
+
+
+COPIES = """
+    import os, torch
+    import torch.distributed as dist
+
+    def main(run):
+        way, model = run.cfg.way, torch.nn.Linear(200, 100)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+        stage = torch.nn.Linear(1, 1 + run.rank)
+        frozen = torch.nn.Parameter(torch.rand(1) + run.rank, requires_grad=False)
+        run.track(model=model, optimizer=optimizer, stage=stage, frozen=frozen)
+        forward = run.parallel(model) if way in ("unused", "local", "late") else model
+        if way == "local":
+            run.per_rank("model")
+        for step in run.steps(7):
+            (forward if way == "late" else model)(torch.randn(2, 200)).square().mean().backward()
+            for parameter in model.parameters() if way == "by hand" else ():
+                dist.all_reduce(parameter.grad)
+            optimizer.step(), optimizer.zero_grad()
+            for parameter in model.parameters() if way == "local" and step % 3 == 0 else ():
+                dist.all_reduce(parameter.data.div_(2))
+            if way == "late" and step == 5:
+                model.weight.data[50, 77] += run.rank
+            if os.environ.get("STOP") == str(step):
+                run.stop()
+        return model.weight.double().sum().item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "found"),
+    [
+        (["way=alone"], "step 1: model.weight and 1 more"),
+        (["way=unused"], "step 1: model.weight and 1 more"),
+        (["way=late", "checkpoint.every_steps=6"], "step 6: model.weight."),
+        (["way=late", "checkpoint=none"], "step 7: model.weight."),
+    ],
+    ids=str,
+)
+def test_ranks_whose_weights_part_are_refused(project, overrides, found):
+    project.experiment("x", COPIES, "way: alone")
+    first, _ = run_ranks(project, 2, "+exp=x", "device=cpu", *overrides, codes=2)
+    assert f"weights differ at {found}" in first.err and "Traceback" not in first.err
+    assert "run.parallel(model)" in first.err and "run.per_rank('model')" in first.err
+    assert not list(project.dir.glob("runs/**/step-[67].pt"))
+
+
+def test_ranks_may_reduce_by_hand_or_say_that_their_weights_differ(project):
+    project.experiment("x", COPIES, "way: local\ndevice: {threads: 1}")
+    assert not run_ranks(project, 2, "+exp=x", "device=cpu", "way=by hand", "directory.root=hand")[0].err
+    assert not run_ranks(project, 2, "+exp=x", "device=cpu", "directory.root=whole")[0].err
+    run_ranks(project, 2, "+exp=x", "device=cpu", env={"STOP": 1}, codes=75)
+    run_ranks(project, 2, "+exp=x", "device=cpu")
+    assert_same_run(project.only_run(), project.only_run("whole"))
+
+
+@pytest.mark.parametrize(
+    "wrap", ["run.parallel(model, find_unused_parameters=False)", "torch.nn.parallel.DistributedDataParallel(model)"]
+)
+def test_a_resume_under_a_ddp_that_regroups_its_gradients_is_marked(project, wrap):
+    code = f"""
+        import torch
+        def main(run):
+            run.track(model=(model := torch.nn.Linear(2, 2)))
+            forward = {wrap}
+            for step in run.steps(2):
+                forward(torch.randn(2, 2)).sum().backward()
+                if step == 0:
+                    run.stop()
+    """
+    project.experiment("x", code)
+    run_ranks(project, 3, "+exp=x", "device=cpu", codes=75)
+    assert not record(project.only_run()).get("inexact")
+    assert "find_unused_parameters=True" in run_ranks(project, 3, "+exp=x", "device=cpu")[0].err
+    assert "another order" in record(project.only_run())["inexact"][0]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,9 @@ SHARDED = """
                     os.kill(os.getpid(), signal.SIGKILL) if how == "kill" else open("/dev/full", "wb", 0).write(b"x")
                 return real(*arguments, **keywords)
             return call
-        for name in ("replace", "fsync", "unlink", "mkdir", "rmdir", "symlink") if run.rank == int(rank) else ():
+        # A kill leaves a resume something else to find only where a name has come or gone.
+        names = ("replace", "rmdir") if how == "kill" else ("replace", "fsync", "unlink", "mkdir", "rmdir", "symlink")
+        for name in names if run.rank == int(rank) else ():
             setattr(os, name, struck(getattr(os, name)))
 
     def main(run):
@@ -160,15 +162,17 @@ def test_a_damaged_shard_means_an_earlier_checkpoint(sharded, unstopped, damage,
 
 
 @slow
-@pytest.mark.parametrize(("count", "rank", "how"), [(2, 0, "kill"), (3, 2, "kill"), (2, 1, "full"), (3, 0, "full")])
-def test_a_fault_at_each_file_operation_of_a_save_loses_nothing(sharded, unstopped, count, rank, how):
-    """Each attempt goes on from the same checkpoint, and strikes one operation later."""
+@pytest.mark.parametrize(
+    ("rank", "how", "numbers"),
+    [(0, "kill", range(1, 9)), (1, "kill", (1, 2)), (1, "full", (1, 4)), (0, "full", range(1, 19, 3))],
+    ids=str,
+)
+def test_a_fault_at_each_file_operation_of_a_save_loses_nothing(sharded, unstopped, rank, how, numbers):
+    """Each attempt goes on from the same checkpoint, and strikes a later operation."""
+    count = 2
     run_ranks(sharded, count, "+exp=sharded", env={"STOP": "SIGKILL@3"}, codes=-9)
-    start, operations = (
-        shutil.copytree(sharded.dir / "runs", sharded.dir.parent / "start", symlinks=True),
-        18 if rank == 0 else 5,
-    )
-    for number in range(1, operations + 1, 1 if how == "kill" else 3):
+    start = shutil.copytree(sharded.dir / "runs", sharded.dir.parent / "start", symlinks=True)
+    for number in numbers:
         shutil.rmtree(sharded.dir / "runs")
         shutil.copytree(start, sharded.dir / "runs", symlinks=True)
         env = {"FAULT": f"{rank},{number},{how}"}

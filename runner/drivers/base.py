@@ -20,7 +20,7 @@ from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.loader import Loaders
-from runner.loader.cursor import Loader, Usage
+from runner.loader.cursor import Loader, Usage, check_read_together
 from runner.loader.named import NamedLoaders
 from runner.loader.source import Request
 from runner.logger import Logger
@@ -69,11 +69,12 @@ class Driver(abc.ABC):
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
         self.loops, self.verifying = Stack(self), context.probe is not None
         registry, skips = Registry(setup.device), getattr(setup.policy, "frozen", "save") == "skip"
-        self.stepping, self.likeness = Stepping(registry, self.ranks, setup.device), Likeness()
+        self.likeness = Likeness()
+        self.stepping = Stepping(registry, self.ranks, setup.device, self.likeness.is_ignored)
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
-        members: Any = {"loaders": self.loaders, "microbatches": self.stepping}
+        members: Any = {"loaders": self.loaders, "microbatches": self.stepping, "rounded_scale": self.stepping.rounded}
         self.state = RunState(registry, setup.device, self.ranks, self.history, skips, **members)
         self.state.synchronised = lambda: self.stepping.parameters
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
@@ -179,7 +180,9 @@ class Driver(abc.ABC):
         stepping = self.stepping
         if stepping.open is not None:
             stepping.refuse("A row was logged")
-        parts = self.ranks.gather("run.log", (self.state.means.state_dict(), values, stepping.state_dict()))
+        own = self.state.means.state_dict(), values, stepping.state_dict()
+        parts, reading = zip(*self.ranks.gather("run.log", (own, self.loaders.usage.reading())), strict=True)
+        check_read_together(reading)
         if stepping.used:  # Outside microbatches every rank has added the same.
             self.likeness.values([values for _, values, _ in parts])
             sums = [parts[0][0], *summed(stepping.merged([shares for *_, shares in parts]))]

@@ -111,8 +111,6 @@ class Saving:
         """Copies the state, and has it written in the background."""
         driver, loops = self._driver, self._loops.state_dict()
         self._check()
-        if driver.stepping.used:
-            driver.stepping.check_alike()
         tracked, shares, split = driver.state.capture()
         share_reasons(functools.partial(driver.ranks.gather, "a save"))
         self._saved_at, self.position = monotonic(), loops["position"]

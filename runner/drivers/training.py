@@ -20,6 +20,7 @@ from runner.observers.check.exactness import Exactness
 from runner.observers.display import Display
 from runner.observers.divergence import Divergence
 from runner.observers.mistakes import Mistakes
+from runner.observers.replicas import Replicas
 from runner.observers.watchdog import Watchdog
 from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
@@ -35,12 +36,13 @@ class Training(Driver):
         super().__init__(setup, context, writes=context.ranks.rank == 0)
         self.artifact_folders, self._signals = [setup.folder], context.signals
         self._built, self._mistakes = Built(self.state.registry), Mistakes(self)
+        self._replicas = Replicas(self)
         self._scores = Scores(self, self._built)
         self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
         self._exactness = Exactness(self._checker)
         self.state.registry.on_cut = self._exactness.cut
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
-        self.saving = Saving(self, self._built, self._divergence, self._mistakes.check_variables, self._checker.at_save)
+        self.saving = Saving(self, self._built, self._divergence, self._check_state, self._checker.at_save)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)
         if target:
@@ -68,6 +70,11 @@ class Training(Driver):
     def saves(self) -> bool:
         return self.saving.enabled
 
+    def _check_state(self) -> None:
+        """Before it is saved."""
+        self._mistakes.check_variables()
+        self._replicas.compare()
+
     def ignore(self, names: Sequence[str]) -> None:
         super().ignore(names)
         self._checker.ignored.update(names)
@@ -90,6 +97,7 @@ class Training(Driver):
             seed_everything(derive(self.setup.seed, self.ranks.rank, 0) % 2**63)
         self.saving.enter(loop)
         self._mistakes.enter(loop)
+        self._replicas.enter(loop, replaying=self._resuming is not None)
         self._checker.enter(loop)
         if self._resuming:
             self._resuming.enter(loop)
@@ -161,6 +169,8 @@ class Training(Driver):
         save = not self._resuming and self.saving.is_due(loop)
         if self.ranks.world_size > 1:
             stop, save = self._agree(loop, save)
+            if not self._resuming:
+                self._replicas.boundary()
         else:
             stop = self._signals.number or (
                 (self._stop_asked_in is not None or self._timed_out) and self._own_stop(loop)
@@ -239,6 +249,8 @@ class Training(Driver):
         number, asked, due = self.ranks.most(f"the end of loop {loop.key}", *flags)
         # The checkpoint of a loop with no iteration would take the name of the one before it.
         moved = loop.position != self.saving.position and (loop.count > 0 or loop.key == (0,))
+        if top and not self.saving.enabled:  # A save compares them.
+            self._replicas.compare()
         if moved and (top or number or asked):
             self.saving.save_now()
         elif moved and due:

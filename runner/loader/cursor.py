@@ -1,17 +1,17 @@
 """The loader that users hold: passes, a position, and batches on the device."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
+from runner.inexact import inexact
+from runner.loader.accumulation import is_accumulating, lost_update
 from runner.loader.source import Failed, Loaders, Parts, Request, Source
 from runner.process.ranks import Ranks
 from runner.tensors import map_tensors, to_device
 
-log = logging.getLogger("runner")
 Reader = Iterator[tuple[Any, bool]]
 
 
@@ -26,9 +26,26 @@ class Usage:
     """Makes the batch that the experiment gets of a step's microbatches, given a way to move one to the device."""
     used: dict[str, int] = field(default_factory=dict)
     """For each loader, the clock at its latest batch."""
+    passed: set[str] = field(default_factory=set)
+    """The loaders that a plain `for` has read to the end, and that gave only this rank's part."""
     samples: int = 0
     waited: float = 0.0
     """Seconds that the loop has stood still for batches."""
+
+    def reading(self) -> tuple[set[str], set[str]]:
+        """For `check_read_together`."""
+        return self.passed, set(self.used)
+
+
+def check_read_together(by_rank: Sequence[tuple[set[str], set[str]]]) -> None:
+    """Refuses what one rank has taken for a whole pass, while another has never read its part."""
+    for name in sorted(set().union(*(passed for passed, _ in by_rank))):
+        if idle := [rank for rank, (_, used) in enumerate(by_rank) if name not in used]:
+            raise RunnerError(
+                f"Loader {name!r} gives each rank a part of its data, and rank {idle[0]} has not read its part.\n"
+                "  Read it on all ranks, and score with run.average. For one rank to read all of it, give it\n"
+                "  sampler=DistributedSampler(dataset, 1, 0, shuffle=False)."
+            )
 
 
 @dataclass
@@ -39,6 +56,8 @@ class _Place:
     index: int = 0
     ended: bool = False
     reader: Reader | None = None
+    updated: bool = False
+    """Whether any of its batches began with no accumulation under way. If none did, it only interrupts one."""
 
 
 class Loader:
@@ -56,7 +75,7 @@ class Loader:
         """Where `next` is."""
         self._looped: list[_Place] = []
         """Where each open `run.enumerate` is, outermost first."""
-        self._first_length, self._restarted = self._shape()[0], False
+        self._first_length = self._shape()[0]
 
     def __len__(self) -> int:
         return len(self._source)
@@ -87,6 +106,7 @@ class Loader:
             return place
         batch, last = taken
         place.index, place.ended, place.reader, self.pass_ended = place.index + 1, last, None if last else reader, last
+        place.updated = place.updated or not is_accumulating()
         usage.used[self._request.name] = usage.clock()
         usage.waited += perf_counter() - began
         if type(batch) is Failed:
@@ -97,6 +117,12 @@ class Loader:
         if type(batch) is Parts and usage.split is not None:
             return usage.split(self._request.name, batch, (lambda each: each) if self._stays else self._move)
         return batch if self._stays else self._move(batch)
+
+    def _check_end(self, place: _Place) -> None:
+        """Once the experiment has dealt with a pass's last batch."""
+        if place.updated and is_accumulating():
+            raise lost_update(self._request.name)
+        place.updated = False
 
     def _open(self, place: _Place) -> Reader:
         reader = self._source.read(place.number, place.index)
@@ -122,6 +148,7 @@ class Loader:
             "pass_ended": self.pass_ended,
             "shape": self._shape(),
             "first_length": self._first_length,
+            "revision": 1,
             "source": getattr(self._source, "state_dict", dict)(),
         }
 
@@ -135,31 +162,31 @@ class Loader:
             state.get("first_length", -1),
             state["shape"][1],
         ):
-            if not self._restarted:
-                log.warning(
-                    "Loader %r had %s samples in batches of %s, and now has %s in batches of %s. It begins a new pass.",
-                    *(self._request.name, *state["shape"], *self._shape()),
-                )
+            # Another batch size between passes is a child run's new setting, and no more.
+            if self._shape()[0] != state["shape"][0] or any(self._places().values()):
+                was, now = (f"{size} samples in batches of {batch}" for size, batch in (state["shape"], self._shape()))
+                inexact(f"Loader {self._request.name!r} had {was}, and now has {now}. It begins a new pass.")
             self._begin_again()
         elif "sources" in state and (self._request.options.get("microbatches") or not state["alike"]):
             self._take_over(state["sources"])
         elif hasattr(self._source, "load_state_dict"):
             self._source.load_state_dict(state["source"])
+        for rule in () if "revision" in state else getattr(self._source, "rules", list)():
+            inexact(f"Loader {self._request.name!r} now {rule}, unlike in the release that saved the run.")
+
+    def _places(self) -> dict[int, int]:
+        return {each.number: each.index for each in (self._running, *self._looped) if each and not each.ended}
 
     def _begin_again(self) -> None:
-        self._restarted, self._running = True, None
+        self._running = None
         self._looped = [place if place.ended else self._new_place() for place in self._looped]
 
     def _take_over(self, states: list[Any]) -> None:
         """From another number of ranks."""
-        places = {each.number: each.index for each in (self._running, *self._looped) if each and not each.ended}
-        if hasattr(self._source, "take_over"):
-            self._source.take_over(states, places)
-        elif any(places.values()):
-            if not self._restarted:
-                log.warning(
-                    "Loader %r cannot share its open pass among other ranks. It begins a new one.", self._request.name
-                )
+        places = self._places()
+        shared = hasattr(self._source, "take_over") and self._source.take_over(states, places) is not False
+        if not shared and any(places.values()):
+            inexact(f"Loader {self._request.name!r} cannot share its open pass among other ranks. It begins a new one.")
             self._begin_again()
 
     def close(self) -> None:
@@ -188,11 +215,14 @@ class _Iterator:
                 "  and a resume could not put it back. Call loader.next() instead, which runs on into the next pass."
             )
         if place.ended or (batch := self._loader._advance(place)) is place:
+            self._loader._check_end(place)
+            if place.index and getattr(self._loader._source, "gives_part", False):
+                self._loader._usage.passed.add(self._loader._request.name)
             raise StopIteration
         return batch
 
     def close(self) -> None:
-        self._place.ended, self._place.reader = True, None
+        self._place.ended, self._place.reader, self._place.updated = True, None, False
 
 
 class Pass:
@@ -216,7 +246,9 @@ class Pass:
         return count if place.ended else place.index
 
     def has(self, count: int) -> bool:
-        return not self._loader._looped[self._depth].ended
+        if (place := self._loader._looped[self._depth]).ended:
+            self._loader._check_end(place)
+        return not place.ended
 
     def take(self, count: int) -> Any:
         place = self._loader._looped[self._depth]

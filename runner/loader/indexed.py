@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 
 from runner.loader.changes import Changes
 from runner.loader.options import Options, in_memory
-from runner.loader.order import Order, rest_of_pass, warn_of_fixed_order
+from runner.loader.order import RESEEDED, Order, bounds_of, draw, is_distributed, rest_of_pass, with_own_seed
+from runner.loader.shares import Shares
 from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool, like_a_worker, may_be_the_workers, warn_of_no_workers
 from runner.seeding.generators import seed_cpu
@@ -69,7 +70,7 @@ class Indexed:
     def __init__(self, request: Request, options: Options) -> None:
         self._request, self._options = request, options
         self._batched = request.batch_size is not None or options.batch_sampler is not None
-        self._sampled = options.sampler is not None or options.batch_sampler is not None
+        self._sampled = options.any_sampler is not None
         self._latest: Order | None = None
         self._pool: Pool | None = None
         self._tasks = _Tasks()
@@ -78,18 +79,49 @@ class Indexed:
         self._changes: Changes | None = None
         self._calm, self._restless = _CALM_BATCHES, False
         self._open: dict[int, Any] = {}
-        self._length = (self._kind(request, options, 0) if self._sampled else self._order(0)).steps
         self.workers = options.num_workers
-        warn_of_fixed_order(request, options)
+        self.gives_part = False
+        """Whether the latest pass was shared out among several ranks."""
+        self._length, self._extra = 0, None
+        """`_extra` is that of `Order`."""
+        self._first = draw(request, options, 0) if self._sampled else None
+        self._shares: Shares | None = None
+        if request.ranks.world_size > 1 and not is_distributed(options):
+            keys, sizes = self._first or (None, None)
+            batches = 0 if keys is None else len(bounds_of(request, options, len(keys), sizes)) - 1
+            self._shares = Shares(request, keys, batches, options.drop_last)
+        if self._shares is None or not self._sampled:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Finds out how the ranks share the data, and so how long a pass is."""
+        if self._length:
+            return
+        self._extra = self._compare(self._shares) if self._shares else None
+        if self._first is None:
+            self._length = self._order(0).steps
+        else:
+            self._length = self._kind(self._request, self._options, 0, (*self._first, self._extra)).steps
+        self._first = None
+
+    def _compare(self, shares: Shares) -> int | None:
+        return shares.compare()
 
     def __len__(self) -> int:
+        self._settle()
         return self._length
+
+    def rules(self) -> list[str]:
+        """Those of this loader's rules that earlier releases lacked."""
+        self._settle()
+        reseeded = bool(with_own_seed(self._options.any_sampler, self._request.seed))
+        return [RESEEDED] * reseeded + ["reads all of each rank's own share"] * (self._extra is not None)
 
     def _order(self, number: int) -> Order:
         # A sampler is asked afresh, since the experiment may have changed its weights.
         latest = self._latest
         if latest is None or latest.number != number or self._sampled or len(latest.keys) != len(self._request.dataset):
-            self._latest = latest = self._kind(self._request, self._options, number)
+            self._latest = latest = self._kind(self._request, self._options, number, extra=self._extra)
         return latest
 
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
@@ -98,10 +130,12 @@ class Indexed:
         return zip(self._from(order, start), ends, strict=False)
 
     def _begin(self, number: int, start: int) -> Order:
+        self._settle()
         drawn = self._open.pop(number, None) if start else None
         usual = drawn is None or (isinstance(drawn, int) and drawn == len(self._request.dataset))
         order = self._order(number) if usual else self._kind(self._request, self._options, number, drawn)
         self._open[number], self._length = order.drawn, order.steps
+        self.gives_part = order.is_shared and self._request.world_size > 1 and not self._options.microbatches
         return order
 
     def _from(self, order: Order, start: int) -> Iterator[Any]:
@@ -124,16 +158,20 @@ class Indexed:
         return dict(self._open)
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
+        self._settle()
         self._open = dict(state)
         for number, drawn in state.items():
-            if isinstance(drawn, dict):
-                self._length = Order(self._request, self._options, number, drawn).steps
+            if isinstance(drawn, dict | tuple):
+                self._length = self._kind(self._request, self._options, number, drawn).steps
 
-    def take_over(self, states: list[Any], places: dict[int, int]) -> None:
+    def take_over(self, states: list[Any], places: dict[int, int]) -> bool:
         """From the states of another number of ranks, which had taken `places` batches of each open pass."""
         request, options = self._request, self._options
         drawn = {number: [state.get(number) for state in states] for number, taken in places.items() if taken}
-        self.load_state_dict({n: rest_of_pass(request, options, n, places[n], each) for n, each in drawn.items()})
+        rests = {number: rest_of_pass(request, options, number, places[number], each) for number, each in drawn.items()}
+        if shared := None not in rests.values():
+            self.load_state_dict(rests)
+        return shared
 
     def _gathered(self, order: Order, start: int) -> Iterator[Any] | None:
         found = in_memory(self._request.dataset)

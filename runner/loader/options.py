@@ -86,6 +86,11 @@ class Options:
     microbatches: int = 0
     optional_workers: bool = field(default=False, init=False)
     """Whether to go on without workers if they fail where this process does not."""
+    auto_workers: bool = field(default=False, init=False)
+
+    @property
+    def any_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @classmethod
     def of(cls, request: Request, workers: int | str, insists: bool = True) -> "Options":
@@ -112,8 +117,9 @@ class Options:
         if not isinstance(given.get("to_device", True), bool):
             raise MisuseError(f"{label}: to_device must be True or False, not {given['to_device']!r}")
         workers = given.get("num_workers", workers)
-        optional = workers == "auto" or not insists
-        if workers == "auto":
+        auto = workers == "auto"
+        optional = auto or not insists
+        if auto:
             idle = (stream and "lanes" not in given) or debugger_active() or in_memory(request.dataset) is not None
             workers = 0 if idle else min(request.cpus - 1, MOST_WORKERS)  # One CPU is the loop's.
         require_integer(f"{label}: num_workers", workers, 0)
@@ -124,5 +130,5 @@ class Options:
         pin = given.get("pin_memory", True) and request.device.type == "cuda"
         given.update(num_workers=workers, pin_memory=pin)
         options = cls(**given)
-        options.optional_workers = optional
+        options.optional_workers, options.auto_workers = optional, auto
         return options

@@ -11,6 +11,7 @@ from runner.errors import MisuseError
 from runner.loader.indexed import Indexed
 from runner.loader.options import Options
 from runner.loader.order import Order, is_distributed
+from runner.loader.shares import Shares
 from runner.loader.source import Parts, Request, held_by
 from runner.seeding import derive
 
@@ -18,8 +19,10 @@ from runner.seeding import derive
 class SplitOrder(Order):
     """A pass of whole batches, as one rank would draw it. Its items are this rank's microbatches of those."""
 
-    def __init__(self, request: Request, options: Options, number: int, drawn: Any = None) -> None:
-        super().__init__(dataclasses.replace(request, rank=0, world_size=1), options, number, drawn)
+    def __init__(
+        self, request: Request, options: Options, number: int, drawn: Any = None, extra: int | None = None
+    ) -> None:
+        super().__init__(dataclasses.replace(request, rank=0, world_size=1), options, number, drawn, extra)
         self.steps, self._count = self.length, options.microbatches
         self._own = held_by(request.rank, request.world_size, self._count)
         self._lengths = lengths = np.diff(self._bounds)
@@ -49,16 +52,24 @@ class SplitOrder(Order):
         return derive(self._request.seed, self._request.name, self.number, *self._place(index))
 
 
+def _shared_twice(name: str) -> MisuseError:
+    return MisuseError(
+        f"Loader {name!r}: microbatches share the data among the ranks, and so does its sampler.\n"
+        "  Let the sampler give the whole pass on every rank, or leave it out and use shuffle=True."
+    )
+
+
 class SplitIndexed(Indexed):
     _kind = SplitOrder
 
     def __init__(self, request: Request, options: Options) -> None:
         if is_distributed(options):
-            raise MisuseError(
-                f"Loader {request.name!r}: microbatches share the data among the ranks, and so does its\n"
-                "  DistributedSampler. Leave the sampler out, and use shuffle=True."
-            )
+            raise _shared_twice(request.name)
         super().__init__(request, options)
+
+    def _compare(self, shares: Shares) -> None:
+        if shares.compare() is not None:
+            raise _shared_twice(self._request.name)
 
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
         order, request = self._begin(number, start), self._request
@@ -73,5 +84,6 @@ class SplitIndexed(Indexed):
                 self._open.pop(number, None)
             yield Parts(parts, sizes, derive(request.seed, request.name, number, step, "step")), last
 
-    def take_over(self, states: list[Any], places: dict[int, int]) -> None:
+    def take_over(self, states: list[Any], places: dict[int, int]) -> bool:
         self.load_state_dict(states[0])
+        return True

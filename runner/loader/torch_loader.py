@@ -8,8 +8,10 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from runner.errors import RunnerError
+from runner.inexact import inexact
+from runner.loader.frozen import checksum
 from runner.loader.options import Options, is_stream
-from runner.loader.order import seeded_sampler
+from runner.loader.order import RESEEDED, seeded_sampler, with_own_seed
 from runner.loader.source import Failed, Request, attempt
 from runner.loader.workers import Pool, may_be_the_workers, warn_of_no_workers
 from runner.seeding import derive
@@ -29,7 +31,10 @@ class Replayed:
         self.workers = options.num_workers
         self._pools: list[Pool] = []
         self._sampler = options.sampler
-        if request.world_size > 1 and options.sampler is None and options.batch_sampler is None:
+        self._orders: dict[int, int] = {}
+        """A checksum of what the sampler gave for each open pass."""
+        self.gives_part = request.world_size > 1 and options.any_sampler is None
+        if self.gives_part:
             if is_stream(request.dataset):
                 raise RunnerError("loader=plain cannot share an IterableDataset among ranks. Use loader=seeded.")
             self._sampler = DistributedSampler(
@@ -49,6 +54,35 @@ class Replayed:
 
     def __len__(self) -> int:
         return len(DataLoader(self._request.dataset, **self._arguments()))
+
+    def rules(self) -> list[str]:
+        return [RESEEDED] * bool(with_own_seed(self._options.any_sampler, self._request.seed))
+
+    def _note_order(self, number: int, start: int, order: int) -> None:
+        if start and self._orders.get(number, order) != order:
+            inexact(
+                f"The sampler of loader {self._request.name!r} gives its open pass another order than before.",
+                "loader=seeded keeps the order.",
+            )
+        self._orders[number] = order
+
+    def keep_open(self, numbers: list[int]) -> None:
+        self._orders = {number: order for number, order in self._orders.items() if number in numbers}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"workers": self.workers, "orders": dict(self._orders)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The dataset's draws depend on the number of workers, so `auto` is the number that the run has had."""
+        workers, self._orders = state.get("workers", self.workers), dict(state.get("orders", {}))
+        if self._options.auto_workers:
+            self.workers = self._options.num_workers = workers
+        elif workers != self.workers:
+            inexact(
+                f"Loader {self._request.name!r} had {workers} workers and now has {self.workers}, on which the "
+                "dataset's random draws depend under loader=plain.",
+                "loader=seeded gives the same batches at any number.",
+            )
 
     def _without_workers(self, arguments: dict[str, Any]) -> Iterator[Any]:
         return _going_on(iter(DataLoader(self._request.dataset, collate_fn=self._options.collate_fn, **arguments)))
@@ -81,8 +115,9 @@ class Replayed:
         if not is_stream(request.dataset):
             key = "batch_sampler" if "batch_sampler" in arguments else "sampler"
             if arguments[key] is not None:
-                with seeded_sampler(arguments[key], seed, number):
+                with seeded_sampler(arguments[key], seed, number, request.seed):
                     arguments[key] = list(arguments[key])
+                self._note_order(number, start, checksum(arguments[key]))
             length = len(DataLoader(request.dataset, **arguments))
         pool = Pool(request.dataset, self._options, **arguments) if self.workers else None
         self._pools += [pool] if pool else []

@@ -1,14 +1,13 @@
 """Each microbatch starts from the step's buffers, and every rank goes on with those that the first one left."""
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from runner.errors import MisuseError
+from runner.errors import MisuseError, RunnerError
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -16,45 +15,62 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_([each.data for each in targets], sources)
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)
+
+
+def _keeps_estimates(module: nn.Module) -> bool:
+    """torch's own modules do, and one microbatch serves for those."""
+    return type(module).__module__.startswith("torch.") or isinstance(module, _NormBase)
+
+
 class Buffers:
     """A buffer that is not persistent is taken for a cache, and left alone."""
 
-    def __init__(self, modules: Iterable[nn.Module], named: bool = False) -> None:
-        self.named = named
-        """Whether the user has been told of a buffer whose changes are not all kept."""
+    def __init__(self, modules: list[tuple[nn.Module, list[str]]], is_ignored: Callable[[str], bool]) -> None:
+        """Each module comes with the names that it is tracked under."""
+        self._names, self._is_ignored = {id(module): names for module, names in modules}, is_ignored
         self._places = [
             (module, name)
-            for module in modules
+            for module, _ in modules
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
         ]
+        self._guarded = [
+            index
+            for index, ((module, _), buffer) in enumerate(zip(self._places, self._now(), strict=True))
+            if not _keeps_estimates(module) and buffer.layout == torch.strided
+        ]
+        """The places whose changes would be lost, and that the user has not given up."""
         self._first: list[Tensor] = []
         self._start: list[Tensor] = []
 
     def _now(self) -> list[Tensor]:
         return [module._buffers[name] for module, name in self._places]  # type: ignore[misc]
 
-    def begin(self) -> None:
-        self._live = self._now()
+    def begin(self, watched: bool, thorough: bool) -> None:
+        """A `thorough` step reads the guarded buffers, since no version counts a write through `data`."""
+        self._live, self._watched, self._thorough = self._now(), watched, thorough
         self._start = [each.detach().clone() for each in self._live]
         self._versions = [each._version for each in self._live]
 
-    def _name_changed(self, now: list[Tensor]) -> None:
-        """torch's own modules keep running estimates, for which one microbatch will do."""
-        for (module, name), was, version, buffer in zip(self._places, self._live, self._versions, now, strict=True):
-            is_known = type(module).__module__.startswith("torch.") or isinstance(module, _NormBase)
-            if not self.named and (buffer is not was or was._version != version) and not is_known:
-                self.named = True
-                logging.getLogger("runner").warning(
-                    "The buffer %s of a %s changes in the loop over microbatches, and only the first one's change\n"
-                    "  is kept. If it has to see every sample, as a counter does, update it outside that loop.",
-                    *(name, type(module).__name__),
+    def _refuse_changes(self, now: list[Tensor]) -> None:
+        for index in list(self._guarded):
+            (module, key), was, buffer = self._places[index], self._live[index], now[index]
+            touched = buffer is not was or was._version != self._versions[index]
+            if not (touched or self._thorough) or torch.equal(_bytes(buffer), _bytes(self._start[index])):
+                continue
+            names = [f"{name}.{key}" for name in self._names[id(module)]]
+            if not any(map(self._is_ignored, names)):
+                raise RunnerError(
+                    f"The buffer {names[0]} changes in the loop over microbatches, and only the first one's\n"
+                    "  change can be kept. If it has to see every sample, as a counter or a queue does, update it\n"
+                    f"  outside that loop. If one microbatch will do, as for an estimate: run.ignore({names[0]!r})"
                 )
+            self._guarded.remove(index)
 
     def after(self, first: bool, last: bool) -> None:
         now = self._now()
-        if first and not self.named:
-            self._name_changed(now)
         for (module, name), was, buffer in zip(self._places, self._live, now, strict=True):
             if buffer is not was:
                 if buffer is None or (buffer.shape, buffer.dtype) != (was.shape, was.dtype):
@@ -63,6 +79,8 @@ class Buffers:
                         "  Give it its full size from the start, or register it with persistent=False if it is a cache."
                     )
                 module._buffers[name] = was
+        if self._watched:
+            self._refuse_changes(now)
         if first:
             self._first = [each.detach().clone() for each in now]
         if not last:
@@ -75,7 +93,7 @@ class Buffers:
             # One message for all types. The widest come first, so that each starts at a multiple of its size.
             order = sorted(range(len(first)), key=lambda index: -first[index].element_size())
             device = next((each.device for each in first if not each.is_cpu), first[0].device)
-            parts = [first[index].detach().reshape(-1).view(torch.uint8).to(device) for index in order]
+            parts = [_bytes(first[index]).to(device) for index in order]
             flat = torch.cat(parts)
             group.broadcast(flat, source).wait()
             came = dict(zip(order, flat.split([len(part) for part in parts]), strict=True))

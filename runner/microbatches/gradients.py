@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.errors import MisuseError
+from runner.inexact import inexact
 from runner.microbatches.buckets import Bucket, Gradients, make_buckets
 from runner.microbatches.tree import Fold, Node
 from runner.process.ranks import Ranks
@@ -34,6 +35,25 @@ class Habit:
     """How often this rank's last microbatch wrote to each gradient."""
 
 
+class RoundedScale:
+    """Whether one rank saved the run under a release that scaled 16-bit gradients by a rounded number."""
+
+    def __init__(self) -> None:
+        self._rounded = False
+
+    def check(self, scale: float, parameters: list[Tensor]) -> None:
+        kinds = {p.dtype for p in parameters if p.is_cpu and p.grad is not None} if self._rounded else ()
+        if any(kind.itemsize == 2 and torch.tensor(scale, dtype=kind, device="cpu").item() != scale for kind in kinds):
+            self._rounded = False
+            inexact("The mean of 16-bit gradients is now more precise than in the release that saved the run.")
+
+    def state_dict(self) -> bool:
+        return self._rounded
+
+    def load_state_dict(self, state: bool) -> None:
+        self._rounded = state
+
+
 class Summation:
     """One loop over a batch.
 
@@ -44,7 +64,7 @@ class Summation:
     def __init__(self, parameters: list[Tensor], sizes: list[int], habit: Habit, ranks: Ranks, group: Any) -> None:
         self._parameters, self._sizes, self._habit, self._ranks, self._group = parameters, sizes, habit, ranks, group
         self._fold = Fold[Gradients](len(sizes), _add)
-        self._scale = max(sizes) / sum(sizes)
+        self.scale = max(sizes) / sum(sizes)
         self._earlier = self._take()
         self._sent: list[dict[int, tuple[Tensor, int]]] = []
         """For each bucket that has gone, the gradients that it was made of, with their versions."""
@@ -99,14 +119,14 @@ class Summation:
         buckets[index].send(self._sums(own), len(self._sizes), self._group)
         self._sent.append({number: (gradient, gradient._version) for number, gradient in own.items()})
         if index:
-            buckets[index - 1].finish(self._scale, self._group)
+            buckets[index - 1].finish(self.scale, self._group)
 
     def _exchange(self, last: Gradients) -> Gradients:
         buckets = self._habit.buckets
         while len(self._sent) < len(buckets):
             self._send(last)
         if buckets:
-            buckets[-1].finish(self._scale, self._group)
+            buckets[-1].finish(self.scale, self._group)
         return {number: gradient for bucket in buckets for number, gradient in bucket.result()}
 
     def _is_stale(self, last: Gradients) -> bool:
@@ -130,8 +150,8 @@ class Summation:
             fold = Fold[Gradients](len(self._sizes), _add)
             for node, gradients in self._sums(last):
                 fold.push(node, gradients)
-            if means := fold.sums[0][1]:
-                torch._foreach_mul_(list(means.values()), self._scale)
+            # As the buckets do it. `_foreach_mul_` on a CPU would round the scale to the gradients' type first.
+            means = {number: gradient.mul_(self.scale) for number, gradient in fold.sums[0][1].items()}
         for number, gradient in _add(self._earlier, means).items():
             self._parameters[number].grad = gradient
 

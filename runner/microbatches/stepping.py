@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from runner.errors import MisuseError
 from runner.loader.source import Failed, Parts, held_by
 from runner.microbatches.buffers import Buffers
-from runner.microbatches.gradients import Habit, Summation
+from runner.microbatches.gradients import Habit, RoundedScale, Summation
 from runner.microbatches.tree import Fold
 from runner.outputs.means import Means, Sums, total
 from runner.process.ranks import Ranks
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed, seed_cpu
-from runner.state.marks import array_mark
+from runner.state import modules
+from runner.state.kinds import spell
 from runner.state.registry import Registry
 from runner.state.sharded import is_sharded
 
@@ -54,7 +55,9 @@ def summed(shares: Shares) -> list[Sums]:
 
 
 class Stepping:
-    def __init__(self, registry: Registry, ranks: Ranks, device: torch.device) -> None:
+    def __init__(
+        self, registry: Registry, ranks: Ranks, device: torch.device, is_ignored: Callable[[str], bool]
+    ) -> None:
         self.used = False
         """Whether the run has microbatches, so that its ranks do alike outside them."""
         self.open: str | None = None
@@ -65,7 +68,8 @@ class Stepping:
         self._registry, self._ranks, self._device = registry, ranks, device
         self._surveyed: tuple[Any, int] = None, 0
         self._habits: dict[tuple[str, int], Habit] = defaultdict(Habit)
-        self._buffers, self._group = Buffers(()), None
+        self._is_ignored, self._buffers, self._group = is_ignored, Buffers([], is_ignored), None
+        self.rounded, self._loops = RoundedScale(), 0
 
     def begin(self) -> None:
         self.used = True
@@ -90,35 +94,26 @@ class Stepping:
         if self._surveyed[0] is objects and self._surveyed[1] == len(objects):
             return
         self._surveyed = objects, len(objects)
-        roots = [each for each in objects.values() if isinstance(each, nn.Module)]
-        modules = list({id(module): module for root in roots for module in root.modules()}.values())
+        roots = {spell(address): each for address, each in objects.items() if isinstance(each, nn.Module)}
+        names: dict[int, list[str]] = defaultdict(list)
+        for name, root in roots.items():
+            for key, module in modules.named_modules(root).items():
+                names[id(module)].append(f"{name}.{key}".rstrip("."))
+        parts = list({id(module): module for root in roots.values() for module in root.modules()}.values())
         groups = (group for each in objects.values() if isinstance(each, Optimizer) for group in each.param_groups)
         found = [
-            *(p for module in modules for p in module.parameters(False)),
+            *(p for module in parts for p in module.parameters(False)),
             *(p for g in groups for p in g["params"]),
         ]
         found += [each for each in objects.values() if isinstance(each, torch.Tensor) and each.requires_grad]
         parameters = list({id(p): p for p in found if p.is_leaf}.values())
-        if any(map(is_sharded, parameters)) or any(isinstance(m, nn.parallel.DistributedDataParallel) for m in modules):
+        if any(map(is_sharded, parameters)) or any(isinstance(m, nn.parallel.DistributedDataParallel) for m in parts):
             raise MisuseError("Microbatches sum the gradients themselves, so the model cannot be under DDP or FSDP.")
         if any(map(nn.parameter.is_lazy, parameters)):
             raise MisuseError("A lazy module would be made anew on each rank. Call the model once before the loop.")
-        self._buffers = Buffers(modules, self._buffers.named)
+        self._buffers = Buffers([(each, names[id(each)] or [type(each).__name__]) for each in parts], self._is_ignored)
         if list(map(id, parameters)) != list(map(id, self.parameters)):
             self.parameters, self._habits = parameters, defaultdict(Habit)
-            self.check_alike()
-
-    def check_alike(self) -> None:
-        """By a sample of each parameter."""
-        if self._ranks.world_size > 1:
-            mark = hash(tuple(map(array_mark, self.parameters))) >> 2
-            highest, lowest = self._ranks.most("a look at the parameters", mark, -mark)
-            if highest != -lowest:
-                raise MisuseError(
-                    "The ranks have different parameters, and microbatches need the same on all.\n"
-                    "  Call backward() inside the loop over microbatches, and use none of its values, such as the\n"
-                    "  last loss, after it. Outside it, let nothing depend on the rank: no seed, no `if run.rank`."
-                )
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[Callable[[int], None]]:
@@ -142,7 +137,8 @@ class Stepping:
         ranks, count, own = self._ranks, len(parts.sizes), list(parts.own)
         held = held_by(ranks.rank, ranks.world_size, count)
         summation = Summation(self.parameters, parts.sizes, self._habits[name, round_], ranks, self._group)
-        self._buffers.begin()
+        self._loops += 1
+        self._buffers.begin(watched=count > 1, thorough=self._loops.bit_count() == 1)
         self.open, versions = name, self._versions()
         try:
             with self._own_generators() as seed:
@@ -161,6 +157,7 @@ class Stepping:
                 "  Call optimizer.step() after that loop. For a second optimizer, loop over the batch again."
             )
         summation.finish()
+        self.rounded.check(summation.scale, self.parameters)
         holds = (parts.first in held_by(rank, ranks.world_size, count) for rank in range(ranks.world_size))
         self._buffers.finish(self._group, list(holds).index(True))
         self.open = None

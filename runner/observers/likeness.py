@@ -1,9 +1,11 @@
-"""In a run with microbatches, names what differs between the ranks, and so depends on how many there are."""
+"""In a run with microbatches, finds what differs between the ranks, and so depends on how many there are."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from runner.errors import RunnerError
 from runner.observers.check.findings import is_clock_name, is_ignored
 
 log = logging.getLogger("runner")
@@ -14,22 +16,32 @@ class Likeness:
         self.ignored: set[str] = set()
         self._said: set[str] = set()
 
-    def _differ(self, names: Collection[str], remedy: str) -> bool:
-        found = [name for name in names if not is_ignored(name, self.ignored) and not is_clock_name(name)]
-        if new := sorted(set(found) - self._said):
-            self._said.update(new)
-            log.warning(
-                "%s differs between the ranks, so it would be otherwise on another number of them.\n"
-                "  Each rank sees only its own microbatches. %s If it does not matter, name it in run.ignore.",
-                *(", ".join(new), remedy),
-            )
-        return bool(found)
+    def is_ignored(self, name: str) -> bool:
+        return is_ignored(name, self.ignored)
+
+    def _that_matter(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if not self.is_ignored(name) and not is_clock_name(name)}
 
     def values(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
-        numbers = [name for name, value in by_rank[0].items() if isinstance(value, int | float)]
-        names = [name for name in numbers if len({repr(each.get(name)) for each in by_rank}) > 1]
-        self._differ(names, "Give values from inside that loop to run.average.")
+        """Refuses a logged or returned number that differs: the plain mean over the ranks is not the run's."""
+        given = {(name, repr(v)) for each in by_rank for name, v in each.items() if isinstance(v, int | float)}
+        counts = Counter(name for name, _ in given)
+        if names := sorted(self._that_matter(name for name, count in counts.items() if count > 1)):
+            raise RunnerError(
+                f"{', '.join(names)} differs between the ranks, so it would be otherwise on another number of them.\n"
+                "  Each rank sees only its own microbatches. Give values from inside that loop to run.average, and\n"
+                f"  take their means from the row that run.log returns. If it may differ: run.ignore({names[0]!r})"
+            )
 
     def state_differs(self, shares: list[dict[str, Any]]) -> bool:
-        names = {key[0] for share in shares for key in share["differences"]}
-        return self._differ(names, "Change tracked state outside that loop, and take means with run.average.")
+        """Each rank's state is saved, so the same number of them goes on exactly. Any other is refused."""
+        found = self._that_matter(key[0] for share in shares for key in share["differences"])
+        if new := sorted(found - self._said):
+            self._said.update(new)
+            log.warning(
+                "%s differs between the ranks, so the run can go on only with this number of them.\n"
+                "  Each rank sees only its own microbatches. Change tracked state outside that loop, and take means\n"
+                "  with run.average. If it does not matter, name it in run.ignore.",
+                ", ".join(new),
+            )
+        return bool(found)

@@ -11,7 +11,6 @@ from runner.errors import MisuseError
 from runner.loop.frames import LoopCode, local_variables
 from runner.loop.stack import Loop
 from runner.observers.view import View
-from runner.state.sharded import is_sharded
 
 log = logging.getLogger("runner")
 _MOST_PHASES = 10
@@ -43,8 +42,6 @@ class Mistakes:
         variables = local_variables(loop.frame)
         held = [name for name, value in view.state.registry.objects.items() if variables.get(name) is value]
         self._rebindable[code] = [name for name in held if name in code.assigned and code.may_read(name)]
-        if view.ranks.world_size > 1 and not view.stepping.used:
-            self._warn_of_unsynchronised(variables)
 
     def end_iteration(self, loop: Loop, born: list[str]) -> None:
         """`born` are the names that were tracked inside the loop."""
@@ -65,25 +62,4 @@ class Mistakes:
                 raise MisuseError(
                     f"{name} was bound to a new object inside the loop, and the checkpoint would hold the old one.\n"
                     "  Change it in place, or track it again outside the innermost loop, or keep a tensor in run.state."
-                )
-
-    def _warn_of_unsynchronised(self, variables: dict[str, Any]) -> None:
-        tracked = self._view.state.registry.originals
-        models = (
-            m for m in (*self._view.state.parallel, *tracked.values(), *variables.values()) if isinstance(m, nn.Module)
-        )
-        wrappers = (
-            m for model in models for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
-        )
-        shared = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
-        for (name, *_), value in tracked.items():
-            groups = value.param_groups if isinstance(value, Optimizer) else ()
-            parameters = [p for group in groups for p in group["params"]]
-            if any(p.requires_grad and id(p) not in shared for p in parameters) and not any(
-                map(is_sharded, parameters)
-            ):
-                self._warn(
-                    "%s has parameters outside run.parallel, so each rank trains its own copy on a part of the data.\n"
-                    "  Unless you reduce the gradients yourself, train through forward = run.parallel(model).",
-                    name,
                 )

@@ -11,6 +11,7 @@ import subprocess
 import time
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -67,6 +68,7 @@ class Ranks:
     _group: Any = field(default=None, repr=False)
     _store: Any = field(default=None, repr=False)
     _failed: bool = field(default=False, repr=False)
+    _places: Counter[str] = field(default_factory=Counter, repr=False)
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -187,15 +189,26 @@ class Ranks:
         """The same ranks, for the messages of another thread."""
         return replace(self, _group=self.private_group(name)) if self.world_size > 1 else self
 
+    def new_place(self, name: str) -> str:
+        """One that is the same for each rank's first call with `name`, for each one's second, and so on."""
+        self._places[name] += 1
+        return f"{name}/{self._places[name]}"
+
+    def announce(self, place: str, word: str) -> None:
+        self._store.set(f"post/{place}/{self.rank}", word)
+
     def post(self, place: str, word: str, seconds: float) -> dict[int, str]:
         """What each rank that gets to `place` in time says there. It needs no rank to be alive but this one."""
         if self.world_size == 1:
             return {0: word}
         keys, deadline = {rank: f"post/{place}/{rank}" for rank in range(self.world_size)}, time.monotonic() + seconds
-        self._store.set(keys[self.rank], word)
-        while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}
+        self.announce(place, word)
+        while not (everyone := self._store.check(list(keys.values()))) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        came = {rank: key for rank, key in keys.items() if everyone or self._store.check([key])}
+        return {
+            rank: said.decode() for rank, said in zip(came, self._store.multi_get(list(came.values())), strict=True)
+        }
 
     def take_back(self, place: str) -> None:
         if self.world_size > 1:

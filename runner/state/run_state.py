@@ -15,6 +15,7 @@ from runner.state.frozen import Frozen
 from runner.state.members import GlobalGenerators, Member, Wrappers
 from runner.state.rank_differences import Tracked
 from runner.state.registry import Registry
+from runner.state.weights import trained
 
 
 class Captured(NamedTuple):
@@ -34,12 +35,18 @@ class RunState:
         self.history = history
         self.synchronised: Callable[[], Iterable[torch.Tensor]] = tuple
         """The parameters that something other than DDP keeps equal on all ranks."""
+        self.per_rank: set[str] = set()
+        """The names that `run.per_rank` was given."""
         self._device, self._ranks = device, ranks
         self._members: dict[str, Member] = members | {
             "means": self.means,
             "broadcasts": self.parallel,
             "generators": GlobalGenerators(device),  # Last, since restoring the others may draw.
         }
+
+    def replicas(self) -> dict[str, torch.Tensor]:
+        """The weights that are to be the same on all ranks."""
+        return trained(self.registry, self.per_rank)[0]
 
     def objects(self, complete: bool = True) -> tuple[Tracked, sharded.Split | None]:
         """This rank's tracked objects, less what is frozen or sharded."""
@@ -54,7 +61,8 @@ class RunState:
         differences: list[Any] = [{}]
         if ranks.world_size > 1:
             equal = [*self.synchronised(), *(p for model in self.parallel for p in model.parameters())]
-            differences = rank_differences.differences(ranks, self.registry, tracked, set(map(id, equal)))
+            own_ids = trained(self.registry, self.per_rank)[1] if self.per_rank else set()
+            differences = rank_differences.differences(ranks, self.registry, tracked, set(map(id, equal)) - own_ids)
         if not complete:
             kept = (rank_differences.without_replicas(self.registry, each, bool(split)) for each in differences)
             return Captured(tracked, [{"differences": each} for each in kept], split)
@@ -82,6 +90,7 @@ class RunState:
         """The saved states of this rank's members. With `merges`, of those that another number of ranks has saved."""
         rank = self._ranks.rank
         own = dict(unpack(shares[rank if rank < len(shares) else 0]["own"], self._device))
+        own.setdefault("rounded_scale", len(shares) == 1)
         if not merges or len(shares) == self._ranks.world_size:
             return own
         everyone = [unpack(share["own"], self._device) for share in shares]

@@ -1,9 +1,12 @@
 """The weights among what is tracked."""
 
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from runner.state import modules, sharded
 from runner.state.kinds import spell
@@ -25,6 +28,33 @@ def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     weights = (p for p in usable if p.requires_grad or isinstance(p, nn.Parameter))
     parts = ((p._version, sharded.local(p).detach()) for p in weights)
     return [(version, fingerprint(part.flatten()[:: part.numel() // _SAMPLES + 1])) for version, part in parts] or None
+
+
+def trained(registry: Registry, per_rank: Collection[str]) -> tuple[dict[str, torch.Tensor], set[int]]:
+    """The weights that train and that each rank holds whole, each under one name, and the ids of those `per_rank`."""
+    found: dict[str, torch.Tensor] = {}
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    flat: set[int] = set()  # The first FSDP's shards are plain tensors.
+    # Optimizers come last, for the parameters that no tracked module has named.
+    for address, value in sorted(registry.originals.items(), key=lambda item: isinstance(item[1], Optimizer)):
+        named = modules.parameters_of(value)
+        if isinstance(value, Optimizer):
+            named = {str(n): p for n, p in enumerate(p for group in value.param_groups for p in group["params"])}
+        if isinstance(value, nn.Module):
+            flat.update(id(p) for each in value.modules() if isinstance(each, wrapper) for p in each.parameters())
+        found |= {f"{spell(address)}.{key}".rstrip("."): p for key, p in named.items() if p.requires_grad}
+    prefixes = tuple(name + end for name in per_rank for end in ".[")
+    own = {id(p) for name, p in found.items() if f"{name}.".startswith(prefixes)}
+    first = {id(p): name for name, p in reversed(found.items()) if id(p) not in own and id(p) not in flat}
+    copies = {name: _whole_copy(p) for name, p in found.items() if first.get(id(p)) == name}
+    return {name: each for name, each in copies.items() if each is not None}, own
+
+
+def _whole_copy(weight: Any) -> torch.Tensor | None:
+    if sharded.is_sharded(weight) and all(placement.is_replicate() for placement in weight.placements):
+        weight = sharded.local(weight)
+    has_values = not nn.parameter.is_lazy(weight) and not weight.is_meta
+    return weight.detach() if has_values and modules.memory_of(weight.detach()) else None
 
 
 def learnt(registry: Registry) -> dict[str, torch.Tensor]:
