@@ -160,8 +160,9 @@ def accelerate():
 
 @pytest.mark.parametrize("loop", ["run.enumerate", "enumerate"])
 def test_a_pass_that_would_lose_accelerates_last_update_is_refused_and_the_remedy_works(tmp_path, accelerate, loop):
-    def updates(folder, batches, remedy=False):
-        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4), torch.nn.Linear(1, 1)
+    def updates(folder, batches, remedy=False, **kw):
+        plugin, model = accelerate.utils.GradientAccumulationPlugin(num_steps=4, **kw), torch.nn.Linear(1, 1)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
         accelerator.sync_gradients = True
         with Run(tmp_path / folder) as run:
             train, valid = (run.loader(name, torch.ones(size, 1)) for name, size in (("train", batches), ("valid", 3)))
@@ -180,6 +181,7 @@ def test_a_pass_that_would_lose_accelerates_last_update_is_refused_and_the_remed
         updates("lost", 10)
     assert updates("remedy", 10, remedy=True) == 6
     assert updates("even", 8) == 4
+    assert updates("running on", 10, sync_with_dataloader=False) == 5
 
 
 def test_workers_each_have_their_own_place_in_a_file_that_the_dataset_holds_open(tmp_path):

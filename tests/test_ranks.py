@@ -384,13 +384,23 @@ def test_data_that_the_ranks_could_not_share_without_loss_is_refused(project):
         from torch.utils import data
         from runner import RunnerError
 
+        class Files:
+            def __init__(self, paths, **more):
+                vars(self).update(more, paths=paths)
+            def __len__(self):
+                return len(self.paths)
+            def __getitem__(self, index):
+                return self.paths[index]
+
         def main(run):
-            rank, rows = run.rank, torch.arange(8)
+            rank, rows, paths = run.rank, torch.arange(8), [f"{n}.png" for n in range(8)]
             cases = {
                 "order": (rows, {"sampler": rows.roll(rank).tolist()}),
                 "subset": (data.Subset(list(range(8)), range(rank, 8, 2)), {}),
                 "tensors": (data.TensorDataset(rows[rank::2]), {}),
                 "length": (list(range(rank, 9, 2)), {"sampler": range(4)}),
+                "paths": (Files(paths[rank::2]), {}),
+                "copied": (Files([f"/scratch/{rank}/{path}" for path in paths], labels=rows.numpy(), rank=rank), {}),
                 "features": (data.TensorDataset(rows + 1e-3 * rank, rows), {}),
                 "remedy": (rows[rank::2], {"sampler": data.DistributedSampler(range(4), 1, 0)}),
                 "microbatches": (rows, {"sampler": range(rank, 8, 2), "microbatches": 2}),
@@ -406,7 +416,7 @@ def test_data_that_the_ranks_could_not_share_without_loss_is_refused(project):
     refused = {path.stem: path.read_text() for path in project.dir.glob("*.refused")}
     assert "same samples in another order" in refused.pop("order")
     assert "and so does its sampler" in refused.pop("microbatches")
-    assert refused.keys() == {"subset", "tensors", "length"}
+    assert refused.keys() == {"subset", "tensors", "length", "paths"}
     assert all("DistributedSampler(dataset, 1, 0)" in message for message in refused.values())
 
 
@@ -451,19 +461,25 @@ COPIES = """
         optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
         stage = torch.nn.Linear(1, 1 + run.rank)
         frozen = torch.nn.Parameter(torch.rand(1) + run.rank, requires_grad=False)
-        run.track(model=model, optimizer=optimizer, stage=stage, frozen=frozen)
-        forward = run.parallel(model) if way in ("unused", "local", "late") else model
+        model.codebook, average = torch.nn.Parameter(torch.zeros(3), requires_grad=False), torch.nn.Linear(200, 100)
+        run.track(model=model, optimizer=optimizer, stage=stage, frozen=frozen, average=average)
+        optimizer.add_param_group({"params": stage.parameters()})
+        forward = run.parallel(model) if way in ("unused", "local", "late", "codebook") else model
         if way == "local":
             run.per_rank("model")
         for step in run.steps(7):
-            (forward if way == "late" else model)(torch.randn(2, 200)).square().mean().backward()
-            for parameter in model.parameters() if way == "by hand" else ():
+            (forward if way in ("late", "codebook") else model)(torch.randn(2, 200)).square().mean().backward()
+            for parameter in (model.weight, model.bias) if way == "by hand" else ():
                 dist.all_reduce(parameter.grad)
             optimizer.step(), optimizer.zero_grad()
             for parameter in model.parameters() if way == "local" and step % 3 == 0 else ():
                 dist.all_reduce(parameter.data.div_(2))
+            if run.rank == 0:
+                average.weight.data.lerp_(model.weight.data, 0.5)
+            if way == "codebook":
+                model.codebook += torch.rand(3)
             if way == "late" and step == 5:
-                model.weight.data[50, 77] += run.rank
+                model.weight.data.view(torch.int32)[50, 77:79] += run.rank * torch.tensor([1, -1])
             if os.environ.get("STOP") == str(step):
                 run.stop()
         return model.weight.double().sum().item()
@@ -475,6 +491,7 @@ COPIES = """
     [
         (["way=alone"], "step 1: model.weight and 1 more"),
         (["way=unused"], "step 1: model.weight and 1 more"),
+        (["way=codebook"], "step 1: model.codebook."),
         (["way=late", "checkpoint.every_steps=6"], "step 6: model.weight."),
         (["way=late", "checkpoint=none"], "step 7: model.weight."),
     ],

@@ -82,8 +82,9 @@ class Indexed:
         self.workers = options.num_workers
         self.gives_part = False
         """Whether the latest pass was shared out among several ranks."""
-        self._length, self._extra = 0, None
-        """`_extra` is that of `Order`."""
+        self._length = 0
+        self._extra: int | None = None
+        """See `Order`."""
         self._first = draw(request, options, 0) if self._sampled else None
         self._shares: Shares | None = None
         if request.ranks.world_size > 1 and not is_distributed(options):

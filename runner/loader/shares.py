@@ -9,11 +9,11 @@ from torch.utils.data import Subset
 
 from runner.errors import RunnerError
 from runner.loader.frozen import checksum
-from runner.loader.options import in_memory
 from runner.loader.source import Request
-from runner.state.marks import array_mark, fingerprint, spread
+from runner.state.marks import fingerprint, spread
 
 _PATIENCE_SECONDS = 60
+_ROWS = 16
 
 
 class _Given(NamedTuple):
@@ -24,18 +24,38 @@ class _Given(NamedTuple):
     """The same for any order."""
     batches: int
     selection: list[int]
-    tensors: list[int]
+    columns: list[int]
+
+
+def _columns(dataset: Any, length: int) -> list[Any]:
+    """What a dataset holds with an item for each sample, such as its paths and its labels. No sample is loaded."""
+    parts = [dataset, *getattr(dataset, "__dict__", {}).values()]
+    parts += [inner for part in parts if type(part) is tuple for inner in part]
+    return [part for part in parts if _has_rows(part) and len(part) == length]
+
+
+def _has_rows(part: Any) -> bool:
+    if type(part) is torch.Tensor:
+        return part.ndim > 0 and part.layout == torch.strided and not part.is_nested
+    return part.ndim > 0 if type(part) is np.ndarray else type(part) in (list, tuple, range)
+
+
+def _some_rows(column: Any) -> int:
+    return fingerprint([checksum(column[at]) for at in spread(len(column), _ROWS)])
+
+
+def _length(dataset: Any) -> int:
+    return len(dataset) if hasattr(dataset, "__len__") else -1
 
 
 def _given(dataset: Any, keys: Any, batches: int) -> _Given:
     marks = keys.numpy() if isinstance(keys, torch.Tensor) else np.array(list(map(checksum, keys)))
-    selection = [len(dataset) if hasattr(dataset, "__len__") else -1]
+    selection = [_length(dataset)]
     while isinstance(dataset, Subset):
-        indices = dataset.indices
-        selection.append(fingerprint([indices[at] for at in spread(len(indices))]))
+        selection.append(_some_rows(dataset.indices))
         dataset = dataset.dataset
-    tensors = getattr(dataset, "tensors", [dataset]) if in_memory(dataset) else []
-    return _Given(fingerprint(marks), fingerprint(np.sort(marks)), batches, selection, list(map(array_mark, tensors)))
+    columns = list(map(_some_rows, _columns(dataset, _length(dataset))))
+    return _Given(fingerprint(marks), fingerprint(np.sort(marks)), batches, selection, columns)
 
 
 def _are_apart(everyone: list[_Given]) -> bool:
@@ -44,7 +64,7 @@ def _are_apart(everyone: list[_Given]) -> bool:
 
 def _have_other_rows(first: _Given, second: _Given) -> bool:
     """Only what proves it. Features that each rank has computed may differ in their last bits, but not their labels."""
-    unlike = [a != b for a, b in zip(first.tensors, second.tensors, strict=False)]
+    unlike = [a != b for a, b in zip(first.columns, second.columns, strict=False)]
     return first.selection != second.selection or (bool(unlike) and all(unlike))
 
 
@@ -85,7 +105,8 @@ class Shares:
             raise RunnerError(
                 f"The ranks gave loader {self._name!r} different datasets, and it would read only a part of each.\n"
                 "  Build the same dataset on all ranks, above the loops, and the loader shares it out.\n"
-                "  For each rank to read all of its own, give it sampler=DistributedSampler(dataset, 1, 0)."
+                "  For each rank to read all of its own, give it sampler=DistributedSampler(dataset, 1, 0).\n"
+                "  If they hold the same samples, as under other paths, give it sampler=DistributedSampler(dataset)."
             )
         if any(each.order != own.order for each in everyone):
             raise RunnerError(

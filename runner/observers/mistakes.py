@@ -4,9 +4,6 @@ import logging
 from collections import Counter
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from runner.errors import MisuseError
 from runner.loop.frames import LoopCode, local_variables
 from runner.loop.stack import Loop

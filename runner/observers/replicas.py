@@ -9,7 +9,7 @@ from runner.inexact import inexact
 from runner.loop.frames import local_variables
 from runner.loop.stack import Loop
 from runner.observers.view import View
-from runner.state.marks import fingerprint
+from runner.state.weights import digest
 
 _DATA_PARALLEL = (
     "Each rank trains its own copy on a part of the data. Train through forward = run.parallel(model), and call\n"
@@ -53,7 +53,7 @@ class Replicas:
         ranks, place = self._view.ranks, "a comparison of the weights"
         if ranks.world_size == 1:
             return
-        own = {name: (tuple(each.shape), fingerprint(each)) for name, each in self._view.state.replicas().items()}
+        own = {name: (tuple(each.shape), digest(each)) for name, each in self._view.state.replicas().items()}
         mark = hash(tuple(own.values())) >> 2
         highest, lowest = ranks.most(place, mark, -mark)
         if highest == -lowest:

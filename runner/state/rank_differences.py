@@ -21,7 +21,7 @@ def differences(ranks: Ranks, registry: Registry, tracked: Tracked, synchronised
         value = registry.objects[name]
         parts[name, "tags"], parts[name, "notes"] = entry["tags"], entry["notes"]
         parts[name, "twins"], parts[name, "frozen"] = entry["twins"], entry.get("frozen", {})
-        # DDP keeps parameters, and so their optimizers, equal. They are too large to compare at each save.
+        # The ranks have compared these parameters, and their optimizers follow from the same gradients.
         if isinstance(value, nn.Module):
             same = {key for key, p in modules.named_parameters(value).items() if id(p) in synchronised}
             parts.update({(name, "value", key): item for key, item in entry["value"].items() if key not in same})

@@ -8,14 +8,13 @@ import torch
 from runner.outputs.history import History
 from runner.outputs.means import Means, total
 from runner.process.ranks import Ranks
-from runner.state import rank_differences, sharded
+from runner.state import rank_differences, sharded, weights
 from runner.state.decoding import unpack
 from runner.state.encoding import pack
 from runner.state.frozen import Frozen
 from runner.state.members import GlobalGenerators, Member, Wrappers
 from runner.state.rank_differences import Tracked
 from runner.state.registry import Registry
-from runner.state.weights import trained
 
 
 class Captured(NamedTuple):
@@ -46,7 +45,13 @@ class RunState:
 
     def replicas(self) -> dict[str, torch.Tensor]:
         """The weights that are to be the same on all ranks."""
-        return trained(self.registry, self.per_rank)[0]
+        return weights.replicas(self.registry, *self._alike_and_apart())
+
+    def _alike_and_apart(self) -> tuple[set[int], set[int]]:
+        """The ids of the weights of which a checkpoint holds only rank 0's, and of those that may differ."""
+        apart = weights.ids_under(self.registry, self.per_rank)
+        alike = [*self.synchronised(), *(p for model in self.parallel for p in model.parameters())]
+        return set(map(id, alike)) - apart, apart
 
     def objects(self, complete: bool = True) -> tuple[Tracked, sharded.Split | None]:
         """This rank's tracked objects, less what is frozen or sharded."""
@@ -60,9 +65,7 @@ class RunState:
         (tracked, split), ranks = self.objects(complete), self._ranks
         differences: list[Any] = [{}]
         if ranks.world_size > 1:
-            equal = [*self.synchronised(), *(p for model in self.parallel for p in model.parameters())]
-            own_ids = trained(self.registry, self.per_rank)[1] if self.per_rank else set()
-            differences = rank_differences.differences(ranks, self.registry, tracked, set(map(id, equal)) - own_ids)
+            differences = rank_differences.differences(ranks, self.registry, tracked, self._alike_and_apart()[0])
         if not complete:
             kept = (rank_differences.without_replicas(self.registry, each, bool(split)) for each in differences)
             return Captured(tracked, [{"differences": each} for each in kept], split)

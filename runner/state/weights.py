@@ -14,6 +14,8 @@ from runner.state.marks import fingerprint
 from runner.state.registry import Registry
 
 _SAMPLES = 64
+_ROW = 4096
+_WORDS = {1: torch.int8, 2: torch.int16}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -30,24 +32,47 @@ def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     return [(version, fingerprint(part.flatten()[:: part.numel() // _SAMPLES + 1])) for version, part in parts] or None
 
 
-def trained(registry: Registry, per_rank: Collection[str]) -> tuple[dict[str, torch.Tensor], set[int]]:
-    """The weights that train and that each rank holds whole, each under one name, and the ids of those `per_rank`."""
+def _optimised(value: Any) -> list[torch.Tensor]:
+    return [p for group in value.param_groups for p in group["params"]] if isinstance(value, Optimizer) else []
+
+
+def _named(registry: Registry) -> dict[str, torch.Tensor]:
+    """Every tracked weight, under each of its names. Optimizers come last, for those that no module has named."""
     found: dict[str, torch.Tensor] = {}
-    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    flat: set[int] = set()  # The first FSDP's shards are plain tensors.
-    # Optimizers come last, for the parameters that no tracked module has named.
     for address, value in sorted(registry.originals.items(), key=lambda item: isinstance(item[1], Optimizer)):
-        named = modules.parameters_of(value)
-        if isinstance(value, Optimizer):
-            named = {str(n): p for n, p in enumerate(p for group in value.param_groups for p in group["params"])}
-        if isinstance(value, nn.Module):
-            flat.update(id(p) for each in value.modules() if isinstance(each, wrapper) for p in each.parameters())
-        found |= {f"{spell(address)}.{key}".rstrip("."): p for key, p in named.items() if p.requires_grad}
-    prefixes = tuple(name + end for name in per_rank for end in ".[")
-    own = {id(p) for name, p in found.items() if f"{name}.".startswith(prefixes)}
-    first = {id(p): name for name, p in reversed(found.items()) if id(p) not in own and id(p) not in flat}
-    copies = {name: _whole_copy(p) for name, p in found.items() if first.get(id(p)) == name}
-    return {name: each for name, each in copies.items() if each is not None}, own
+        named = [*modules.parameters_of(value).items(), *enumerate(_optimised(value))]
+        found |= {f"{spell(address)}.{key}".rstrip("."): p for key, p in named}
+    return found
+
+
+def ids_under(registry: Registry, names: Collection[str]) -> set[int]:
+    """Of the weights in the tracked objects, or parts of them, that have these names."""
+    prefixes = tuple(name + end for name in names for end in ".[")
+    return {id(p) for name, p in _named(registry).items() if f"{name}.".startswith(prefixes)}
+
+
+def replicas(registry: Registry, synchronised: set[int], per_rank: set[int]) -> dict[str, torch.Tensor]:
+    """The weights that each rank holds whole, and that train or are `synchronised`, each under its first name.
+
+    If an optimizer is tracked, what it lacks does not train, such as an average that rank 0 alone keeps.
+    """
+    tracked, named = registry.originals.values(), _named(registry)
+    trained = [p for value in tracked for p in _optimised(value)] or named.values()
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    parts = (part for value in tracked if isinstance(value, nn.Module) for part in value.modules())
+    flat = {id(p) for part in parts if isinstance(part, wrapper) for p in part.parameters()}  # Shards, though plain.
+    wanted = (synchronised | {id(p) for p in trained if p.requires_grad}) - per_rank - flat
+    first = {id(p): name for name, p in reversed(named.items()) if id(p) in wanted}
+    copies = {name: _whole_copy(p) for name, p in named.items() if first.get(id(p)) == name}
+    return {name: each for name, each in copies.items() if each is not None}
+
+
+def digest(weight: torch.Tensor) -> int:
+    """A checksum of every bit, from the sums of the rows and columns of its words. Only those leave the device."""
+    words = weight.reshape(-1).contiguous().view(_WORDS.get(weight.element_size(), torch.int32))
+    whole = len(words) // _ROW * _ROW
+    table = words[:whole].view(-1, _ROW)
+    return fingerprint(torch.cat([table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype), words[whole:]]))
 
 
 def _whole_copy(weight: Any) -> torch.Tensor | None:
