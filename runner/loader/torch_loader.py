@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
+from runner.loader import rereading
 from runner.loader.frozen import checksum
 from runner.loader.options import Options, is_stream
 from runner.loader.order import RESEEDED, seeded_sampler, with_own_seed
@@ -124,8 +125,7 @@ class Replayed:
         try:
             batches = self._with_workers(pool, arguments) if pool else self._without_workers(arguments)
             with Borrowed():
-                for _ in itertools.islice(batches, start):
-                    pass
+                rereading.skip(request.name, batches, start)
             if length is not None:
                 yield from ((batch, index == length - 1) for index, batch in enumerate(batches, start))
             else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.diagnostics import debugger_active, sentry, stacks
+from runner.loader import rereading
 from runner.observers.view import View
 from runner.process.signals import HUNG, Signals, blocked
 
@@ -51,21 +52,36 @@ class Watchdog:
             view.loops.clock,
             view.state.history.rows,
             self._signals.saving,
+            rereading.progress(),
         )
+
+    def _reread(self) -> int:
+        """Tells the other ranks how far this one has read a stream again, and gives the sum of what all have told."""
+        with contextlib.suppress(RuntimeError):  # The ranks' store has gone with its host.
+            return sum(map(int, self._view.ranks.post("reread", str(rereading.progress()), 0).values()))
+        return 0
 
     def _watch(self) -> None:
         tick = min((self._limit or LEAST_STALL_SECONDS) / 4, 1)
         seen, still, longest = self._progress(), 0.0, 0.0
+        reread, looked = 0, False
         while not self._done.wait(tick):  # It counts its waits, as the clock also runs while a job is suspended.
             if self._sentry is not None:
                 with contextlib.suppress(OSError):
                     self._sentry.stdin.write(b".")
-            if (now := self._progress()) != seen:
-                seen, still, longest = now, 0.0, max(longest, still + tick) if seen[2] else longest
+            limit = self._limit or max(LEAST_STALL_SECONDS, _TIMES_USUAL * longest)
+            now, waits = self._progress(), False
+            # A rank that waits for another to read its stream again is not stalled. It looks early, and at the end.
+            if now[-1] != seen[-1] or (still + tick >= limit / 4 and not looked) or still + tick >= limit:
+                before, reread = reread, self._reread()
+                waits, looked = looked and reread != before, True
+            if now != seen or waits:
+                longest = max(longest, still + tick) if seen[2] else longest
+                seen, still, looked = now, 0.0, False
                 if self._has_posted:
                     self._view.ranks.take_back("stall")
                     self._has_posted = False
-            elif (still := still + tick) >= (self._limit or max(LEAST_STALL_SECONDS, _TIMES_USUAL * longest)):
+            elif (still := still + tick) >= limit:
                 with contextlib.suppress(OSError):
                     if (self._limit or (longest and self._view.loops.open)) and self._stalled(still):
                         return
