@@ -1,18 +1,12 @@
 """A run's loaders, by name, as one member of its state."""
 
-import logging
 import sys
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from runner.errors import MisuseError
-from runner.loader import libraries
+from runner.errors import MisuseError, RunnerError
 from runner.loader.cursor import Loader, Usage, make_whole, whole
 from runner.loader.source import Loaders, Request
 from runner.position import Position
-
-log = logging.getLogger("runner")
 
 
 class NamedLoaders:
@@ -24,7 +18,6 @@ class NamedLoaders:
         """Whether a loader was ever made inside a loop."""
         self._option, self._alike = option, False
         self._born: dict[str, Position] = {}
-        self._cuts: dict[str, list[tuple[str, int, int]]] = {}
         self._passing: set[str] = set()
         """Those that each iteration makes for itself."""
         self._unclaimed: dict[str, Any] = {}
@@ -35,6 +28,7 @@ class NamedLoaders:
         name, before = request.name, self._born.get(request.name)
         if before == here == (0,):
             raise MisuseError(f"There is already a loader named {name!r}. Each needs its own name, which seeds it.")
+        self._check_unused(name, clock)
         request = whole(request) if self._alike and not request.options.get("microbatches") else request
         source, passes = self._option.source(request), 0
         # One that is made anew in each iteration counts its passes on, or it would shuffle alike each time.
@@ -50,19 +44,7 @@ class NamedLoaders:
         self.loaders[name], self._born[name] = Loader(request, source, self.usage, passes), here
         self.born_inside |= len(here) > 1
         self.workers[name] = getattr(source, "workers", "?")
-        if isinstance(request.dataset, IterableDataset) and name not in self._cuts:
-            self._check_cuts(name, libraries.cuts(request.dataset, request.options.get("lanes") or 1))
         return self.loaders[name]
-
-    def _check_cuts(self, name: str, cuts: list[tuple[str, int, int]]) -> None:
-        for other, theirs in self._cuts.items():
-            if any(a[0] != b[0] and a[1] == b[1] and a[2] != b[2] for a in cuts for b in theirs):
-                log.warning(
-                    "Loaders %r and %r may share rows. One takes what the other skips, but Hugging Face divides\n"
-                    "  that count among a loader's lanes. Give both the same lanes, or hold out whole files.",
-                    *(other, name),
-                )
-        self._cuts[name] = cuts
 
     def read_alike(self) -> None:
         """In a run with microbatches, every rank reads all of each loader that has none."""
@@ -89,12 +71,16 @@ class NamedLoaders:
         for name in [name for name in self._passing if self._born[name] < (*position[:-1], position[-1] - 1)]:
             if self._born[name][: len(position) - 1] == position[:-1]:
                 self._passing.remove(name)  # It has outlived its iteration after all.
-        for name in [name for name in self._unclaimed if self.usage.used.get(name, -1) >= clock]:
-            del self._unclaimed[name]
-            log.warning(
-                "Loader %r was made anew in the iteration before the resume, and this one has used an older one,\n"
-                "  so the run differs from an unstopped one. Make it at the top of every iteration that uses it.",
-                name,
+        for name in self._unclaimed:
+            self._check_unused(name, clock)
+
+    def _check_unused(self, name: str, clock: int) -> None:
+        if name in self._unclaimed and self.usage.used.get(name, -1) >= clock:
+            raise RunnerError(
+                f"Loader {name!r} was made anew in each iteration before the run was saved. This one uses it\n"
+                "  without making it first, and a resume has only an older one, which may hold other data.\n"
+                "  Make it at the top of every iteration that uses it, and go on with code=current.\n"
+                "  Or start again with overwrite=true."
             )
 
     def state_dict(self) -> dict[str, Any]:
