@@ -111,6 +111,28 @@ def test_the_batches_are_the_same_at_any_number_of_workers_and_each_row_is_read_
     assert sorted(first) == sorted(second) == list(range(25)) and first != second
 
 
+NOISE = np.random.default_rng(0)
+
+
+def noisy_by_a_global(id):
+    return id, NOISE.random()
+
+
+def noisy_by_a_closure(generator):
+    return lambda id: (id, generator.random())
+
+
+@pytest.mark.parametrize("row", [noisy_by_a_global, noisy_by_a_closure(random.Random(0))], ids=["global", "closure"])
+def test_a_generator_outside_the_stream_gives_the_same_batches_at_any_worker_count_and_after_a_resume(row, caplog):
+    straight, before, after = (laned(Seekable([12] * 4, row), num_workers=workers) for workers in (0, 1, 2))
+    batches = [before.next() for _ in range(14)]
+    after.load_state_dict(before.state_dict())
+    batches += [after.next() for _ in range(10)]
+    before.close()
+    assert_same(batches, list(straight))
+    assert not said(caplog)
+
+
 def test_a_stream_may_be_split_by_worker_init_fn():
     def split(_):
         info = get_worker_info()
@@ -193,7 +215,61 @@ def test_a_resume_names_a_stream_whose_rows_have_changed(caplog):
         before.next()
     after.load_state_dict(before.state_dict())
     after.next()
-    assert ["Exact resume is not promised" in line for line in said(caplog)] == [True]
+    assert "gave other rows when it was read again" in said(caplog)[0]
+
+
+class Holding(IterableDataset):
+    """Each pass gives the next six rows of one iterator."""
+
+    def __init__(self):
+        self.rows = itertools.count()
+
+    def __iter__(self):
+        return itertools.islice(self.rows, 6)
+
+
+@pytest.mark.parametrize(("batches", "exact"), [(1, True), (3, True), (4, False), (6, False)])
+def test_a_stream_that_holds_an_iterator_resumes_exactly_or_says_so(batches, exact, caplog):
+    before, after = (seeded_loader(Holding(), 2, name=f"held {batches}") for _ in range(2))
+    for _ in range(batches):
+        before.next()
+    after.load_state_dict(before.state_dict())
+    assert (after.next().tolist() == before.next().tolist()) == (not said(caplog)) == exact
+
+
+@pytest.mark.parametrize("remade_below", [False, True])
+def test_a_resume_that_would_use_an_older_loader_of_a_name_is_refused(tmp_path, remade_below):
+    def attempt(stop):
+        with Run(tmp_path) as run:
+            train, _ = run.loader("train", range(2)), run.state(total=0)
+            for epoch in run.epochs(5):
+                if epoch < 3:
+                    train = run.loader("train", range(epoch + 3))
+                list(train)
+                if epoch == 3 and remade_below:
+                    train = run.loader("train", range(9))
+                if epoch == stop:
+                    run.stop()
+
+    attempt(2)
+    with pytest.raises(RunnerError, match="has only an older one"):
+        attempt(None)
+
+
+def test_microbatches_that_have_no_shard_of_their_own_get_rows(tmp_path):
+    def attempt(stop=None):
+        with Run(tmp_path / "run") as run:
+            stream = Made(lambda lane, lanes: itertools.chain(*[range(12), range(12, 24)][lane::lanes]))
+            train, seen = run.loader("train", stream, 8, lanes=4, microbatches=4, num_workers=0), []
+            run.track(seen=seen)
+            for step, batch in run.enumerate(train):
+                seen.append(sorted(row for part in batch for row in part.tolist()))
+                if step == stop:
+                    run.stop()
+        return seen
+
+    attempt(0)
+    assert attempt() == [list(range(start, start + 8)) for start in (0, 8, 16)]
 
 
 def test_a_resume_with_other_lanes_begins_the_pass_again(caplog):
@@ -223,6 +299,27 @@ def test_a_stream_that_does_not_split_itself_gives_each_row_once(workers, caplog
 def test_lanes_that_would_overlap_are_refused_before_the_first_batch(stream):
     with pytest.raises(RunnerError, match="does not split itself"):
         laned(stream, 1).next()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda lane, lanes: range(40 * lane, 40 * lane + 50) if lanes > 1 else range(170),
+        lambda lane, lanes: (
+            10 * file + row for file in random.sample(range(16), 16)[lane::lanes] for row in range(10)
+        ),
+    ],
+    ids=["parts that overlap", "files shuffled by lane"],
+)
+def test_lanes_that_share_some_rows_are_refused(rows):
+    with pytest.raises(RunnerError, match="have come in several lanes"):
+        list(laned(Made(rows), 10))
+
+
+def test_a_file_that_the_data_holds_twice_raises_no_alarm(caplog):
+    files = [range(30), range(30, 60), range(30), range(60, 90)]
+    stream = Made(lambda lane, lanes: itertools.chain(*files[lane::lanes]))
+    assert sorted(torch.cat(list(laned(stream))).tolist()) == sorted(itertools.chain(*files)) and not said(caplog)
 
 
 def test_duplicates_in_the_data_raise_no_alarm(caplog):

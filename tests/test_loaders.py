@@ -390,15 +390,14 @@ class Once(data.IterableDataset):
         return self.items
 
 
-@pytest.mark.parametrize("kind", [Unrepeatable, Once])
-def test_a_stream_that_cannot_be_replayed_gets_one_warning(kind, caplog):
+@pytest.mark.parametrize(("kind", "exact"), [(Unrepeatable, False), (Once, True)])
+def test_a_stream_is_marked_only_if_it_cannot_be_replayed(kind, exact, caplog):
     before = seeded_loader(kind(), 2)
     before.next(), before.next()
     caplog.clear()
     after = seeded_loader(kind(), 2)
     after.load_state_dict(before.state_dict())
-    assert len(after.next()) == 2
-    assert ["not promised" in entry.getMessage() for entry in caplog.records] == [True]
+    assert torch.equal(after.next(), before.next()) == ("gave other rows" not in caplog.text) == exact
 
 
 @pytest.mark.parametrize("dataset", [Draws(), Replayable()], ids=["map", "stream"])

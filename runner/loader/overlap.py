@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.loader.frozen import checksum
+
 WATCHED_ROWS = 2048
 """How many of a reader's first rows are compared."""
 _FEWEST = 8
@@ -16,6 +18,16 @@ def fields_of(row: Any) -> Sequence[Any]:
 def is_name(field: Any) -> bool:
     """Whether it is of a kind that tells rows apart, and that an augmentation leaves as it is."""
     return type(field) in (int, str)
+
+
+def mark_of(row: Any, counted: bool) -> int:
+    """A stream that has not `counted` the lanes may use its own only to seed an augmentation, which hides copies."""
+    return checksum(row if counted else list(filter(is_name, fields_of(row))) or row)
+
+
+def columns(rows: Sequence[Any]) -> list[list[int]]:
+    """The checksums of each field of the rows."""
+    return [list(map(checksum, column)) for column in zip(*map(fields_of, rows), strict=False)]
 
 
 def are_copies(readers: Sequence[list[int]]) -> bool:

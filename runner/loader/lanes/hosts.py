@@ -17,6 +17,7 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from runner.errors import RunnerError
+from runner.loader import rereading
 from runner.loader.lanes.lane import Lane, Piece
 from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
@@ -28,11 +29,13 @@ from runner.seeding.generators import Borrowed
 
 States = dict[int, dict[str, Any]]
 Message = tuple[str, int, Any]
-"""Its kind, its lane and a value. An order is `next` or `state`, with the count of batches that the loop has had.
+"""Its kind, its lane and a value. An order is `next`, `state` or `rows`, with the count of batches taken.
 
 The answers have those kinds too, or are `replayed` (a count), `differs` (from what was saved) and `error`.
 """
 _REPORT_SECONDS = 0.1
+_SEEK_SECONDS = 0.5
+"""How often a worker says that it is still seeking."""
 _BY_VALUE_BYTES = 2**20
 """Up to here, copying a tensor through the socket is quicker than handing over shared memory."""
 
@@ -58,7 +61,7 @@ class _Served:
                 self._send(("differs", lane, None))
             self._report(0)
         own.forget(given)
-        self._send((kind, lane, own.next() if kind == "next" else own.state(given)))
+        self._send((kind, lane, own.next() if kind == "next" else own.rows() if kind == "rows" else own.state(given)))
 
 
 class Here:
@@ -94,8 +97,13 @@ def _work(recipe: Recipe, states: States, connection: Connection, parent: int) -
     unchecked = set(states)
 
     def post() -> None:  # In a thread, so that a full pipe does not hold up the next batch.
+        seen = rereading.progress()
         while True:
-            connection.send_bytes(outbox.get())
+            try:
+                connection.send_bytes(outbox.get(timeout=_SEEK_SECONDS))
+            except queue.Empty:
+                if seen != (seen := rereading.progress()):
+                    connection.send(("replayed", 0, 0))
 
     def send(message: Message) -> None:
         _, lane, piece = message
@@ -116,7 +124,7 @@ def _work(recipe: Recipe, states: States, connection: Connection, parent: int) -
         while True:
             while not orders or connection.poll():
                 order = connection.recv()
-                orders.appendleft(order) if order[0] == "state" else orders.append(order)  # A save is waiting.
+                orders.appendleft(order) if order[0] != "next" else orders.append(order)  # The loop is waiting.
             kind, lane, given = orders.popleft()
             served.serve(kind, lane, given)
     except Exception as error:

@@ -1,21 +1,18 @@
 """One lane of one pass of a stream: its batches, its shuffle buffer, and its state as of any recent batch."""
 
-import contextlib
 import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from runner.errors import MisuseError
-from runner.loader import libraries
+from runner.loader import libraries, rereading
 from runner.loader.frozen import checksum, freeze, from_stored, thaw, to_stored
-from runner.loader.lanes.rows import Recipe, Rows, seen_as
-from runner.loader.overlap import WATCHED_ROWS, fields_of, is_name
+from runner.loader.lanes.rows import Recipe, Rows, collated
+from runner.loader.lanes.tail import kept
+from runner.loader.overlap import WATCHED_ROWS, mark_of
 from runner.loader.source import Failed, attempt
-from runner.loader.workers import like_a_worker
 
 _STATE_BYTES = 2**12
 """What is copied of the stream's state for each batch, on average. A larger one is copied less often."""
@@ -32,6 +29,8 @@ class Piece:
     """The checksums of the rows that were read for it, by their place in the lane, early in a pass."""
     whole: bool
     """Whether the stream ignores the lanes. The marks are then of chunks of the whole stream."""
+    counted: bool
+    """Whether it has asked how many lanes there are."""
 
 
 @dataclass
@@ -43,6 +42,7 @@ class _Before:
     drained: bool
     held: int
     drawn: list[tuple[int, bytes]] = field(default_factory=list)
+    rows: bytes | None = None
 
 
 class Lane:
@@ -74,9 +74,7 @@ class Lane:
             if first < WATCHED_ROWS or source.chunks.bit_count() == 1:
                 self._marks[first] = hash(tuple(map(checksum, rows)))
         elif recipe.lanes > 1 and recipe.number < _WATCHED_PASSES and first < WATCHED_ROWS:
-            if not source.info.counted:  # It may use its lane only to seed an augmentation, which hides the copies.
-                rows = [list(filter(is_name, fields_of(row))) or row for row in rows]
-            self._marks.update(enumerate(map(checksum, rows), first))
+            self._marks.update(enumerate((mark_of(row, source.info.counted) for row in rows), first))
 
     def _read(self) -> list[Any] | Failed:
         source = self._rows
@@ -134,12 +132,10 @@ class Lane:
             if len(batch) < ((recipe.batch_size or 1) if recipe.drop_last else 1):
                 return None
             rows = list(map(thaw, batch)) if recipe.buffer else batch
-            seed = recipe.derive(self._lane, self._made, "collate")
-            # In a worker `default_collate` makes shared memory for each tensor, which is slow for small ones.
-            with contextlib.nullcontext() if recipe.collate_fn is default_collate else seen_as(self._rows.info):
-                batch = attempt(like_a_worker, seed, recipe.collate_fn, rows if recipe.batch_size else rows[0])
+            self._recent[-1].rows = kept(rows) if recipe.keeps_rows else None
+            batch = collated(recipe, recipe.derive(self._lane, self._made, "collate"), rows, self._rows.info)
         marks, self._marks = self._marks, {}
-        return Piece(batch, marks, self._rows.whole)
+        return Piece(batch, marks, self._rows.whole, self._rows.info.counted)
 
     def forget(self, batches: int) -> None:
         """No state from before this many batches will be asked for."""
@@ -148,6 +144,10 @@ class Lane:
         chunks = (self._recent[0] if self._recent else self._rows).chunks
         while len(self._anchors) > 1 and self._anchors[1][0] <= chunks - 2:
             self._anchors.popleft()
+
+    def rows(self) -> list[bytes | None]:
+        """Of each batch that has not been forgotten."""
+        return [before.rows for before in self._recent]
 
     def state(self, batches: int) -> dict[str, Any]:
         """As it was after this many batches."""
@@ -182,6 +182,7 @@ class Lane:
             replayed(1)
         return state["check"] in (None, self._rows.check)
 
+    @rereading.seeking()
     def _seek(self, state: dict[str, Any], seeded_as: int | None) -> bool:
         if state["whole"]:
             self._begin(whole=True)

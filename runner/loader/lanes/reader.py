@@ -1,25 +1,20 @@
 """Reads a given set of a stream's lanes, with any number of workers. It knows nothing of ranks."""
 
 import logging
-import sys
-import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqdm import tqdm
-
 from runner.loader.lanes.hosts import Here, Message, States, Workers
 from runner.loader.lanes.lane import Piece
 from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
+from runner.loader.rereading import Replay, mark_as_changed
 from runner.loader.source import Failed, Say, attempt
 from runner.loader.workers import warn_of_no_workers
 
-log = logging.getLogger("runner")
 _AHEAD = 2
-_LINE_SECONDS = 10.0
 
 
 @dataclass
@@ -31,39 +26,15 @@ class _Queue:
     ready: deque[Any] = field(default_factory=deque)
 
 
-class _Replay:
-    """Shows how far the lanes that cannot seek have been read again, once that takes long enough to notice."""
-
-    def __init__(self, name: str, total: int) -> None:
-        self._text, self._total, self._done = f"Loader {name!r} reads its stream again up to where it was", total, 0
-        self._printed = time.monotonic() - _LINE_SECONDS + 1
-        self._bar: Any = None
-
-    def add(self, batches: int) -> None:
-        self._done += batches
-        if self._bar is not None:
-            self._bar.update(batches)
-        elif time.monotonic() > self._printed + _LINE_SECONDS:
-            self._printed = time.monotonic()
-            if sys.stderr.isatty():
-                self._bar = tqdm(desc=self._text, total=self._total, initial=self._done, unit="batch", leave=False)
-            else:
-                log.info("%s: batch %d of %d", self._text, self._done, self._total)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 class LaneReader:
     """One pass of `lanes`, each from its entry in `states` or else from its start. Other entries are ignored."""
 
     def __init__(self, recipe: Recipe, lanes: Iterable[int], states: States, options: Options, say: Say) -> None:
-        self._recipe, self._options, self._say = recipe, options, say
+        self.recipe, self._options, self._say = recipe, options, say
         self._start = {lane: states.get(lane) or self._position(0) for lane in lanes}
         self._host: Here | Workers | None = None
         self._ahead = options.prefetch_factor or _AHEAD
-        self._states: States = {}
+        self._answers: dict[tuple[str, int], Any] = {}
         live = {lane: state for lane, state in self._start.items() if not state["ended"]}
         self.workers = min(options.num_workers, len(live))
         try:
@@ -91,7 +62,8 @@ class LaneReader:
         """The checksums of each lane's first rows, by their place in it."""
         self.whole = False
         """Whether the stream ignores the lanes, so that each reads all of it. The marks are then the same in all."""
-        self._replay = _Replay(self._recipe.name, sum(state["batches"] for state in live.values()))
+        self.counted = False
+        self._replay = Replay(self.recipe.name, sum(state["batches"] for state in live.values()))
         failure = attempt(self._first_batches, live)
         self._replay.close()
         batches = (batch for queue in self._queues.values() for batch in queue.ready)
@@ -99,12 +71,12 @@ class LaneReader:
 
     def _first_batches(self, live: States) -> None:
         if self.workers:
-            self._host = Workers(self._recipe, live, self._receive, self.workers, self._options)
+            self._host = Workers(self.recipe, live, self._receive, self.workers, self._options)
             for ahead in range(self._ahead):
                 for lane in live:
                     self._order(lane, ahead + 1)
         else:
-            self._host = Here(self._recipe, live, self._receive)
+            self._host = Here(self.recipe, live, self._receive)
         for lane in live:
             self.has(lane, self.given(lane))
 
@@ -116,17 +88,14 @@ class LaneReader:
             if isinstance(value, Piece):
                 self._queues[lane].ready.append(value.batch)
                 self.whole |= value.whole
+                self.counted |= value.counted
                 self.marks[lane] |= value.marks
-        elif kind == "state":
-            self._states[lane] = value
+        elif kind in ("state", "rows"):
+            self._answers[kind, lane] = value
         elif kind == "replayed":
             self._replay.add(value)
         else:
-            self._say(
-                logging.WARNING,
-                "The stream of loader %r gave other rows when it was read again. Exact resume is not promised: rows\n"
-                "  may be repeated or lost. Keep its files as they were, and draw from random, np.random or torch.",
-            )
+            mark_as_changed(self.recipe.name)
 
     def _order(self, lane: int, ahead: int) -> None:
         queue = self._queues[lane]
@@ -157,18 +126,26 @@ class LaneReader:
             self._order(lane, self._ahead)
         return batch
 
+    def _ask(self, kind: str, lanes: list[int]) -> dict[int, Any]:
+        assert self._host is not None, "the reader is closed"
+        self._answers.clear()
+        for lane in lanes:
+            self._host.order((kind, lane, self.given(lane)))
+        for lane in lanes:
+            while (kind, lane) not in self._answers:
+                self._host.wait(lane)
+        return {lane: self._answers.pop((kind, lane)) for lane in lanes}
+
+    def rows(self, lane: int) -> list[bytes | None]:
+        """The frozen rows of each batch that the lane has made, and that has not been taken."""
+        return list(self._ask("rows", [lane])[lane])
+
     def state_dict(self) -> States:
         """Each lane as of the batches taken, whatever has been read ahead. After `close`, only the positions."""
         if self._host is None:
             return {lane: self._position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
-        self._states = {lane: state for lane, state in self._start.items() if state["ended"]}
-        asked = [lane for lane in self._start if lane not in self._states]
-        for lane in asked:
-            self._host.order(("state", lane, self.given(lane)))
-        for lane in asked:
-            while lane not in self._states:
-                self._host.wait(lane)
-        states, self._states = dict(sorted(self._states.items())), {}
+        ended = {lane: state for lane, state in self._start.items() if state["ended"]}
+        states = dict(sorted((ended | self._ask("state", [lane for lane in self._start if lane not in ended])).items()))
         if any(state["anchor"] and not (state["stream"] and state["buffer"]) for state in states.values()):
             self._say(
                 logging.WARNING,

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from runner.loader import libraries
 from runner.loader.copies import private_copy
 from runner.loader.frozen import checksum, freeze, thaw
+from runner.loader.lanes.generators import OwnStates
 from runner.loader.source import Failed, attempt
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
@@ -36,6 +38,10 @@ class Recipe:
     drop_last: bool
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
+    whole: bool = False
+    """Whether each lane is to read all of the stream, though that could split itself."""
+    keeps_rows: bool = False
+    """Whether the rows of a batch may be asked for until it is taken."""
 
     def derive(self, *parts: object) -> int:
         return derive(self.seed, self.name, self.number, *parts)
@@ -76,19 +82,26 @@ def seen_as(info: _Info) -> Iterator[None]:
             os.environ.pop(key) if value is None else os.environ.update({key: value})
 
 
+def collated(recipe: Recipe, seed: int, rows: list[Any], info: _Info | None = None) -> Any:
+    info = info or _Info(0, recipe.lanes, recipe.derive(), recipe.stream)
+    # In a worker `default_collate` makes shared memory for each tensor, which is slow for small ones.
+    with contextlib.nullcontext() if recipe.collate_fn is default_collate else seen_as(info):
+        return attempt(like_a_worker, seed, recipe.collate_fn, rows if recipe.batch_size else rows[0])
+
+
 class Rows:
     """A lane's own copy of the stream, read in chunks of one batch's size, each under its own seed."""
 
     def __init__(self, recipe: Recipe, lane: int, whole: bool = False) -> None:
         """With `whole`, every lane reads all of the stream, under the same seeds, and keeps its turn of the rows."""
-        self._recipe, self._lane, self.whole = recipe, lane, whole
+        self._recipe, self._lane, self.whole = recipe, lane, (whole := whole or recipe.whole)
         self.stream = private_copy(recipe.stream)
         self.info = _Info(*((0, 1) if whole else (lane, recipe.lanes)), recipe.derive(), self.stream)
         self.chunks, self.check, self.drained = 0, 0, False
         self._items: Iterator[Any] | None = None
         self._loaded: libraries.Loaded | None = None
         self._size = (recipe.batch_size or 1) * (recipe.lanes if whole else 1)
-        self._block = libraries.reading_block(self.stream)
+        self._block, self._generators = libraries.lane_block(self.stream), OwnStates(self.stream)
         self._call("start", self._prepare)
 
     def _prepare(self) -> None:
@@ -98,7 +111,7 @@ class Rows:
             recipe.worker_init_fn(0 if self.whole else self._lane)
 
     def _call(self, position: object, function: Callable[..., Any], *arguments: Any) -> Any:
-        with seen_as(self.info):
+        with seen_as(self.info), self._generators:
             seed = self._recipe.derive("all" if self.whole else self._lane, position)
             return like_a_worker(seed, function, *arguments)
 

@@ -1,17 +1,19 @@
 """Batches of a stream that is split into lanes, in an order that depends on the seed and the lanes alone."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from runner.errors import RunnerError
+from runner.inexact import inexact
 from runner.loader import libraries
-from runner.loader.copies import private_copy
 from runner.loader.lanes.checks import Watch, check_same_on_all_ranks
-from runner.loader.lanes.dealing import Turns, deal, lanes_of
+from runner.loader.lanes.dealing import Turns, lanes_of
 from runner.loader.lanes.hosts import States
 from runner.loader.lanes.reader import LaneReader
-from runner.loader.lanes.rows import Recipe
+from runner.loader.lanes.rows import Recipe, collated
+from runner.loader.lanes.tail import leave_out
 from runner.loader.options import Options
 from runner.loader.source import Request, Say
 
@@ -26,6 +28,10 @@ class Laned:
         self._readers: dict[int, LaneReader] = {}
         self._saved: dict[int, States] = {}
         self._kept: list[int] = []
+        self._whole: list[int] = []
+        """Passes in which each lane was found to need all of the stream."""
+        self._released = False
+        """Whether an earlier release began the run."""
         self._compared = request.world_size == 1
         self.workers = min(options.num_workers, len(self._own))
         if options.lanes % request.world_size and request.rank == 0 and not options.microbatches:
@@ -44,25 +50,29 @@ class Laned:
         )
 
     def _recipe(self, number: int) -> Recipe:
-        request, options, stream = self._request, self._options, self._request.dataset
-        if request.world_size > 1 and libraries.splits_by_rank(stream):
-            libraries.undo_rank_split(stream := private_copy(stream), request.world_size)
+        request, options = self._request, self._options
+        whole = libraries.why_whole(request.dataset, options.lanes)
+        parts = 1 if whole else options.lanes
+        stream, slow = libraries.for_lanes(request.dataset, parts, request.world_size, options.buffer > 0, request.seed)
+        if options.lanes > 1 and (whole or slow):
+            message = "Each lane of loader %r reads all of a source and keeps its share, which is slow:\n  %s."
+            self._say(logging.INFO, message, whole or slow)
         batching = (request.batch_size, options.buffer, options.drop_last, options.collate_fn, options.worker_init_fn)
-        return Recipe(stream, request.name, request.seed, number, options.lanes, *batching)
+        keeps = request.world_size > 1 and bool(request.batch_size) and not (options.drop_last or options.microbatches)
+        return Recipe(stream, request.name, request.seed, number, options.lanes, *batching, bool(whole), keeps)
 
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
         recipe, ranks = self._recipe(number), self._ranks
         if not self._compared:
-            check_same_on_all_ranks(recipe, ranks, self._say)
+            check_same_on_all_ranks(recipe, ranks)
             self._compared = True
         if start and number not in self._saved:
-            message = "Loader %r was saved with other lanes or another buffer. It begins its pass again."
-            self._say(logging.WARNING, message)
-        reader = LaneReader(recipe, self._own, self._saved.get(number, {}) if start else {}, self._options, self._say)
+            inexact(f"Loader {recipe.name!r} was saved with other lanes or another buffer, and begins its pass again")
+        reader = self._open(recipe, self._saved.get(number, {}) if start else {})
         self._readers[number] = reader
         self._saved.pop(number, None)
         try:
-            for batch, last in self._steps(reader, recipe, start):
+            for batch, last in self._steps(reader, reader.recipe, start):
                 if last:
                     self._put_away(number, reader)
                     self._saved.pop(number, None)
@@ -70,41 +80,32 @@ class Laned:
         finally:
             self._put_away(number, reader)
 
+    def _open(self, recipe: Recipe, states: States) -> LaneReader:
+        return LaneReader(recipe, self._own, states, self._options, self._say)
+
     def _steps(self, reader: LaneReader, recipe: Recipe, start: int) -> Iterator[tuple[Any, bool]]:
-        ranks, last = self._ranks, False
+        ranks = self._ranks
         turns, watch = Turns(reader, self._own, ranks, self._place), Watch(recipe, reader, ranks, self._say)
-        self._check_enough(reader, turns, recipe.number, start)
-        while not last:
-            # All waiting comes before a batch is taken, so that a timeout or an interrupt loses none.
-            left = turns.left(2 * ranks.world_size) - ranks.world_size
-            watch.step(last := left < ranks.world_size)
-            batch = deal(reader, turns, ranks)
-            if last:
-                self._note_remainder(left)
+        if not start:
+            self._note_empty_lanes(reader)
+        collate = None if recipe.drop_last else functools.partial(collated, recipe, recipe.derive("tail", ranks.rank))
+        left_out, last = functools.partial(leave_out, self._request, self._say), False
+        for batch, last in turns.steps(collate, watch.step, left_out, self._released):
             yield batch, last
+        if not last:
+            few = f"has fewer batches than the {ranks.world_size} ranks" if turns.left(1) else "is empty"
+            raise self._too_short(recipe.number, start, few)
 
     def _too_short(self, number: int, start: int, how: str) -> RunnerError:
         remedy = "Its data has changed since the run was saved." if start else "Check its source and drop_last."
         part = f"{'the rest of ' * bool(start)}pass {number}"
         return RunnerError(f"Loader {self._request.name!r}: {part} {how}.\n  {remedy}")
 
-    def _check_enough(self, reader: LaneReader, turns: Turns, number: int, start: int) -> None:
-        count, lanes = self._ranks.world_size, self._options.lanes
-        if turns.left(count) < count:
-            few = f"has fewer batches than the {count} ranks" if turns.left(1) else "is empty"
-            raise self._too_short(number, start, few)
-        if not start:
-            empty = sum(self._ranks.gather(self._place, sum(not reader.has(lane, 0) for lane in self._own)))
-            if empty and self._ranks.rank == 0:
-                message = (
-                    "In loader %r, %d of the %d lanes are empty. No row is lost, but more shards would load faster."
-                )
-                self._say(logging.INFO, message, empty, lanes)
-
-    def _note_remainder(self, left: int) -> None:
-        if left and self._ranks.rank == 0 and not self._options.drop_last:
-            message = "Loader %r leaves out the last %d batch(es) of this pass, which are too few for the %d ranks."
-            self._say(logging.WARNING, message, left, self._ranks.world_size)
+    def _note_empty_lanes(self, reader: LaneReader) -> None:
+        empty = sum(self._ranks.gather(self._place, sum(not reader.has(lane, 0) for lane in self._own)))
+        if 0 < empty < self._options.lanes and self._ranks.rank == 0:
+            message = "In loader %r, %d of the %d lanes are empty. No row is lost, but more shards would load faster."
+            self._say(logging.INFO, message, empty, self._options.lanes)
 
     def _put_away(self, number: int, reader: LaneReader) -> None:
         reader.close()
@@ -123,12 +124,16 @@ class Laned:
     def state_dict(self) -> dict[str, Any]:
         passes = {number: states for number, states in self._saved.items() if number in self._kept}
         passes |= {number: reader.state_dict() for number, reader in self._readers.items() if number in self._kept}
-        return {"settings": self._settings(), "passes": passes}
+        return {"settings": self._settings(), "passes": passes, "whole": list(self._whole), "released": self._released}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self._saved = dict(state["passes"]) if state.get("settings") == self._settings() else {}
         self._kept = list(self._saved)
+        self._whole, self._released = list(state.get("whole", ())), state.get("released", True)
+        if "released" not in state:
+            request, options = self._request, self._options
+            libraries.mark_if_mended(request.name, request.dataset, options.lanes, options.buffer > 0)
 
     def take_over(self, states: list[Any], places: dict[int, int]) -> None:
         passes: dict[int, States] = {}

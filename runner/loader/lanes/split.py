@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from runner.inexact import inexact
 from runner.loader.lanes.checks import Watch
+from runner.loader.lanes.hosts import States
 from runner.loader.lanes.reader import LaneReader
 from runner.loader.lanes.rows import Recipe
 from runner.loader.lanes.source import Laned
@@ -33,6 +35,27 @@ class SplitLaned(Laned):
         size = (recipe.batch_size or 0) // self._options.microbatches
         return dataclasses.replace(recipe, batch_size=size, collate_fn=_Counting(recipe.collate_fn))
 
+    def _open(self, recipe: Recipe, states: States) -> LaneReader:
+        """With too few shards some microbatches would get no rows, and every batch would be short."""
+        if states:
+            return super()._open(
+                dataclasses.replace(recipe, whole=recipe.whole or recipe.number in self._whole), states
+            )
+        reader = super()._open(recipe, states)
+        going, count = (
+            sum(self._ranks.gather(self._place, len(self._next_lanes(reader, {})))),
+            self._options.microbatches,
+        )
+        if going in (0, count) or any(self._ranks.gather(self._place, reader.whole)):
+            return reader
+        reader.close()
+        self._whole = [number for number in self._whole if number in self._kept] + [recipe.number]
+        if self._released:
+            inexact(f"The {self._place} now fills the microbatches that an earlier release left without rows")
+        message = "Loader %r has shards for %d of its %d microbatches, so each lane reads all of them, which is slow."
+        self._say(logging.INFO, message, going, count)
+        return super()._open(dataclasses.replace(recipe, whole=True), states)
+
     def _next_lanes(self, reader: LaneReader, taken: dict[int, int]) -> dict[int, int]:
         """The lane whose turn it is for each microbatch that has rows left, once those of `taken` have given."""
         lanes = {}
@@ -52,9 +75,6 @@ class SplitLaned(Laned):
         going = sum(ranks.gather(self._place, len(lanes)))
         if not self._makes_a_step(going):
             raise self._too_short(recipe.number, start, "cannot fill each microbatch" if going else "is empty")
-        if going < count and not start and ranks.rank == 0:
-            message = "In loader %r only %d of the %d microbatches get rows, so each batch is short. Use more shards."
-            self._say(logging.WARNING, message, going, count)
         step, last = start, False
         while not last:
             following = self._next_lanes(reader, lanes)  # All waiting comes before a batch is taken.
