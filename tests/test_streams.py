@@ -7,7 +7,7 @@ import datasets
 import pytest
 import streams
 import webdataset
-from project import Project, record, run_ranks, start_ranks
+from project import Project, run_ranks, start_ranks
 
 from runner.loader import seeded_loader
 
@@ -227,7 +227,7 @@ def test_a_webdataset_with_no_splitter_gives_each_row_once(shards, caplog):
     assert "does not split itself" in caplog.text
 
 
-def test_a_loader_that_one_rank_reads_alone_gives_it_its_turn_of_the_rows(project):
+def test_a_loader_that_one_rank_reads_alone_is_refused(project):
     code = """
         import torch
         class Rows(torch.utils.data.IterableDataset):
@@ -242,8 +242,8 @@ def test_a_loader_that_one_rank_reads_alone_gives_it_its_turn_of_the_rows(projec
             return s.seen
     """
     project.experiment("x", code)
-    run_ranks(project, 2, "+exp=x")
-    assert record(project.only_run())["result"] == [[0, 2, 4, 6]] * 3
+    results = [process.wait() for process in start_ranks(project, 2, "+exp=x")]
+    assert all(each.code for each in results) and "rank 1 has not read its part" in results[0].text
 
 
 def test_an_epoch_that_the_experiment_sets_stands(shards):
@@ -326,6 +326,31 @@ def test_steps_that_count_rows_choose_the_same_ones_as_when_read_directly(shards
     state, expected, resumed = loader.state_dict(), ids(loader, 3), make()
     resumed.load_state_dict(state)
     assert ids(resumed, 3) == expected and not [entry for entry in caplog.records if entry.name == "runner"]
+
+
+def test_ranks_train_on_no_row_that_was_held_out(project, shards):
+    code = """
+        import json, streams
+        from datasets.distributed import split_dataset_by_node
+        def main(run):
+            rows = streams.hugging_face(run.cfg.shards, "jsonl").select_columns("id")
+            mixed, seen = rows.shuffle(3, buffer_size=9), {}
+            cases = {
+                "lanes": (rows, rows.skip(27), {"lanes": 4, "shuffle": True}),
+                "split": (rows, split_dataset_by_node(rows.skip(27), run.rank, 2), {}),
+                "shuffled and split": (mixed, split_dataset_by_node(mixed.skip(27), run.rank, 2), {}),
+            }
+            for name, (source, part, options) in cases.items():
+                train = run.loader(name, part, 4, num_workers=0, **options)
+                held = [row["id"] for row in source.take(27)] * (run.rank == 0)
+                seen[name] = [held + [id for batch in train for id in batch["id"].tolist()] for _ in range(2)]
+            open(f"seen-{run.rank}.json", "w").write(json.dumps(seen))
+    """
+    project.write("streams.py", Path(streams.__file__).read_text())
+    project.experiment("x", code, f"shards: {shards}")
+    run_ranks(project, 2, "+exp=x")
+    for name, parts in seen(project, 2).items():
+        assert sorted(parts[0] + parts[1]) == sorted(parts[2] + parts[3]) == EVERY_ROW, name
 
 
 def test_lanes_still_divide_the_reading_of_a_stream_with_a_skip(shards):

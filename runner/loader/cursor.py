@@ -44,7 +44,7 @@ def check_read_together(by_rank: Sequence[tuple[set[str], set[str]]]) -> None:
             raise RunnerError(
                 f"Loader {name!r} gives each rank a part of its data, and rank {idle[0]} has not read its part.\n"
                 "  Read it on all ranks, and score with run.average. For one rank to read all of it, give it\n"
-                "  sampler=DistributedSampler(dataset, 1, 0, shuffle=False)."
+                "  sampler=DistributedSampler(dataset, 1, 0, shuffle=False), or read a stream with torch's DataLoader."
             )
 
 
