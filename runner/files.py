@@ -20,6 +20,7 @@ PARTIAL = ".partial"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 MISSING = (FileNotFoundError, NotADirectoryError)
 _PASSING = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PAUSES = (0.05, 0.2, 0.75, 2.0)
 T = TypeVar("T")
 
@@ -27,6 +28,13 @@ T = TypeVar("T")
 def is_passing(error: BaseException | None) -> bool:
     """Whether a network filesystem gives this error for a sound file, and may not give it again."""
     return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def full_disk(error: BaseException | None) -> OSError | None:
+    """The lack of room behind an error, if there is one. torch hides it behind a complaint about its position."""
+    while error is not None and not (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def retried(action: Callable[[], T]) -> T:
@@ -83,13 +91,16 @@ def sync_directory(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, sync: bool = True, read_only: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that replaces `path` whole when the block ends, or leaves no trace."""
     partial = _partial(path)
     try:
         with open(partial, "wb") as file:
             yield file
             file.flush()
+            with contextlib.suppress(OSError):  # Not every filesystem has modes.
+                if read_only:
+                    os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & 0o444)
             if sync:
                 os.fsync(file.fileno())
         os.replace(partial, path)
@@ -102,8 +113,17 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
 
 
 def remove(path: Path) -> None:
+    """Follows no link, and leaves what will not go."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def delete(path: Path) -> None:
+    """Follows no link. Unlike `remove`, it raises for what will not go."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 

@@ -16,6 +16,7 @@ from torch import nn
 from runner.checkpoint import BestAndLatest, Checkpoints, SingleFile, Storage
 from runner.device import available_cpus
 from runner.directory.lock import Lock
+from runner.directory.store import RunStore
 from runner.drivers.base import BOTH_WAYS, Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.training import Training
@@ -74,6 +75,7 @@ class Run:
         setup = Setup(self.dir, to_json(self.cfg), seed, self.device, *pieces, loggers, sys._getframe(1).f_code)
         self._driver = Training(setup, Context(uid=folder_uid(self.dir))) if _drive is None else _drive(setup)
         self.rank, self.world_size = self._driver.ranks.rank, self._driver.ranks.world_size
+        self._artifacts = RunStore(self._driver.artifact_folders[0])
         (seeding or Exact()).apply(seed)
 
     def __enter__(self) -> Self:
@@ -207,7 +209,7 @@ class Run:
             self._driver.loaded.renewed.add(str(name))
         if self.rank:
             return path
-        return artifacts.save(self._driver.artifact_folders[0], name, obj, self._driver.context.hold)
+        return artifacts.save(self._artifacts, name, obj, self._driver.context.hold)
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""

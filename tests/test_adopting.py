@@ -204,7 +204,9 @@ def test_a_function_with_its_own_checkpoints_goes_on_from_them(project):
     folder = project.only_run()
     assert record(folder)["status"] == "stopped"
     project.edit("train.py", "range(done, 6)", "range(done, 7)")
-    assert "from before the edit to train.py" in project.run().err
+    assert "has changed since: train.py" in project.refused()
+    project.run("runner.code=current")
+    assert "so it has resumed by itself" in record(folder)["inexact"][0]
     assert (folder / "metrics.jsonl").read_text().split() == list("0123456")
     project.run("runner.overwrite=true", env={"TERM": 1}, code=143)
     assert (folder / "metrics.jsonl").read_text().split() == ["0"]

@@ -100,7 +100,7 @@ def test_a_newer_format_is_refused(subject, stopped):
     torch.save(saved, path)
     assert "has format 99" in subject.refused("+exp=subject")
     (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 99}))
-    assert "has format 4" in subject.refused("+exp=subject")
+    assert "has format 99" in subject.refused("+exp=subject")
 
 
 FULL_DISK = """
@@ -245,7 +245,7 @@ class Checkpoints(RuleBasedStateMachine):
         assert [float(row["score"]) for row in rows(self.folder)] == self.scores
         assert {path.name for path in folder.glob("step-*.pt")} == {f"step-{step}.pt" for step in self.saved}
         assert len(list(folder.glob("best-*.pt"))) <= 6
-        if self.scores:
+        if min(self.scores, default=float("inf")) < float("inf"):
             assert torch.load(folder / "best.pt")["seen"] == self.scores[: self.scores.index(min(self.scores)) + 1]
         else:
             assert not os.path.lexists(folder / "best.pt")

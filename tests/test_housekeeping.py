@@ -133,17 +133,16 @@ def test_a_run_whose_deletion_was_cut_short_is_not_finished_and_can_be_deleted_a
 def test_clean_keeps_best_latest_and_permanent_and_the_run_is_still_finished(project, runs):
     finished, failed = runs
     folder, untouched = finished / "checkpoints", checkpoints(failed)
-    for name in ("step-5.shards/0", "step-6.shards/0", "step-2.shards/0", "epoch=3.ckpt", "step-4.pt.damaged"):
+    theirs = {"step-5.shards/0", "epoch=3.ckpt", "step-4.pt.damaged"}
+    for name in theirs:
         project.write(folder / name, "data")
-    shutil.copy(folder / "step-4.pt", folder / "step-2.pt")
-    project.write(folder / "kept.json", '{"2": ["step-2.pt"]}')
+    project.write(folder / "kept.json", '{"5": ["step-5.pt"]}')
     torch.save({"theirs": 1}, folder / "step-1.pt")
-    always = {"best.pt", "best-1-2.pt", "epoch=3.ckpt", "step-1.pt", "kept.json"}
+    always = {"best.pt", "best-1-2.pt", "step-1.pt", "kept.json", "step-5.shards", *theirs}
 
     out = project.run("clean", "--yes").out
     assert "step-4.pt" in out and "Left out 1 unfinished run" in out and checkpoints(failed) == untouched
-    latest = {"latest.pt", "step-6.pt", "step-6.shards", "step-6.shards/0"}
-    assert checkpoints(finished) == always | latest | {"step-2.pt", "step-2.shards", "step-2.shards/0"}
+    assert checkpoints(finished) == always | {"latest.pt", "step-6.pt", "step-5.pt"}
     assert "Nothing to clean" in project.run("clean").out
 
     project.run("clean", "--only-best", "--yes")

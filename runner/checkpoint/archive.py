@@ -51,7 +51,7 @@ class _Summing:
 
 def write(path: Path, payload: dict[str, Any]) -> None:
     try:
-        with atomic_write(path) as file:
+        with atomic_write(path, read_only=True) as file:  # Or a write to `latest.pt` would go through the link.
             summing: Any = _Summing(file)
             torch.save(payload, summing)
             file.write(_ending(summing.crc))

@@ -1,6 +1,5 @@
 """One module's whole weights, from a checkpoint of either kind, in one process."""
 
-import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from runner.checkpoint.shards import check_shards, open_shards
 from runner.checkpoint.storage import Storage
 from runner.directory.record import check_format
 from runner.errors import RunnerError, suggest
-from runner.files import atomic_write, patiently
+from runner.files import atomic_write, full_disk, patiently
 from runner.process.ranks import Ranks
 from runner.state import sharded
 
@@ -58,8 +57,10 @@ def write(path: Path, weights: dict[str, Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(_as_safetensors(weights)) if path.suffix == ".safetensors" else torch.save(weights, file)
-    except OSError as error:
-        raise RunnerError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    except (OSError, RuntimeError) as error:
+        if not isinstance(cause := full_disk(error) or error, OSError):
+            raise
+        raise RunnerError(f"Cannot write {path}: {cause.strerror}. Make room, or choose another place.") from None
 
 
 def _as_safetensors(weights: dict[str, Any]) -> bytes:
@@ -70,8 +71,9 @@ def _as_safetensors(weights: dict[str, Any]) -> bytes:
     tensors, seen = {}, set()
     for key, value in weights.items():
         if not isinstance(value, torch.Tensor):
-            logging.getLogger("runner").warning("%s is no tensor, so it is left out. A .pt file would hold it.", key)
-            continue
+            raise RunnerError(
+                f"The module's state has {key}, which is no tensor, and safetensors holds no other. Write .pt."
+            )
         is_tied = (memory := value.untyped_storage().data_ptr()) in seen  # The format has no shared memory.
         tensors[key] = value.clone(memory_format=torch.contiguous_format) if is_tied else value.contiguous()
         seen.add(memory)

@@ -4,27 +4,30 @@ The rename of `step-<n>.pt` is the one commit point. That file lists the best fi
 was saved and the checkpoints on the way to it. They are kept for as long as it is among the newest.
 """
 
+import contextlib
 import functools
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.checkpoint import layout
-from runner.checkpoint.catalog import Catalog, Entry, saved_steps, step_file, write_lasting
+from runner.checkpoint.catalog import Catalog, Entry, read_lasting, saved_steps, step_file
 from runner.checkpoint.draft import Draft, Hooks
+from runner.checkpoint.files import CheckpointFiles
 from runner.checkpoint.policy import Checkpoints, anchors, kept
-from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, remove_replaced
+from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, shard_names
 from runner.checkpoint.storage import Payload, Storage
 from runner.checkpoint.writer import Writer
 from runner.directory.hold import Hold
-from runner.directory.names import BEST, BEST_FILE, DAMAGED, LATEST, SHARDS, UNFINISHED, listing
+from runner.directory.names import BEST, LATEST, UNFINISHED, is_checkpoint, listing, step_of
 from runner.directory.record import check_format
-from runner.errors import DamagedError, RunnerError, suggest
-from runner.files import PARTIAL, exists, is_passing, patiently, point, remove
+from runner.directory.store import RunStore
+from runner.errors import DamagedError, RunnerError, SaveError, suggest
+from runner.files import exists, is_passing, patiently
+from runner.inexact import inexact
 from runner.position import Way
 from runner.process.ranks import Ranks
 
@@ -59,26 +62,34 @@ class Manager:
         self.catalog: Catalog = {}
         self.writer = Writer(folder, hold)
         self._policy, self._storage, self._writes, self._hold = policy, storage, writes, hold
-        self._ranks = ranks
+        self._ranks, self._files = ranks, CheckpointFiles(RunStore(folder.parent), storage)
+        self._went_back = self._owes_lasting = False
+        self._again: tuple[str, Callable[[], None]] | None = None
+        """The file that was written last, and how to write it once more."""
         self._damaged: list[Path] = []
         self._newest_best, self._sharded = "", False
         self._remade: list[Path] | None = []
         """The best files that a replay has written. None once the folder has been rewound."""
 
-    def find(self, usable: Callable[[dict[str, Any]], bool]) -> Payload | None:
+    def find(self, usable: Callable[[dict[str, Any]], bool], needs_best: bool = True) -> Payload | None:
         """The newest sound checkpoint that is `usable`, or None when the run must start from 0."""
         lame: Payload | None = None
+        passed: list[int] = []
         for step in saved_steps(self.folder):
             payload = self.read_step(step)
             if payload is None or not usable(payload["_runner"]):
                 continue
             best = payload["_runner"]["best"][:1]
-            if not best or not best[0]["file"] or self._is_sound(self.folder / best[0]["file"]):
+            if not needs_best or not best or not best[0]["file"] or self._is_sound(self.folder / best[0]["file"]):
+                self._went_back = bool(passed)
                 return payload
-            lame = lame or payload  # An earlier step makes the lost best file again.
+            lame, passed = lame or payload, [*passed, step]  # An earlier step makes the lost best file again.
         if lame is not None:
-            log.warning("The best checkpoint is lost. The best from here on takes its place.")
-            del lame["_runner"]["best"][0]
+            lost = lame["_runner"]["best"].pop(0)
+            inexact(
+                f"Its best checkpoint, of step {lost['step']}, was lost, and a later one has taken its place.",
+                f"If you have a copy of {lost['file']}, give it to init_from= or torch.load.",
+            )
             return lame
         if self._damaged:
             raise RunnerError(
@@ -98,11 +109,15 @@ class Manager:
         if wanted.isdigit():
             payload: Payload | None = self.read(step_file(self.folder, int(wanted)))
         else:  # A loop that only scores may be working on the best weights.
-            payload = self.find(lambda saved: saved["trains"]) or self.find(lambda _: True)
+            payload = self.find(lambda saved: saved["trains"], False) or self.find(lambda _: True, False)
         if payload is None or not payload["_runner"]["position"]:
             raise RunnerError(f"{self.folder} holds no checkpoint of a loop, so there is nothing to evaluate.")
         if wanted == "best" and (self.folder / BEST).exists():
             payload["_runner"]["best"] = [{"file": BEST}]
+        elif self._damaged:
+            raise RunnerError(
+                f"{self._damaged[0]} is damaged.\n  To score an earlier one: --checkpoint {payload['_runner']['step']}"
+            )
         return payload
 
     def read(self, path: Path) -> Payload:
@@ -125,50 +140,57 @@ class Manager:
         return ShardWriting(self._ranks)
 
     def read_step(self, step: int) -> Payload | None:
-        """None for one that is gone or damaged."""
+        """None for one that is gone or damaged, or that is a copy of another step."""
         path = step_file(self.folder, step)
         try:
-            return self.read(path) if path not in self._damaged and exists(path) else None
+            payload = self.read(path) if path not in self._damaged and exists(path) else None
         except DamagedError as error:
             self._note_damage(path, error)
-        return None
+            return None
+        return payload if payload and payload["_runner"]["step"] == step else None
 
     def _is_sound(self, path: Path) -> bool:
         if path not in self._damaged:
             try:
-                self.read(path) if self._sharded else _from_storage(self._storage.check, path)
+                is_plain = not self._sharded and self._files.is_ours(path.name)
+                _from_storage(self._storage.check, path) if is_plain else self.read(path)
             except DamagedError as error:
                 self._note_damage(path, error)
         return path not in self._damaged
 
     def _note_damage(self, path: Path, error: DamagedError) -> None:
-        log.warning("%s. Looking for an earlier checkpoint.", error)
+        log.warning("%s. Looking for an earlier checkpoint.", error if exists(path) else f"{path} is missing")
         self._damaged.append(path)
 
     def rewind(self, saved: dict[str, Any] | None) -> None:
-        """Makes the folder what it was when `saved` was written, or empty."""
+        """Makes the folder what it was when `saved` was written, or empty. A sound later step stays for now."""
         step, self._remade = saved["step"] if saved else -1, None
         self.catalog = {other: Entry(*entry) for other, entry in saved["catalog"].items()} if saved else {}
         if not self._writes:
             return
-        self.flush()
+        self.writer.wait()
+        self._hold.check()
         for path in self._damaged:
-            if path.exists():
-                remove(path.with_name(path.name + DAMAGED))
-                os.replace(path, path.with_name(path.name + DAMAGED))
-                log.warning("%s is set aside as %s", path, path.name + DAMAGED)
-        self._damaged = []
-        self._link(LATEST, step_file(self.folder, step).name if saved else None)
-        self._link(BEST, self.best[0]["file"] if self.best else None)
-        for name in (name for name in listing(self.folder) if name.endswith(PARTIAL)):
-            remove(self.folder / name)
-        steps = saved_steps(self.folder)
+            self._files.set_damaged_aside(path.name)
+        self._damaged, steps = [], saved_steps(self.folder)
         self.catalog = {other: entry for other, entry in self.catalog.items() if other in steps}
+        latest, named = step_file(self.folder, step).name if saved else None, self._best_files()
+        named += [n for other, each in self.catalog.items() for n in (step_file(self.folder, other).name, *each.best)]
+        self._files.adopt([latest, *self._best_files()[:1]] if latest else [], named)
+        self.flush()
+        if self._went_back:
+            later = (name for name in listing(self.folder) if is_checkpoint(name) and step_of(name) > step)
+            self._files.leave_ahead(later, for_good=False)
+        with contextlib.suppress(DamagedError):
+            lasting = (names for other, names in read_lasting(self.folder).items() if other > step)
+            self._files.leave_ahead((n for names in lasting for n in names if step_of(n) > step), for_good=True)
+        self._files.link(LATEST, latest)
+        self._files.delete_unfinished()
         self._prune()
 
     def rank(self, score: float, step: int, serial: int, keep: bool) -> str | None:
         """Enters a score among the best, and returns the file to write for it. A tie keeps the earlier."""
-        if math.isnan(score):
+        if math.isnan(score) or score == (math.inf if self._policy.mode == "min" else -math.inf):
             return None
         name = f"best-{step}-{serial}.pt" if keep and self._policy.keep_best else None
         entry = {"score": score, "step": step, "file": name}
@@ -191,23 +213,35 @@ class Manager:
         """In the writer's thread. With shards, on all ranks, which then fail or succeed together."""
         index = draft.payload["_runner"].get("shards")
 
+        def announce() -> None:
+            if self._writes:
+                self._hold.check()
+                self.folder.mkdir(exist_ok=True)
+                self._files.begin(path.name, shard_names(index))
+
+        def write() -> None:
+            self._hold.check()
+            self._storage.write(path, draft.payload)
+            self._hold.check()
+            self._files.written(path.name, shard_names(index))
+
+        def again() -> None:
+            announce()
+            write()
+
         def begin() -> None:
             self._hold.check()
-            self.folder.mkdir(exist_ok=True)
             before()
             if index and draft.own is not None:
                 self._shards.write(self.folder, index, draft.own)
 
         def end() -> None:
             if self._writes:
-                self._hold.check()
-                self._storage.write(path, draft.payload)
-                self._hold.check()
-                if index:
-                    remove_replaced(self.folder, index)
+                write()
+                self._again = path.name, again
                 after()
 
-        for action in (begin, end):
+        for action in (announce, begin, end):
             self._shards.together(action) if index else action()
 
     def save_best(self, name: str, capture: Callable[[], Draft]) -> None:
@@ -216,7 +250,6 @@ class Manager:
 
         def after() -> None:
             if not replaying:
-                self._link(BEST, self.best[0]["file"])
                 self._prune()
 
         if self._remade is not None:
@@ -230,7 +263,7 @@ class Manager:
             return
         if not self._retry_best():
             raise self.writer.failure("a best checkpoint")
-        self._newest_best = name
+        self._newest_best, self._again = name, None
         if not self.writer.insist(
             lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)
         ):
@@ -238,8 +271,13 @@ class Manager:
 
     def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks) -> None:
         """Writes a step in the background."""
+        self._owes_lasting = lasting = lasting or self._owes_lasting
         if not self._retry_best():
             return  # This step would name a best file that does not exist.
+        self._mend(last=False)
+        self._again = None
+        if self.catalog and self._writes and self._files.was_written_over(f"step-{max(self.catalog)}.pt"):
+            del self.catalog[max(self.catalog)]
         began, (step, position) = time.monotonic(), (draft.payload["_runner"][key] for key in ("step", "position"))
         path, best, best_files = step_file(self.folder, step), self.best, self._best_files()
 
@@ -259,15 +297,16 @@ class Manager:
             draft.payload["_runner"].update(best=best, catalog=listed, nonfinite=nonfinite)
 
             def after() -> None:
-                self.catalog = catalog
+                self.catalog, self._owes_lasting = catalog, False
                 hooks.after()
-                self._link(LATEST, path.name)
+                self._files.link(LATEST, path.name)
                 self._prune()
 
             self._commit(path, draft, after, hooks.before)
             self.cost = time.monotonic() - began
 
-        self.writer.write(write, self._prepared(path, draft))
+        instead = "The next checkpoint that can be written is kept for good in its place."
+        self.writer.write(write, self._prepared(path, draft), *[instead] * lasting)
 
     def keep_newest(self) -> int | None:
         """Keeps the newest checkpoint for good, and gives its step. Not while another thread writes."""
@@ -280,12 +319,14 @@ class Manager:
     def save_unfinished(self, payload: Payload) -> None:
         """A state that no run may go on from."""
         self.flush()
+        self._again = None
         self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, Draft(staged)), payload)
 
-    def flush(self) -> None:
-        """Returns once the best state is on disk."""
+    def flush(self, last: bool = False) -> None:
+        """Returns once the best state is on disk, and at the `last` call the newest too."""
         if not self._retry_best():
             raise self.writer.failure("the best checkpoint")
+        self._mend(last)
 
     def finish(self, scoring: Container[int], resumable: bool) -> None:
         """Drops what only a resume would have needed, and all that lies in the top-level loops `scoring`."""
@@ -299,14 +340,14 @@ class Manager:
             [] if resumable else [s for s, entry in catalog.items() if entry.position[:1] == last and not entry.lasting]
         )
         self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded if step != max(catalog)}
-        self._link(LATEST, step_file(self.folder, max(catalog)).name)
+        self._hold.check()
+        self._files.link(LATEST, step_file(self.folder, max(catalog)).name)
         self._prune()
 
     def close(self) -> None:
         self.writer.wait()
-        for path in self._remade or ():  # The replay did not arrive, and leaves the folder as it was.
-            if path.exists() and not self._hold.loss():
-                self._storage.delete(path)
+        if self._remade and not self._hold.loss():  # The replay did not arrive, and leaves the folder as it was.
+            self._files.delete(path.name for path in self._remade)
 
     def _end_if_lost(self) -> None:
         if loss := self._hold.loss():
@@ -319,24 +360,23 @@ class Manager:
     def _best_files(self) -> list[str]:
         return [entry["file"] for entry in self.best if entry["file"]]
 
-    def _link(self, link: str, target: str | None) -> None:
-        self._hold.check()
-        if target is None:
-            (self.folder / link).unlink(missing_ok=True)
-        elif not (self.folder / link).is_symlink() or os.readlink(self.folder / link) != target:
-            point(self.folder / link, self.folder / target)
+    def _mend(self, last: bool) -> None:
+        """For a checkpoint that something has written over, as root can through a link."""
+        again = self._again if self.writer.has_copy else None
+        newest = max(self.catalog, default=None)
+        names = self._best_files()[:1] + ([] if newest is None else [step_file(self.folder, newest).name])
+        for name in filter(self._files.was_written_over, names if self._writes and self._remade is None else ()):
+            is_needed = last or name in self._best_files()
+            if again and again[0] == name and (is_needed or self.catalog[step_of(name)].lasting):
+                again[1]()
+            elif is_needed:
+                raise SaveError(
+                    f"Something has written over the checkpoint {self.folder / name}, perhaps through {BEST} or "
+                    f"{LATEST}.\n  Those names are the runner's. Save your own files under others, and repeat the "
+                    "command with code=current."
+                )
 
     def _prune(self) -> None:
         self._hold.check()
-        write_lasting(self.folder, self.catalog)
-        for step in saved_steps(self.folder):
-            if step not in self.catalog:
-                self._storage.delete(step_file(self.folder, step))
-        needed = {*self._best_files(), *(name for entry in self.catalog.values() for name in entry.best)}
-        for name in listing(self.folder):
-            if BEST_FILE.fullmatch(name) and name not in needed:
-                self._storage.delete(self.folder / name)
-        names = set(listing(self.folder))
-        for name in (name for name in names if name.endswith(SHARDS)):
-            if names.isdisjoint(f"{name.removesuffix(SHARDS)}.pt{ending}" for ending in ("", DAMAGED)):
-                remove(self.folder / name)
+        self._files.link(BEST, self.best[0]["file"] if self.best else None)
+        self._files.prune(self.catalog, self._best_files())

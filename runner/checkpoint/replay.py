@@ -39,11 +39,6 @@ class Replay:
             return self.ended[loop].length
         return self.position[len(loop)] if self.is_open(loop) else None
 
-    def trains_after(self, loop: Position) -> bool:
-        """Whether the run had trained in a later top-level loop."""
-        later = [ended.trained for key, ended in self.ended.items() if len(key) == 1 and key > loop]
-        return any(later) or (self.position[:1] > loop and self.saved["trains"])
-
     def enter(self, loop: Position, unit: str, total: int | None) -> None:
         was = self.saved["loops"][len(loop) // 2]["unit"] if self.is_open(loop) else None
         was = self.ended[loop].unit if loop in self.ended else was

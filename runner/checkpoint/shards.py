@@ -4,7 +4,6 @@ The ranks write theirs first, so the rename of the checkpoint's file is still th
 others, by a token which is new for each save and which each of them holds too.
 """
 
-import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import archive
-from runner.directory.names import SHARDS, listing
+from runner.directory.names import CHECKPOINTS, SHARDS
 from runner.errors import DamagedError
-from runner.files import patiently, remove
+from runner.files import patiently
 from runner.process.ranks import Ranks
 
 Index = dict[str, Any]
@@ -23,6 +22,11 @@ Index = dict[str, Any]
 
 def _file(home: Path, index: Index, rank: int) -> Path:
     return home / Path(index["folder"]).name / Path(f"rank-{rank}-{index['token']}.pt").name
+
+
+def shard_names(index: Index | None) -> list[str]:
+    """In the run's folder."""
+    return [str(_file(Path(CHECKPOINTS), index, rank)) for rank in range(index["ranks"])] if index else []
 
 
 def _open(home: Path, index: Index, rank: int) -> dict[str, Any]:
@@ -80,11 +84,3 @@ class ShardWriting:
         path = _file(home, index, self._ranks.rank)
         path.parent.mkdir(exist_ok=True)
         archive.write(path, own | {"of": [index["token"], self._ranks.rank]})
-
-
-def remove_replaced(home: Path, index: Index) -> None:
-    """The files of an earlier checkpoint of the same name."""
-    for name in listing(home / index["folder"]):
-        if index["token"] not in name:
-            with contextlib.suppress(OSError):
-                remove(home / index["folder"] / name)

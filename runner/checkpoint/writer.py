@@ -18,24 +18,28 @@ class Writer:
     def __init__(self, folder: Path, hold: Hold) -> None:
         self.error: BaseException | None = None
         """Why the latest write failed."""
+        self.has_copy = False
+        """Whether the buffers still hold the state that was written last."""
         self._folder, self._hold = folder, hold
         self._staging = Staging()
         self._thread: threading.Thread | None = None
         self._owed: Callable[[], None] | None = None
 
-    def write(self, write: Write, payload: Payload) -> None:
-        """Writes the whole state. If that fails, a later state takes its place."""
+    def write(self, write: Write, payload: Payload, instead: str = "The next save takes its place.") -> None:
+        """Writes the whole state. If that fails, the user is told what happens `instead`."""
         staged = self._staging.copy(payload, complete=True)
+        self.has_copy = staged is not None
         if staged is None:
-            self._attempt(lambda: write(payload))
+            self._attempt(lambda: write(payload), instead)
         else:
-            self._start(lambda: self._attempt(lambda: write(staged)))
+            self._start(lambda: self._attempt(lambda: write(staged), instead))
 
     def insist(self, write: Write, payload: Payload) -> bool:
         """Writes a state that will not come again, and holds it for `settle` until that works."""
         staged = self._staging.copy(payload, complete=False)
+        self.has_copy = staged is not None
         if staged is None:
-            return self._attempt(lambda: write(payload))  # With no copy there is no second try.
+            return self._attempt(lambda: write(payload), "Memory is too short to hold it for a second try.")
 
         def owed() -> None:
             write(staged)
@@ -48,6 +52,7 @@ class Writer:
     def rehearse(self, payload: Payload) -> None:
         """Gets the buffers ready in the background, so that the first save is as quick as the others."""
         if self._owed is None and not (self._thread and self._thread.is_alive()):
+            self.has_copy = False
             self._start(lambda: self._staging.copy(payload, complete=True, rehearsal=True))
 
     def wait(self) -> None:
@@ -72,15 +77,13 @@ class Writer:
         self._thread = threading.Thread(target=job, name="runner-checkpoint")
         self._thread.start()
 
-    def _attempt(self, job: Callable[[], None]) -> bool:
+    def _attempt(self, job: Callable[[], None], then: str = "It is tried again at the next save.") -> bool:
         try:
             job()
         except Exception as error:
             self.error = error.with_traceback(None)
             if not self._hold.loss():
-                log.warning(
-                    "Could not save a checkpoint in %s: %s. It is tried again at the next save.", self._folder, error
-                )
+                log.warning("Could not save a checkpoint in %s: %s. %s", self._folder, error, then)
             return False
         self.error = None
         return True

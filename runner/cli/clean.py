@@ -6,6 +6,7 @@ from pathlib import Path
 from runner.checkpoint.cleaning import spare_files
 from runner.cli.deleting import add_options, carry_out, chosen_runs, plan
 from runner.directory.names import CHECKPOINTS
+from runner.directory.store import RunStore
 from runner.results import StoredRun
 from runner.results.ranking import count
 
@@ -15,6 +16,14 @@ _NAMED = 4
 def _names(run: StoredRun, files: list[Path]) -> str:
     names = " ".join(str(file.relative_to(run.dir / CHECKPOINTS)) for file in files[:_NAMED])
     return names + (f" and {len(files) - _NAMED} more" if len(files) > _NAMED else "")
+
+
+def _files(run: StoredRun, only_best: bool) -> list[Path]:
+    return [run.dir / name for name in spare_files(RunStore(run.dir), (run.best or {}).get("file"), only_best)]
+
+
+def _delete(run: StoredRun, paths: list[Path]) -> None:
+    RunStore(run.dir).delete(path.relative_to(run.dir).as_posix() for path in paths)
 
 
 def main(argv: list[str]) -> int:
@@ -30,11 +39,11 @@ def main(argv: list[str]) -> int:
     finished = [run for run in runs if run.status == "finished"]
     if len(finished) < len(runs):
         print(f"Left out {count(len(runs) - len(finished), 'unfinished run')}.")
-    found = plan(finished, lambda run: spare_files(run.dir / CHECKPOINTS, (run.best or {}).get("file"), args.only_best))
+    found = plan(finished, lambda run: _files(run, args.only_best), bool(args.where))
     if not (files := {run: each for run, each in found.items() if each}):
         print("Nothing to clean.")
     elif args.only_best:
         print("Without its latest checkpoint a run serves init_from=, but no longer eval or resume=.")
     names = [_names(run, each) for run, each in files.items()]
-    done = not files or carry_out(files, "checkpoints of {}", args.yes, files=names)
+    done = not files or carry_out(files, _delete, "checkpoints of {}", args.yes, files=names)
     return 0 if done and len(found) == len(finished) else 1

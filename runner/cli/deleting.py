@@ -5,9 +5,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from runner.directory.deletion import bytes_freed, delete, held
+from runner.directory.deletion import bytes_freed, held
 from runner.directory.lock import is_locked
-from runner.directory.names import ORIGIN, RECORD, listing
+from runner.directory.names import ORIGIN, RECORD, TAGS
+from runner.directory.record import has_sound_record
+from runner.directory.store import RunStore
+from runner.directory.tags import Tags, are_in_doubt, read_tags
 from runner.errors import RunnerError
 from runner.files import read_json
 from runner.results import StoredRun
@@ -37,7 +40,19 @@ def _leave(run: StoredRun, reason: object) -> None:
     print(f"Left {printable(str(run.dir))}: {printable_lines(str(reason))}", file=sys.stderr)
 
 
-def plan(runs: Sequence[StoredRun], files_of: Callable[[StoredRun], list[Path]]) -> dict[StoredRun, list[Path]]:
+def _check_choice(run: StoredRun) -> None:
+    """A filter has gone by the run's records, and a damaged one may have been the reason."""
+    name = RECORD if not has_sound_record(run.dir) else TAGS if are_in_doubt(RunStore(run.dir)) else None
+    if name:
+        raise RunnerError(
+            f"its {name} is missing or not as the runner wrote it, so a filter cannot judge it.\n"
+            "  To delete there, name the run's folder, with no --where or --status."
+        )
+
+
+def plan(
+    runs: Sequence[StoredRun], files_of: Callable[[StoredRun], list[Path]], filtered: bool
+) -> dict[StoredRun, list[Path]]:
     """The files of each run that may be touched. The others are named on stderr."""
     found = {}
     for run in runs:
@@ -48,6 +63,8 @@ def plan(runs: Sequence[StoredRun], files_of: Callable[[StoredRun], list[Path]])
                 raise RunnerError(f"it is a link. To delete there, name {run.dir.resolve()}")
             if (read_json(run.dir / ORIGIN) or {}).get("id") is None:
                 raise RunnerError(f"it has no {ORIGIN}, so the runner may not have made this folder.")
+            if filtered:
+                _check_choice(run)
             found[run] = files_of(run)
         except (RunnerError, OSError) as error:
             _leave(run, error)
@@ -62,13 +79,20 @@ def _agrees(question: str) -> bool:
         raise RunnerError("There was no answer, so nothing is deleted. Add --yes to go on without asking.") from None
 
 
-def carry_out(files: Mapping[StoredRun, list[Path]], what: str, yes: bool, /, **columns: list[str]) -> bool:
+def carry_out(
+    files: Mapping[StoredRun, list[Path]],
+    delete: Callable[[StoredRun, list[Path]], object],
+    what: str,
+    yes: bool,
+    /,
+    **columns: list[str],
+) -> bool:
     """Whether all of them have gone. `what` has a `{}` for the number of runs."""
 
     def summary(runs: Sequence[StoredRun]) -> str:
         return what.format(count(len(runs), "run"))
 
-    runs, names = list(files), {run: set(listing(run.dir)) for run in files}
+    runs, names = list(files), {run: set(RunStore(run.dir).files()) for run in files}
     table = {
         "run": [run.id[:8] for run in runs],
         "frees": [format_size(bytes_freed(files[run])) for run in runs],
@@ -87,11 +111,11 @@ def carry_out(files: Mapping[StoredRun, list[Path]], what: str, yes: bool, /, **
             with held(run.dir):
                 now = read_json(run.dir / RECORD) or run.record
                 ran = any(now.get(key) != run.record.get(key) for key in ("uid", "times"))
-                if ran or any(name[0] != "." for name in set(listing(run.dir)) - names[run]):
+                is_tagged = read_tags(run.dir) != Tags(run.tags, run.note)
+                if ran or is_tagged or set(RunStore(run.dir).files()) - names[run]:
                     raise RunnerError("it has changed since it was listed. Repeat the command.")
                 freed += bytes_freed(files[run])
-                for path in files[run]:
-                    delete(path)
+                delete(run, files[run])
             done.append(run)
         except (RunnerError, OSError) as error:
             _leave(run, error)

@@ -93,8 +93,17 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
         return text
 
     parser.add_argument("run", help="a run's folder, or the start of its hash")
-    parser.add_argument("--checkpoint", default="best", type=checkpoint, metavar="best|latest|STEP")
+    parser.add_argument("--checkpoint", type=checkpoint, metavar="best|latest|STEP")
     parser.add_argument("--root", default="runs", help="where a hash is looked up (default: runs)")
+
+
+def chosen_checkpoint(run: StoredRun, typed: str | None) -> str:
+    """The best by default, or the latest for a run that was to keep no best."""
+    is_kept = setting(run.params, "checkpoint.monitor") and setting(run.params, "checkpoint.best") is not False
+    wanted = typed or ("best" if is_kept else "latest")
+    if wanted == "best" and "best" not in run.checkpoints and run.checkpoints:
+        raise RunnerError(f"{run.dir} has no best checkpoint.\n  For its last weights: --checkpoint latest")
+    return wanted
 
 
 def evaluate(task: Evaluating, run: StoredRun, overrides: list[str], command: list[str]) -> None:
@@ -118,13 +127,13 @@ def main(argv: list[str], script: Script | None = None) -> int:
     parser.add_argument("overrides", nargs="*", help="key=value, as for a run")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
-    task = Evaluating(script)
-    task.checkpoint = arguments.checkpoint
+    task, run = Evaluating(script), load_run(arguments.run, arguments.root)
+    task.checkpoint = chosen_checkpoint(run, arguments.checkpoint)
     if arguments.json:
         logging.basicConfig(level=logging.WARNING, format="%(message)s")
         logging.disable(logging.INFO)
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        evaluate(task, load_run(arguments.run, arguments.root), arguments.overrides, ["eval", *argv])
+        evaluate(task, run, arguments.overrides, ["eval", *argv])
     if task.answer and arguments.json:
         print_json(task.answer)
     elif task.answer:

@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.cli.eval import Evaluating, add_checkpoint_arguments, evaluate
+from runner.cli.eval import Evaluating, add_checkpoint_arguments, chosen_checkpoint, evaluate
 from runner.config import pieces
 from runner.config.keys import ours
+from runner.directory.destinations import check_destination
 from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST
 from runner.errors import RunnerError, suggest
@@ -29,8 +29,6 @@ class _Arrived(BaseException):
 def _file(run: StoredRun, wanted: str) -> Path:
     recover(run.dir)
     path = run.dir / CHECKPOINTS / {"best": BEST, "latest": LATEST}.get(wanted, f"step-{wanted}.pt")
-    if wanted == "best" and not path.exists() and (path := path.with_name(LATEST)).exists():
-        logging.getLogger("runner").warning("%s has no best checkpoint, so this is its latest.", run.dir)
     if not path.exists():
         kept = [name.removeprefix("step-") for name in run.checkpoints if not name.startswith("best-")]
         raise RunnerError(f"{run.dir} has no checkpoint {wanted}. {suggest(wanted, kept)}")
@@ -59,10 +57,10 @@ def main(argv: list[str], script: Script | None = None) -> int:
     parser.add_argument("--name", help="the module's name in run.track (default: model, or the only one)")
     arguments = parser.parse_args(argv)
     output, run = arguments.output.absolute(), load_run(arguments.run, arguments.root)
+    arguments.checkpoint = chosen_checkpoint(run, arguments.checkpoint)
     if output.suffix not in (".safetensors", ".pt"):
         raise RunnerError(f"The file's name must end in .safetensors or .pt, and it is {output.name}.")
-    if output.resolve().parent == (run.dir / CHECKPOINTS).resolve():
-        raise RunnerError(f"{output.parent} is for the run's own checkpoints. Choose another folder.")
+    check_destination(output)
     if script is None:
         log_to_console()
     from runner.checkpoint import exporting

@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from runner.directory.lock import Lock, is_locked, running_error
-from runner.directory.names import CHECKPOINTS, CODE, LEASE, LOCK, OLD_CODE, ORIGIN, RECORD, listing
+from runner.directory.names import CHECKPOINTS, CODE, LEASE, LOCK, MANIFEST, OLD_CODE, ORIGIN, RECORD, listing
 
 
 def _holds_a_run(path: Path) -> bool:
@@ -26,7 +25,7 @@ def run_contents(folder: Path) -> list[Path]:
     Once `run.json` has gone, `origin.json` lists the run as died: it is no longer taken for finished, and can be
     deleted again. The checkpoints go next, so that no resume meets a history with parts missing.
     """
-    order = {RECORD: 0, CHECKPOINTS: 1, ORIGIN: 3}
+    order = {RECORD: 0, CHECKPOINTS: 1, MANIFEST: 3, ORIGIN: 4}
     names = sorted(listing(folder), key=lambda name: (order.get(name, 2), name))
     return [folder / name for name in names if not name.startswith((LOCK, LEASE)) and not _holds_a_run(folder / name)]
 
@@ -42,14 +41,6 @@ def bytes_freed(paths: Iterable[Path]) -> int:
                 links[status.st_dev, status.st_ino] += 1
                 total += status.st_blocks * 512 * (links[status.st_dev, status.st_ino] == status.st_nlink)
     return total
-
-
-def delete(path: Path) -> None:
-    """Follows no link. Unlike `files.remove`, it raises for what will not go."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

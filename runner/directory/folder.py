@@ -1,7 +1,7 @@
 """A run's folder while this process holds it. Until `commit`, every change can be undone."""
 
 import contextlib
-import itertools
+import functools
 import logging
 import os
 import shutil
@@ -15,33 +15,24 @@ from typing import Any
 from runner.directory import aside
 from runner.directory.lock import Lock, is_locked
 from runner.directory.names import (
-    ARTIFACTS,
     CHECKPOINTS,
     CODE,
-    FINISHED,
     IMPORTS,
-    KEPT,
     LEASE,
-    LOADED,
     LOCK,
     LOG,
+    MANIFEST,
     OLD_CODE,
-    OURS,
     RECORD,
     REPLACED,
-    UID,
     listing,
 )
 from runner.directory.record import read_record
+from runner.directory.store import RunStore
 from runner.errors import LostError, RunnerError, RunningError
-from runner.files import atomic_write, patiently, remove, write_json
+from runner.files import atomic_write, exists, patiently, write_json
 
 log = logging.getLogger("runner")
-
-
-def is_reserved(name: str) -> bool:
-    hidden = (ARTIFACTS, LOADED, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
-    return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 
 def check_is_ours(path: Path) -> None:
@@ -84,7 +75,7 @@ class Folder:
         """Whether checkpoints or a result are set aside, and lost at `commit`."""
         self.outlasts_stop = False
         """Whether to commit before the function is called, and not wait for a loop."""
-        self._lock = Lock(path)
+        self._lock, self.store = Lock(path), RunStore(self.path)
         self.hold, self._as_found = self._lock.hold, False
         self._writing = threading.RLock()
         self._undo: list[Callable[[], object]] | None = []
@@ -92,7 +83,7 @@ class Folder:
         self.record: dict[str, Any] = {}
         try:
             if aside.is_pending(self.path):
-                aside.put_back(self.path)
+                aside.put_back(self.store)
                 log.info("An overwrite of %s was killed before its loop. The earlier run is back in place.", path)
         except BaseException:
             self.release()
@@ -102,41 +93,50 @@ class Folder:
         assert self._undo is not None
         self._undo.append(action)
 
-    def _move(self, source: Path, destination: Path) -> None:
-        os.rename(source, destination)
-        self._on_undo(lambda: os.rename(destination, source))
-        self._on_undo(lambda: remove(source))
+    def _move(self, source: str, destination: str) -> None:
+        self.store.rename(source, destination)
+        self._on_undo(lambda: self.store.rename(destination, source))
+        self._on_undo(lambda: self.store.delete_below([source]))
+
+    def open(self) -> None:
+        """Before the first change."""
+        self._keep(self.path / MANIFEST, appended=False)
+        self.store.compact(always=True)
 
     def clear(self, everything: bool, spare: tuple[str, ...] = ()) -> None:
         """Sets aside what the runner made. Short of `everything`, the log and the artifacts stay."""
-
-        def made() -> list[Path]:
-            return [path for path in aside.own_files(self.path, everything) if path.name not in spare]
-
-        def remove_new() -> None:
-            for path in made():
-                remove(path)
-
         aside.discard(self.path)
-        self._on_undo(lambda: aside.put_back(self.path))
-        aside.set_aside(self.path, made(), lasting=self.replaces_work)
-        self._on_undo(remove_new)
+        self._on_undo(lambda: aside.put_back(self.store))
+        aside.set_aside(self.store, aside.run_files(self.store, everything, spare), lasting=self.replaces_work)
+        self._on_undo(lambda: self.store.delete_below(aside.run_files(self.store, everything, spare)))
 
-    def put_away(self, paths: list[Path], start: str) -> Path:
-        """Moves files that are not the runner's to delete into a new folder, whose name begins with `start`."""
-        place = next(path for n in itertools.count(1) if not (path := self.path / f"{start}{n}").exists())
+    def put_away(self, paths: list[Path]) -> Path:
+        """Moves entries that are not the runner's to delete into a new folder."""
+        place = aside.unused_earlier(self.path)
         place.mkdir()
         self._on_undo(place.rmdir)
         for path in paths:
-            self._move(self.path / path.name, place / path.name)
+            os.rename(self.path / path.name, place / path.name)
+            self._on_undo(functools.partial(self._bring_back, place / path.name))
         return place
+
+    def _bring_back(self, path: Path) -> None:
+        if exists(self.path / path.name) and (not (self.path / path.name).is_dir() or listing(self.path / path.name)):
+            self.store.set_aside(path.name)
+        os.rename(path, self.path / path.name)
 
     def retire_code(self) -> None:
         """Keeps the saved code as `code-<n>`, to make room for today's."""
-        old = self.path / f"{CODE}-{code_version(self.path) + 1}"
+        old = f"{CODE}-{code_version(self.path) + 1}"
         (self.path / CODE).mkdir(exist_ok=True)
-        self._move(self.path / CODE, old)
-        self._move(self.path / IMPORTS, old / f".{IMPORTS}")
+        self._move(CODE, old)
+        if exists(self.path / IMPORTS):
+            self._move(IMPORTS, f"{old}/.{IMPORTS}")
+
+    def replace(self, name: str, content: bytes) -> None:
+        self._keep(self.path / name, appended=False)
+        with atomic_write(self.path / name) as file:
+            file.write(content)
 
     def begin(self, record: dict[str, Any], **fields: Any) -> None:
         """Marks the run as running here."""

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.directory.names import MEDIA, listing
-from runner.files import PARTIAL
 
 SUFFIXES = {"image": ".png", "histogram": ".json"}
 _NAME = r"\d+-(\d+)-[0-9a-f]{8}\.(?:png|json)"
-_FILE = re.compile(rf"\.?{_NAME}(?:\..+{PARTIAL})?")
+_FILE = re.compile(rf"{MEDIA}/[^/]+/{_NAME}")
 _PATH = re.compile(rf"(?:eval/)?{MEDIA}/\w[\w-]*/{_NAME}")
 
 
@@ -37,11 +36,12 @@ def pointer_in(value: Any) -> Pointer | None:
     return Pointer(kind, path) if _PATH.fullmatch(path) and Path(path).suffix == SUFFIXES.get(kind) else None
 
 
-def media_files(folder: Path, after_row: int = 0) -> list[str]:
-    """The files that `run.log` wrote or began, relative to `folder`. The experiment may keep its own among them."""
-    return [
-        f"{MEDIA}/{metric}/{name}"
-        for metric in listing(folder / MEDIA)
-        for name in listing(folder / MEDIA / metric)
-        if (match := _FILE.fullmatch(name)) and int(match[1]) > after_row
-    ]
+def row_of(name: str) -> int:
+    """The number of the row that a file in a run's folder is named for, or 0."""
+    return int(match[1]) if (match := _FILE.fullmatch(name)) else 0
+
+
+def media_files(folder: Path) -> list[str]:
+    """The files that are named as `run.log` names them, relative to `folder`."""
+    names = (f"{MEDIA}/{each}/{name}" for each in listing(folder / MEDIA) for name in listing(folder / MEDIA / each))
+    return list(filter(row_of, names))

@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from runner.files import MISSING, PARTIAL, patiently
+from runner.files import MISSING, patiently
 
 RECORD = "run.json"
 ORIGIN = "origin.json"
 LOCK = ".runner.lock"
 LEASE = ".runner.lease-"
-ARTIFACTS = ".artifacts"
+MANIFEST = ".manifest"
 LOADED = ".loaded"
 KEPT = ".kept"
 FINISHED = ".finished"
@@ -29,6 +29,8 @@ CHECKPOINTS = "checkpoints"
 LATEST = "latest.pt"
 BEST = "best.pt"
 UNFINISHED = "unfinished.pt"
+EARLIER = ".earlier-"
+ASIDE = ".aside"
 DAMAGED = ".damaged"
 SHARDS = ".shards"
 LASTING = "kept.json"
@@ -45,15 +47,29 @@ def listing(folder: Path) -> list[str]:
         return []
 
 
+def is_reserved(name: str) -> bool:
+    hidden = (MANIFEST, LOADED, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
+    return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
+
+
 def is_checkpoint(name: str) -> bool:
-    name = name.removesuffix(DAMAGED)
-    name = name.removesuffix(SHARDS) + ".pt" if name.endswith(SHARDS) else name
-    return bool(
-        name in (LATEST, BEST, UNFINISHED, LASTING)
-        or name.endswith(PARTIAL)
-        or STEP_FILE.fullmatch(name)
-        or BEST_FILE.fullmatch(name)
-    )
+    """Whether the runner gives this name to a checkpoint. Anybody else may too."""
+    return bool(name in (LATEST, BEST, UNFINISHED) or STEP_FILE.fullmatch(name) or BEST_FILE.fullmatch(name))
+
+
+def checkpoint_of(path: str) -> str:
+    """The name of the checkpoint that a path below `checkpoints/` is, or is a shard of."""
+    name = path.split("/")[1]
+    return name.removesuffix(SHARDS) + ".pt" if name.endswith(SHARDS) else name
+
+
+def checkpoint_names(folder: Path) -> list[str]:
+    """The paths in a run's folder that are named as checkpoints and their shards are."""
+    found = []
+    for path in (f"{CHECKPOINTS}/{name}" for name in sorted(listing(folder / CHECKPOINTS))):
+        if is_checkpoint(checkpoint_of(path)):
+            found += [f"{path}/{shard}" for shard in listing(folder / path)] if path.endswith(SHARDS) else [path]
+    return found
 
 
 def step_of(name: str) -> int:

@@ -33,6 +33,11 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def has_sound_record(folder: Path) -> bool:
+    """Whether the status that `read_record` gives is the run's own last word."""
+    return (read_json(folder / RECORD) or {}).get("status") in ("running", "finished", "stopped", "failed")
+
+
 def _read(folder: Path, suffix: str = "") -> dict[str, Any] | None:
     for name in (RECORD + suffix, ORIGIN + suffix):
         record = read_json(folder / name)

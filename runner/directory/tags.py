@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.directory.names import TAGS
+from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import exists, read_json, write_json
 
@@ -29,6 +30,11 @@ def read_tags(folder: Path) -> Tags:
     return _stored(folder) or Tags([], "")
 
 
+def are_in_doubt(store: RunStore) -> bool:
+    """Whether the run has, or had, a tags file that is not as `tag` wrote it."""
+    return (TAGS in store.entries() or exists(store.folder / TAGS)) and not store.is_ours(TAGS)
+
+
 def change_tags(folder: Path, add: Sequence[str], remove: Sequence[str], note: str | None) -> Tags:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -43,6 +49,7 @@ def change_tags(folder: Path, add: Sequence[str], remove: Sequence[str], note: s
         tags = [tag for tag in dict.fromkeys([*before.tags, *add]) if tag not in remove]
         after = Tags(tags, before.note if note is None else note)
         write_json(folder / TAGS, after._asdict())
+        RunStore(folder).seal(TAGS)
         return after
     finally:
         os.close(descriptor)

@@ -1,7 +1,6 @@
 """What training and evaluation share: the rooms of a run, and its rows."""
 
 import abc
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from runner.checkpoint import Checkpoints, Storage, layout
@@ -35,7 +33,6 @@ from runner.state.rank_differences import Tracked
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.run_state import RunState
 
-log = logging.getLogger("runner")
 BOTH_WAYS = (
     "Microbatches and run.parallel would each sum the gradients across the ranks.\n"
     "  With microbatches, leave run.parallel out, and call the model itself."
@@ -79,7 +76,7 @@ class Driver(abc.ABC):
         self.state.synchronised = lambda: self.stepping.parameters
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
         self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold, self.ranks)
-        self.loaded, self._lacks_best = Loaded(setup.folder), False
+        self.loaded = Loaded(setup.folder)
 
     @abc.abstractmethod
     def enter(self, loop: Loop) -> None: ...
@@ -201,20 +198,15 @@ class Driver(abc.ABC):
             best = {k: v for k, v in best.items() if not isinstance(registry.objects.get(k), LRScheduler)}
         registry.restore(best, complete=False)
 
-    def _restore_best(self, name: str | None) -> None:
-        if name is None:
-            why = "no best checkpoint was kept" if self.policy.monitor else "checkpoint.monitor is not set"
-            if not self._lacks_best:
-                log.warning("load_best leaves the latest state in place, as %s.", why)
-            self._lacks_best = True
-            return
+    def _check_best(self, name: str, best: Tracked) -> None:  # noqa: B027
+        """Before a best state is put into the tracked objects."""
+
+    def _restore_best(self, name: str) -> None:
         payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
         saved = registry.fitting(self.tracked_in(payload))
         self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
         tracked = {key: entry for key, entry in saved.items() if not key.startswith(NAMESPACE)}
-        for key, value in registry.objects.items():
-            if key not in tracked and isinstance(value, nn.Module):
-                log.warning("load_best leaves %s as it is, since the best state is from before it was tracked.", key)
+        self._check_best(name, tracked)
         try:
             self._restore_objects(tracked, payload["_runner"])
         except RunnerError as error:

@@ -31,6 +31,8 @@ class Context:
     init_from: WeightsSource | None = None
     parent_phases: int | None = None
     """For the child of a finished run, how many of that one's top-level loops lead up to its last that trains."""
+    parent_step: int = 0
+    """For a child run, the step at which it began."""
     repeats: str | None = None
     """For a child that goes back to a step and changes nothing, its parent's `id`."""
     sample_every: float | None = None

@@ -63,7 +63,10 @@ class Evaluation(Driver):
             if end := replay.skip_to_end(loop.position):
                 self._restore(end)
             elif key in replay.ended and replay.ended[key].length:
-                log.warning("The end of loop %d is no longer kept, so the code below it sees no training.", key[0] + 1)
+                raise RunnerError(
+                    f"The checkpoint at the end of loop {key[0] + 1} is gone, so the code below that loop would see "
+                    "no training.\n  Put back a copy, or score the weights in a run of their own, with init_from=."
+                )
             return
         self._restore(replay.target, complete=replay.is_open(key))
         self._arrived, self.metrics = True, {}
@@ -88,8 +91,13 @@ class Evaluation(Driver):
         if complete:
             inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
-            for name in (name for name in inner if "modes" in tracked[name]["notes"].get((name,), {})):
-                log.warning("%s is made inside the loop, which eval does not run, so it is not restored.", name)
+            unmade = inner - self.likeness.ignored if self._on_arrival is id else ()
+            for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
+                raise RunnerError(
+                    f"The module {name} is made inside the loop, which eval does not run, so it cannot be restored.\n"
+                    f"  Make it above the loop or, if the score does not need it, call run.ignore({name!r}). "
+                    "Then add code=current."
+                )
         registry.restore(registry.fitting(tracked))
         self.state.restore_members(members)
         self._from_training = combine(
@@ -112,15 +120,15 @@ class Evaluation(Driver):
 
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
         self.loops.settle()
-        media = MediaFiles(self.setup.folder, self.context.hold)
+        media = MediaFiles(self.artifact_folders[0], self.context.hold)
         row = media.add(self._row(values), self.loops.step, 0, writes=self._arrived, below="eval/")
         media.flush()
         self.metrics |= dict(item for item in row.items() if item not in self._from_training.items())
         return row
 
     def load_best(self) -> None:
-        if self._best is not None and (self._wanted == "best" or not self._arrived):
-            self._restore_best(self._best[0]["file"] if self._best else None)
+        if self._best and self._best[0]["file"] and (self._wanted == "best" or not self._arrived):
+            self._restore_best(self._best[0]["file"])
 
     def stop(self) -> None:
         pass

@@ -13,6 +13,7 @@ from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
 from runner.errors import RunnerError
 from runner.files import shown
+from runner.inexact import inexact
 from runner.loop.stack import Exit, Loop
 from runner.outputs import own_files
 from runner.position import describe
@@ -24,7 +25,13 @@ log = logging.getLogger("runner")
 
 def find_target(driver: Driver) -> Payload | None:
     ranks, folder = driver.ranks, driver.setup.folder
-    found = driver.checkpoints.find(lambda saved: bool(saved["position"]))
+    start = driver.context.parent_step  # The steps before it are the parent's, with the parent's settings.
+    found = driver.checkpoints.find(lambda s: bool(s["position"]) and (driver.is_own(s) or s["step"] >= start))
+    if found is None and start:
+        raise RunnerError(
+            f"{folder} began at its parent's step {start}, and has no checkpoint from there on.\n"
+            "  Put back a copy, or start again with overwrite=true."
+        )
     _agree(driver, found)
     saved = found["_runner"] if found else {}
     # A child run may have another number of ranks, and says that it is not exact.
@@ -35,8 +42,8 @@ def find_target(driver: Driver) -> Payload | None:
         and saved["id"] == driver.context.id
     ):
         count = len(saved["ranks"])
-        start = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
-        child = f"{start} -m runner {shlex.quote(f'resume={shown(folder)}')}"
+        launcher = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
+        child = f"{launcher} -m runner {shlex.quote(f'resume={shown(folder)}')}"
         raise RunnerError(
             f"{folder} was saved by {count} rank(s), and cannot go on exactly with {ranks.world_size}.\n"
             f"  Run it with {count}, or use overwrite=true."
@@ -106,8 +113,8 @@ class Resuming:
                 f"The checkpoint is at {loop.unit} {length} and the loop ends at {total}, so the new settings\n"
                 "  would train nothing. Make the loop longer too, or leave out resume= to train from the start."
             )
-        # A loop that ended by `break` does so again, except for a child that has nothing else left to train.
-        if (ended and total > length and (not ended.early or (self._inherited and not replay.trains_after(key)))) or (
+        # A loop that ended by `break` runs its last iteration again, and so decides anew whether to go on.
+        if (ended and total > length and not ended.early) or (
             replay.position == (*key, total) and self._had_finished() and not loop.code.leaks_locals()
         ):
             replay.go_on_from_end(key)
@@ -194,3 +201,5 @@ class Resuming:
         driver.checkpoints.flush()
         driver.history.load_state_dict(saved["history"])
         driver.checkpoints.best = driver.best_in(saved)
+        if saved["best"] and not driver.checkpoints.best and saved["id"] == driver.context.id:
+            inexact("Its best started afresh on a resume, as the monitor or its mode had changed.")

@@ -3,19 +3,86 @@
 import logging
 from typing import Any
 
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
 from runner.checkpoint import layout
 from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
 from runner.errors import MisuseError, RunnerError, suggest
+from runner.inexact import inexact
+from runner.state.modules import clean_state
+from runner.state.rank_differences import Tracked
 from runner.state.settings import Built
 
 log = logging.getLogger("runner")
 
 
+def _row_of(file: str) -> int:
+    return int(file.removesuffix(".pt").rpartition("-")[2])
+
+
 class Scores:
     def __init__(self, driver: Driver, built: Built) -> None:
         self._driver, self._built, self._hinted = driver, built, False
+        self._trained, self._seen = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        """The parameters that have been in an optimizer, and those that could have been."""
+        self._has_trained, self._born = False, dict(driver.state.registry.born)
+        self._newest_from = self._best_from = 0
+        """The rows that had been logged when the newest model began to train, and when the best started afresh."""
+
+    def notice_new_model(self) -> None:
+        """The best starts afresh when all that can train is new, as in the next fold."""
+        driver, registry = self._driver, self._driver.state.registry
+        if registry.born == self._born or driver.policy.monitor is None:
+            return
+        self._born, tracked = dict(registry.born), list(registry.originals.values())
+        groups = [group for each in tracked if isinstance(each, Optimizer) for group in each.param_groups]
+        held = [list(each.parameters()) for each in tracked if isinstance(each, nn.Module)]
+        free = [p for own in held for p in own if p.requires_grad]
+        training = [p for group in groups for p in group["params"]] or free
+        fresh = {id(p) for p in training if p not in self._seen}
+        new_models = [own for own in held if any(id(p) in fresh for p in own)]
+        if self._has_trained and new_models and not any(p in self._trained for own in new_models for p in own):
+            self._newest_from = driver.history.rows
+            theirs = {id(p) for own in new_models for p in own}
+            if all(id(p) in theirs or p not in self._seen for p in (*free, *training)):
+                self._best_from = self._newest_from
+                self._set_best([])
+        self._trained.update(dict.fromkeys(training))
+        self._seen.update(dict.fromkeys((*free, *training)))
+        self._has_trained |= bool(training)
+
+    def _set_best(self, best: list[dict[str, Any]]) -> None:
+        self._driver.checkpoints.writer.wait()  # The writer reads the list.
+        self._driver.checkpoints.best = best
+
+    def jumped(self) -> None:
+        """Formats 1 and 2 kept one best for all of a run's models."""
+        saved = self._driver.checkpoints.best
+        best = [each for each in saved if not each["file"] or _row_of(each["file"]) > self._best_from]
+        if best != saved:
+            self._set_best(best)
+            inexact("It was saved while an earlier model's scores still counted for the best.")
+
+    def check_is_of_this_model(self, file: str, best: Tracked) -> None:
+        """A best state from before the newest model is of use only if another module has trained on, as a federation's
+        global model does."""
+        registry = self._driver.state.registry
+        if _row_of(file) > self._newest_from:
+            return
+        modules = {name: each for name, each in registry.objects.items() if isinstance(each, nn.Module)}
+        lasting = (name for name in modules if name in best and best[name]["born"] == registry.born[name])
+        pairs = ((best[n]["value"].get(key), now) for n in lasting for key, now in clean_state(modules[n]).items())
+        if all(torch.equal(then, now.cpu()) for then, now in pairs if type(then) is type(now) is torch.Tensor):
+            raise MisuseError(
+                f"The best state, {file}, is from before the model that trains now was made.\n"
+                "  For the best to start afresh with each model, track that under one name, and freeze the tracked\n"
+                "  modules that stay with requires_grad_(False)."
+            )
 
     def enter(self, row: dict[str, Any]) -> None:
         driver, monitor = self._driver, self._driver.policy.monitor
@@ -41,10 +108,24 @@ class Scores:
         if name is not None:
             driver.checkpoints.save_best(name, draft)
 
-    def check_logged(self, needed: bool) -> None:
+    def check_logged(self) -> None:
         monitor, names = self._driver.policy.monitor, self._driver.history.names
         if monitor and monitor not in names:
             message = f"checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}"
-            if needed or is_misspelt(monitor, names):
+            if is_misspelt(monitor, names):
                 raise RunnerError(message)
             log.warning("%s", message)
+
+    def refuse_lack_of_best(self) -> None:
+        monitor, names = self._driver.policy.monitor, self._driver.history.names
+        cause, remedy = f"this model has logged no finite {monitor}", "Log one before the call"
+        if monitor is None:
+            cause, remedy = "checkpoint.monitor is not set", "Set it to a metric that you log"
+        elif monitor not in names:
+            raise RunnerError(f"checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}")
+        elif not self._driver.state.registry.objects:
+            cause, remedy = "nothing is tracked", "Give the model to run.track"
+        raise RunnerError(
+            f"run.load_best has no best state to load, as {cause}.\n"
+            f"  {remedy}, or go on with the last weights by adding checkpoint.keep_best=0."
+        )

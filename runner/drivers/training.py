@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.checkpoint.initial import InitialWeights
 from runner.directory.names import FINISHED, LOG, METRICS
+from runner.directory.store import RunStore
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.drivers.resuming import Resuming, find_target
@@ -87,6 +88,7 @@ class Training(Driver):
             self._built.end_phase()
         if new := registry.enter():
             self._built.note(new, copies=self._resuming is not None)
+            self._scores.notice_new_model()
             self._reseeds = self.device.type == "cuda" and modules.has_rnn_dropout(registry.originals.values())
         if probe:
             loop.limit = probe.limit(self, loop)
@@ -123,6 +125,7 @@ class Training(Driver):
 
     def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
         self.saving.jumped(saved)
+        self._scores.jumped()
         if lasts:
             self._exactness.jump(saved, self.is_same_code(saved) and len(saved["ranks"]) == self.ranks.world_size)
 
@@ -141,6 +144,11 @@ class Training(Driver):
             self.context.commit()
         if not self.history.opened:
             self.checkpoints.rewind(saved)
+            if self.ranks.rank == 0:
+                store = RunStore(self.setup.folder)
+                if saved is None:
+                    store.make_room(METRICS)
+                store.keep(METRICS)
             info = {"name": self.context.name, "uid": self.context.uid, "config": self.setup.config}
             self.history.open(dir=self.setup.folder, step=self.loops.step, **info)
             self.live_since, self._first_step = monotonic(), self.loops.step
@@ -285,6 +293,8 @@ class Training(Driver):
         if row := self._row(values):
             if not self._resuming and not self.history.opened:
                 self._go_live(None)
+            if self.policy.monitor in row:
+                self._scores.notice_new_model()
             row = self.history.append(self.loops.step, row)
             if not self._resuming:
                 self._divergence.row(self.loops.step, row)
@@ -298,11 +308,13 @@ class Training(Driver):
         self.checkpoints.flush()
         self.ranks.most("run.load_best")
         name = self.checkpoints.best[0]["file"] if self.checkpoints.best else None
-        if name is None and self._resuming:
-            return
-        if name is None and self.loops.phases and not self.loops.open and not self.verifying:
-            self._scores.check_logged(needed=True)
-        self._restore_best(name)
+        if name is not None:
+            self._restore_best(name)
+        elif self.policy.keep_best and not self._resuming and not self.verifying:
+            self._scores.refuse_lack_of_best()
+
+    def _check_best(self, name: str, best: Tracked) -> None:
+        self._scores.check_is_of_this_model(name, best)
 
     def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
         """A best state from before the settings were changed must not bring the old ones back."""
@@ -329,10 +341,10 @@ class Training(Driver):
                 log.warning("There was no run.epochs or run.steps loop, so a stop would have lost all progress.")
             self.saving.save_now()
         if not self.verifying:  # It cuts the loops short.
-            self._scores.check_logged(needed=False)
+            self._scores.check_logged()
         self.history.flush()
         self.history.sync()
-        self.checkpoints.flush()
+        self.checkpoints.flush(last=True)
         self._display.report()
 
     def tidy(self) -> None:

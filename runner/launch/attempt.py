@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from runner.config.keys import Config, ours
 from runner.config.resolving import resolve, secrets_in
 from runner.config.secrets import Secrets
 from runner.diagnostics.failure import explain
+from runner.directory import foreign
 from runner.directory.folder import Folder, code_version
 from runner.directory.hold import Hold
 from runner.directory.lock import is_locked, outwait_remote_holder
@@ -27,7 +29,7 @@ from runner.directory.names import CHECKPOINTS, LOG
 from runner.directory.record import read_record
 from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
-from runner.files import is_passing
+from runner.files import full_disk, is_passing
 from runner.inexact import inexact, marking, share_reasons
 from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, stopping
 from runner.launch.init_digest import record_weights
@@ -79,6 +81,8 @@ class _Attempt:
         self._driver: Training | None = None
         self._stalls, self._secrets, self._called = 0, Secrets(), False
         self._warnings: list[str] = []
+        self._left: list[str] = []
+        """Files from an earlier attempt, which someone else's trainer may go on from."""
         if self.ranks.rank:
             log.setLevel(logging.ERROR)
 
@@ -123,6 +127,7 @@ class _Attempt:
             plan.check(record, plan.settings["resume"])
             outcome = earlier_runs.stored_outcome(plan, record)
         if outcome is not None:
+            earlier_runs.check_ranks(plan, record, self.ranks.world_size)
             log.info(
                 "%s has finished already%s.\n%s",
                 plan.folder,
@@ -137,7 +142,7 @@ class _Attempt:
         if record is None and plan.parent is None and self.job.names_twins:
             self._warnings += earlier_runs.about_new_run(plan)
         self._stalls = stopping.stalls_so_far(record)
-        self._warnings += folder_setup.fill(plan, self.folder, record, code)
+        self._left = folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
         return folder_setup.final_template(plan, record), plan.folder, record, weights, follows, self._hold
 
@@ -176,6 +181,7 @@ class _Attempt:
             began=job.began if job.quiet else psutil.Process().create_time(),  # A local sweep has one allowance.
             repeats=link["id"] if link.get("same") else None,
             probe=job.probe,
+            parent_step=link.get("step", 0),
             parent_phases=link.get("phases", 1),
         )
         if folder is not None:
@@ -201,7 +207,8 @@ class _Attempt:
                 if signals.number:
                     signals.stop(signals.number)
             self._called = True
-            result = prepared.call()
+            with self._noting_reads(driver):
+                result = prepared.call()
             signals.deferred = True
             if (number := signals.overheard or signals.raised * signals.number) and not (
                 driver and driver.loops.phases
@@ -218,6 +225,19 @@ class _Attempt:
                     driver.tidy()
         log.info("%s", show_result(result))
         return self._outcome("finished", 0, result=result)
+
+    @contextlib.contextmanager
+    def _noting_reads(self, driver: "Training | None") -> Iterator[None]:
+        assert self._path is not None
+        with foreign.reads(self._path, self._left) as read:
+            try:
+                yield
+            finally:
+                if read and not (driver and driver.loops.phases):
+                    inexact(
+                        f"It has read {read[0]}, which an earlier attempt had left, so it has resumed by itself.",
+                        "The order of data and the random numbers may differ. overwrite=true starts again.",
+                    )
 
     def _outcome(self, status: str, code: int, **fields: Any) -> Outcome:
         fields = self._secrets.hide(fields)
@@ -295,6 +315,11 @@ class _Attempt:
             self.ranks.confess(_describe(error, None, ""))
             self._mark(status="failed", error=_describe(error, None, ""))
             return self._outcome("running" if isinstance(error, RunningError) else "refused", 2, message=str(error))
+        if (cause := full_disk(error)) and not isinstance(error, SaveError):
+            error = SaveError(
+                f"Could not write {cause.filename or 'a file'}: {cause.strerror}.\n"
+                "  Earlier checkpoints are whole. Free some space, and repeat the command."
+            )
         reason, advice = explain(error)
         trace = str(error) if isinstance(error, SaveError) else _trace(error)
         text = "\n".join(filter(None, [f"On rank {self.ranks.rank}:" if self.ranks.rank else "", trace, advice]))

@@ -25,6 +25,17 @@ def stored_outcome(plan: Plan, record: Record | None) -> Outcome | None:
     return Outcome("finished", 0, plan.folder, result, params=plan.params, skipped=True, warnings=warnings)
 
 
+def check_ranks(plan: Plan, record: Record | None, count: int) -> None:
+    """Refuses to give a finished run's result for another number of ranks, on which it would differ."""
+    saved = (record or {}).get("saved_by") or {"ranks": ((record or {}).get("hardware") or {}).get("world_size")}
+    if plan.job.stored is None and not saved.get("elastic") and saved["ranks"] not in (None, count):
+        raise RunnerError(
+            f"{plan.folder} was trained on {saved['ranks']} rank(s), and has finished. On {count} it would differ.\n"
+            f"  To train on {count}, give the run another name=, or replace it with overwrite=true.\n"
+            f"  To see its result: python -m runner show {shlex.quote(str(plan.folder))}"
+        )
+
+
 def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
     """Why training today might give another result than a finished run's."""
     if plan.settings["code"] == "current" and (files := RunCode(plan.folder).edited(plan.job.sources)):

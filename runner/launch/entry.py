@@ -21,6 +21,8 @@ from runner.config.template import literal
 from runner.device import available_cpus
 from runner.device.options import like_before
 from runner.device.strays import watching_other_cards
+from runner.directory.manifest import HYDRAS
+from runner.directory.store import RunStore
 from runner.drivers.context import Context
 from runner.errors import RunnerError, suggest
 from runner.inexact import inexact
@@ -111,6 +113,8 @@ def prepared(
         if job.hydra is not None:
             now = record["times"].get("launched") or job.began
             whole = job.hydra.placed(template, job.schemas, path, now, writes, anew)
+            if writes and ranks.rank == 0:
+                RunStore(path).keep(*hydra_job.files_of(whole), note=HYDRAS)
         else:
             hydra_job.point_output_at(path)
         drivers: list[Driven] = []
@@ -186,7 +190,7 @@ def _function(job: Job, entry: str, importer: Importer, unseeded: bool) -> tuple
     before = dict(os.environ)
     function = find_entry(entry, job.sources)
     for name in (name for name in dict.fromkeys(job.variables) if os.environ.get(name) != before.get(name)):
-        log.warning("The config has read %s, which importing the entry has changed since.%s", name, REGISTER_EARLIER)
+        raise RunnerError(f"The config has read {name}, which importing the entry has changed since.{REGISTER_EARLIER}")
     return function, False
 
 

@@ -23,21 +23,24 @@ from runner.directory.names import (
     CODE,
     CONFIG,
     IMPORTS,
+    LOG,
     METRICS,
     ORIGIN,
+    RECORD,
+    SYSTEM,
 )
 from runner.directory.record import FORMAT, read_record
 from runner.files import atomic_write, shown, write_json
 from runner.launch.environment import git_state
 from runner.launch.hydra_job import config_folders
 from runner.launch.inheriting import inherit
-from runner.launch.plan import Plan, Record, scheduler_job
+from runner.launch.plan import Plan, Record, is_loopless, scheduler_job
 from runner.snapshot import config_files
 from runner.snapshot.importer import Importer
-from runner.snapshot.imports import RunCode
-from runner.snapshot.sources import store
+from runner.snapshot.imports import RunCode, note_imports
 
 log = logging.getLogger("runner")
+_CHANGING = (RECORD, ORIGIN, CONFIG, LOG, SYSTEM)
 
 
 @contextlib.contextmanager
@@ -86,15 +89,20 @@ def read_code(plan: Plan) -> tuple[dict[Path, bytes], bool]:
 
 
 def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, bytes]) -> list[str]:
-    """Makes the folder ready to train in, and gives the warnings. `record` is what it held."""
+    """Makes the folder ready to train in. `record` is what it held.
+
+    Gives the files that an earlier attempt has left, unless the run has a checkpoint of its own.
+    """
     path, overwrite, sources = plan.folder, plan.overwrites(record), plan.job.sources
-    saved_code, warnings = plan.wants_saved_code(record), []
+    saved_code, has_steps = plan.wants_saved_code(record), bool(saved_steps(path / CHECKPOINTS))
     if saved_code and not overwrite and plan.upgraded():
         log.info("The bundled experiment has changed with the runner. This run goes on with its saved code.")
-    theirs = foreign.checkpoints(path) if record and _is_loopless(record, path) else []
+    theirs = foreign.checkpoints(path) if record and is_loopless(record, path) else []
+    folder.open()
     if overwrite and record and (moved := theirs if record.get("takes_run", True) else foreign.entries(path)):
-        log.info("The earlier run's own files are kept in %s", folder.put_away(moved, foreign.EARLIER))
-    if record is None or overwrite or record["id"] != plan.id or not (theirs or saved_steps(path / CHECKPOINTS)):
+        log.info("The earlier run's own files are kept in %s", folder.put_away(moved))
+    left = foreign.files(path) if record and (overwrite or not has_steps) else []
+    if record is None or overwrite or record["id"] != plan.id or not (theirs or has_steps):
         record, saved_code = _start_again(plan, folder, record, saved_code)
         if theirs and overwrite:  # No loop is going to begin, and a stop must not bring the earlier run back.
             folder.outlasts_stop = True
@@ -102,30 +110,23 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
         code = {
             file: content for file, content in code.items() if file.suffix == ".py" or not (path / CODE / file).exists()
         }
+        folder.store.keep(*_CHANGING)
         if theirs:
             message = "%s is from an earlier attempt. It is up to your trainer whether it goes on from there."
             log.info(message, theirs[0])
-            if not saved_code and not plan.settings["code"] and (edited := RunCode(path).edited(sources)):
-                warnings.append(
-                    f"{theirs[0]} is from before the edit to {', '.join(map(str, edited))}, which runs now.\n"
-                    "  overwrite=true starts again."
-                )
+    imported = RunCode(path) if has_steps or theirs or plan.parent or saved_code else None
+    is_edited = imported and (imported.retouched if plan.settings["code"] == "current" else imported.edited)(sources)
+    if is_edited and not saved_code:
+        folder.retire_code()
+    elif imported and imported.is_damaged:
+        folder.replace(IMPORTS, imported.record())
+    note_imports(folder.store)
     if not saved_code:
-        imported = RunCode(path)
-        if imported.retouched(sources) if plan.settings["code"] == "current" else imported.edited(sources):
-            folder.retire_code()
-            imported = RunCode(path)
         # A copy that differs from today's file in its comments is the one that the recorded hash is of.
-        retouched = {file for file in imported.retouched(sources) if (path / CODE / file).exists()}
-        store({file: content for file, content in code.items() if file not in retouched}, path / CODE)
+        retouched = {file for file in RunCode(path).retouched(sources) if (path / CODE / file).exists()}
+        folder.store.write({f"{CODE}/{file.as_posix()}": text for file, text in code.items() if file not in retouched})
     folder.begin(record, job=scheduler_job(), format=FORMAT, takes_run=not plan.job.script or plan.job.script.takes_run)
-    return warnings
-
-
-def _is_loopless(record: Record, path: Path) -> bool:
-    """Whether the run has never been in a loop of ours, so that any checkpoints are someone else's."""
-    has_looped = record.get("unit") or record.get("position") or saved_steps(path / CHECKPOINTS)
-    return not record.get("takes_run", True) or not has_looped
+    return left
 
 
 def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code: bool) -> tuple[Record, bool]:
@@ -139,7 +140,10 @@ def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code:
     folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
     theirs = (METRICS,) if same and not same.get("takes_run", True) else ()
     folder.clear(everything=overwrite, spare=((CODE, IMPORTS) if keep_code else ()) + theirs)
-    link = (earlier or {}).get("parent") if plan.branch is None else None
+    folder.store.keep(*_CHANGING)
+    if not keep_code:
+        note_imports(folder.store)
+    link = (plan.link or (earlier or {}).get("parent")) if plan.branch is None else None
     record = _new_record(plan, same)
     if plan.parent is not None:
         inherit(plan, plan.parent, record, link or {})

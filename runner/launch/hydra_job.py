@@ -158,6 +158,12 @@ class HydraJob:
         return returned.return_value
 
 
+def files_of(config: DictConfig) -> list[str]:
+    """What Hydra writes into a job's folder by default, if this job has it do so."""
+    logs = "file" in (as_written(config.hydra.job_logging).get("handlers") or {})
+    return [".hydra"] * (config.hydra.output_subdir == ".hydra") + [f"{config.hydra.job.name}.log"] * logs
+
+
 def source_folder(source: Any, root: Path) -> Path | None:
     """Where below `root` one of Hydra's config sources lies."""
     if source["provider"] in ("hydra", "schema") or source["schema"] not in ("file", "pkg"):

@@ -4,30 +4,28 @@ import contextlib
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from runner.checkpoint.catalog import saved_steps
 from runner.config import identity
-from runner.directory.media import media_files
+from runner.directory.media import row_of
 from runner.directory.names import (
-    ARTIFACTS,
-    BEST,
+    BEST_FILE,
     CHECKPOINTS,
     CODE,
-    DAMAGED,
     IMPORTS,
-    LASTING,
-    LATEST,
     LOADED,
     METRICS,
-    UNFINISHED,
-    is_checkpoint,
-    listing,
+    STEP_FILE,
+    checkpoint_of,
     step_of,
 )
 from runner.directory.record import read_record
+from runner.directory.store import RunStore
 from runner.errors import RunnerError
-from runner.files import PARTIAL, duplicate, retried, revive
+from runner.files import duplicate, retried, revive
 from runner.launch.plan import Plan, Record, parent_step
 
 log = logging.getLogger("runner")
@@ -70,22 +68,35 @@ def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
     if "ranks" in link:
         record["saved_by"] = {"ranks": link["ranks"]}
     (path / CHECKPOINTS).mkdir(exist_ok=True)
-    for name in listing(parent / CHECKPOINTS):
-        is_spare = name in (BEST, LATEST, UNFINISHED, LASTING) or name.endswith((DAMAGED, PARTIAL))
-        if is_checkpoint(name) and not is_spare and (step_of(name) <= step or not link.get("went_back")):
-            # A live parent prunes what its newest checkpoints no longer need.
-            with contextlib.suppress(*[FileNotFoundError] * (step_of(name) != step)):
-                retried(partial(duplicate, parent / CHECKPOINTS / name, path / CHECKPOINTS / name))
-    artifacts = (parent / ARTIFACTS).read_text("utf-8").splitlines() if (parent / ARTIFACTS).exists() else []
-    for name in (METRICS, IMPORTS, ARTIFACTS, *artifacts):
-        if (parent / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
-            retried(partial(shutil.copyfile, parent / name, path / name))
-    for name in media_files(parent):
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # A live parent has renamed a file that it was writing.
-            retried(partial(duplicate, parent / name, path / name))
+    theirs, store = RunStore(parent), RunStore(path)
+    entries, steps = theirs.entries(), saved_steps(parent / CHECKPOINTS)
+
+    def is_inherited(name: str) -> bool:
+        checkpoint = checkpoint_of(name)
+        is_taken = step_of(checkpoint) in steps if STEP_FILE.fullmatch(checkpoint) else BEST_FILE.fullmatch(checkpoint)
+        return bool(is_taken) and (step_of(checkpoint) <= step or not link.get("went_back"))
+
+    for name in filter(is_inherited, theirs.checkpoints()):
+        # A live parent prunes what its newest checkpoints no longer need.
+        with contextlib.suppress(*[FileNotFoundError] * (step_of(name) != step)):
+            _take(store, parent, name, duplicate)
+    for name in filter(row_of, entries):
+        with contextlib.suppress(FileNotFoundError):
+            _take(store, parent, name, duplicate)
+    for name in (name for name in theirs.artifacts() if (parent / name).is_file()):
+        _take(store, parent, name, shutil.copyfile)
+    store.keep(METRICS, LOADED)
+    store.keep(IMPORTS, note=entries[IMPORTS].note if IMPORTS in entries else "")
+    for name in (name for name in (METRICS, IMPORTS) if (parent / name).is_file()):
+        retried(partial(shutil.copyfile, parent / name, path / name))
     if (parent / LOADED).is_dir():
         duplicate(parent / LOADED, path / LOADED)
-    if (parent / CODE).is_dir():
-        shutil.copytree(parent / CODE, path / CODE, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    store.write({name: retried((parent / name).read_bytes) for name in theirs.files(CODE)})
+
+
+def _take(store: RunStore, parent: Path, name: str, copy: Callable[[Path, Path], object]) -> None:
+    store.make_room(name)
+    store.begin(name)
+    (store.folder / name).parent.mkdir(parents=True, exist_ok=True)
+    retried(partial(copy, parent / name, store.folder / name))
+    store.seal(name)

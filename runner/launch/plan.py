@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
+from runner.config.arguments import key_of
 from runner.config.keys import Config, ours, setting, with_ours
 from runner.config.resolving import resolve
 from runner.config.sameness import Rules, spelt
 from runner.direction import unclear_mode
-from runner.directory import Directory, Named, Timestamped
+from runner.directory import Directory, Named, Timestamped, foreign
 from runner.directory.folder import check_is_ours, recover
 from runner.directory.lock import running_error
-from runner.directory.names import CHECKPOINTS, RECORD, REPLACED
-from runner.directory.record import FORMAT, read_record
+from runner.directory.names import CHECKPOINTS, IMPORTS, METRICS, RECORD, REPLACED
+from runner.directory.record import FORMAT, has_sound_record, read_record
+from runner.directory.store import RunStore
 from runner.errors import RunnerError
-from runner.files import read_json, revive
+from runner.files import exists, read_json, revive
 from runner.launch import modes
 from runner.launch.ignored_keys import check_ignored_keys
 from runner.launch.init_digest import check_weights
@@ -75,6 +77,8 @@ class Plan:
     parent: Path | None = None
     directory: Directory | None = None
     branch: "Branch | None" = None
+    link: Record | None = None
+    """For a child that is trained again in another place, how it left its parent."""
 
     @property
     def settings(self) -> Config:
@@ -129,10 +133,8 @@ class Plan:
         folder, steps = self.folder, saved_steps(self.folder / CHECKPOINTS)
         if self.overwrites(record):
             return
-        if record is None and steps and not (folder / REPLACED).exists():
-            raise RunnerError(
-                f"{folder} has checkpoints, but has lost its records.\n  Start again with overwrite=true."
-            )
+        if (record is None or not steps) and os.path.isdir(folder) and not (folder / REPLACED).exists():
+            _check_may_start(folder, record)
         has_work = record is not None and (record["status"] == "finished" or bool(steps))
         if record and has_work and record["id"] != self.id:
             lines = [
@@ -148,7 +150,9 @@ class Plan:
             raise RunnerError(
                 f"resume=false, but {folder} exists.\n  Leave it out to go on, or start again with overwrite=true."
             )
-        if record and has_work:
+        if record and (
+            has_work or (record["id"] == self.id and is_loopless(record, folder) and foreign.checkpoints(folder))
+        ):
             self.check_code(folder, record)
 
     def check_code(self, folder: Path, record: Record) -> None:
@@ -157,6 +161,12 @@ class Plan:
             check_weights(self.settings, folder, record, has_result)
         code = RunCode(folder)
         changed = code.edited(self.job.sources)
+        if code.is_damaged and self.settings["code"] != "current" and not _has_whole_copy(folder, code, self.job):
+            raise RunnerError(
+                f"{folder / IMPORTS} is damaged, and the run has no whole copy of its code to compare today's with.\n"
+                "  code=current    continue with today's code, if you know that it is the same\n"
+                "  overwrite=true  start again"
+            )
         if not changed or self.settings["code"] == "current":
             return
         lost = code.lost(self.job.sources)
@@ -172,6 +182,35 @@ class Plan:
             f"  code=saved      {saved}\n"
             f"  code=current    {current}\n"
             "  overwrite=true  start again"
+        )
+
+
+def is_loopless(record: Record, folder: Path) -> bool:
+    """Whether the run has never been in a loop of ours, so that any checkpoints are someone else's."""
+    has_looped = record.get("unit") or record.get("position") or saved_steps(folder / CHECKPOINTS)
+    return not record.get("takes_run", True) or not has_looped
+
+
+def _has_whole_copy(folder: Path, code: RunCode, job: Job) -> bool:
+    snapshot = ours(stored_template(folder, job.sources.project))["snapshot"]
+    return bool(code.files) and snapshot.get("_target_") == "runner.snapshot.Project"
+
+
+def _check_may_start(folder: Path, record: Record | None) -> None:
+    """Starting from 0 replaces what the folder holds, so a sound record must say that this is no finished work."""
+    if record and record["status"] == "finished":
+        return
+    left = [name for name in RunStore(folder).checkpoints() if not os.path.islink(folder / name)]
+    if not has_sound_record(folder):
+        if left or (exists(folder / METRICS) and (folder / METRICS).stat().st_size):
+            raise RunnerError(
+                f"{folder} has {'checkpoints' if left else 'metrics'}, but has lost its records, and may have "
+                f"finished.\n  Put back a copy of {RECORD}, or start again with overwrite=true."
+            )
+    elif left and record and record.get("saved_by"):
+        raise RunnerError(
+            f"{folder} has lost the checkpoints that it could go on from, and still has {left[0]}.\n"
+            "  Put them back, or start again with overwrite=true."
         )
 
 
@@ -236,19 +275,40 @@ def _plan(job: Job, config: Config) -> Plan:
         is_same, ranks = _is_same_run(before, config, project), _other_ranks(job.stored, record)
         if is_same and job.step is None and (ranks is None or record["status"] == "finished"):
             origin = job.stored / record["parent"]["dir"] if record.get("parent") else None
-            return Plan(job, template, config, record["id"], job.stored, origin)
+            if not _is_elsewhere(job, ours(before), settings):
+                return Plan(job, template, config, record["id"], job.stored, origin)
+            if settings["overwrite"]:
+                label = identity.label(record["command"], identity.counted(config, project))
+                folder = Path(_directory(job, settings).locate(name, label, record["id"]))
+                return Plan(job, template, config, record["id"], folder, origin, link=record.get("parent"))
         if settings["init_from"] != ours(before)["init_from"]:
             raise RunnerError(
                 "resume=PATH goes on from that run's weights, so init_from cannot apply. Give one of them."
             )
         branch = Branch(record["id"], parent_step(job.stored) if job.step is None else job.step, ranks, is_same)
+    directory = _directory(job, settings)
     with Importer(job.sources):
-        directory = pieces.build("directory", pieces.group_nodes(settings)["directory"])
         digest = identity.digest(str(settings["name"]), identity.counted(config, project), branch and branch.key)
         plan = Plan(job, template, config, digest, Path(name), job.stored, directory, branch)
         plan.locate()
     _prefer_twin(plan)
     return _as_submitted(plan) if is_requeue(None) else plan
+
+
+def _directory(job: Job, settings: Config) -> Directory:
+    with Importer(job.sources):
+        return pieces.build("directory", pieces.group_nodes(settings)["directory"])  # type: ignore[no-any-return]
+
+
+def _is_elsewhere(job: Job, before: Config, settings: Config) -> bool:
+    """Whether the command asks for another place than that of the run which it names."""
+    old, new = (pieces.group_nodes(each)["directory"] for each in (before, settings))
+    if any(key_of(each).removeprefix("runner.") == "directory.root" for each in job.overrides):
+        assert job.stored is not None
+        root = Path(os.path.expanduser(str(new["root"]))).resolve()
+        if root not in (*job.stored.resolve().parents, *(each.resolve() for each in job.stored.absolute().parents)):
+            return True
+    return bool(old | {"root": None} != new | {"root": None})
 
 
 def _other_ranks(folder: Path, record: Record) -> int | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from runner.directory.folder import is_reserved
 from runner.directory.hold import Hold
-from runner.directory.names import ARTIFACTS
+from runner.directory.names import is_reserved
+from runner.directory.store import RunStore
 from runner.errors import MisuseError, suggest
 from runner.files import atomic_write, retried, revive, strict
 from runner.outputs.image import Image, read_png
@@ -30,14 +30,12 @@ def _checked(name: str | Path) -> Path:
     return path
 
 
-def save(folder: Path, name: str | Path, value: Any, hold: Hold) -> Path:
+def save(store: RunStore, name: str | Path, value: Any, hold: Hold) -> Path:
     relative = _checked(name)
     hold.check()
-    path = folder / relative
+    path = store.folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        with open(folder / ARTIFACTS, "a", encoding="utf-8") as listing:  # For overwrite=true to remove.
-            listing.write(f"{relative}\n")
+    store.begin(str(relative))
     with atomic_write(path) as file:
         if path.suffix == ".json":
             try:
@@ -54,6 +52,7 @@ def save(folder: Path, name: str | Path, value: Any, hold: Hold) -> Path:
         else:
             pickle.dump(value, file)
         hold.check()  # Writing may have taken long.
+    store.seal(str(relative))
     return path
 
 
@@ -61,8 +60,7 @@ def find(folders: list[Path], name: str | Path) -> Path:
     relative = _checked(name)
     path = next((folder / relative for folder in folders if (folder / relative).is_file()), None)
     if path is None:
-        listing = folders[-1] / ARTIFACTS
-        known = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
+        known = RunStore(folders[-1]).artifacts()
         raise FileNotFoundError(f"{folders[-1]} has no artifact {relative}. {suggest(str(relative), known)}")
     return path
 

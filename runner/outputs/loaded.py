@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from runner.directory.names import LOADED, listing
+from runner.directory.store import RunStore
 from runner.files import duplicate
 from runner.position import Position
 
@@ -27,6 +28,7 @@ class Loaded:
         return self._folder / f"{key}-{self._counts[name]}@{'-'.join(map(str, here))}"
 
     def note(self, link: Path, here: Position, path: Path) -> None:
+        RunStore(self._folder.parent).keep(LOADED)
         self._folder.mkdir(exist_ok=True)
         duplicate(path, link)
         key = link.name.partition("@")[0]

@@ -1,57 +1,50 @@
-"""Keeps a replay from writing old weights over newer ones that the experiment saved itself, as with `torch.save`."""
+"""Keeps a replay from writing old versions over the files that the experiment saved itself, as with `torch.save`."""
 
-import itertools
-import logging
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-from runner.directory.folder import is_reserved
-from runner.directory.names import ARTIFACTS, KEPT
-from runner.files import OWNED, PARTIAL
+import psutil
 
-log = logging.getLogger("runner")
-_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors", ".pkl", ".npy", ".npz")
-_MOST_BYTES, _MOST_FILES = 2**31, 200
+from runner.directory import foreign
+from runner.directory.names import KEPT
+from runner.errors import RunnerError
+from runner.files import PARTIAL
 
 
-def _saved_by_hand(folder: Path) -> Iterator[Path]:
-    listing = folder / ARTIFACTS
-    ours = set(listing.read_text("utf-8", "replace").splitlines()) if listing.exists() else set()
-    for place, folders, names in itertools.islice(os.walk(folder), _MOST_FILES):
-        folders[:] = [
-            name for name in folders if not (place == str(folder) and is_reserved(name)) and OWNED not in names
-        ]
-        found = (Path(place, name).relative_to(folder) for name in names if name.endswith(_SUFFIXES))
-        yield from (path for path in found if str(path) not in ours and not (folder / path).is_symlink())
+def _closed(folder: Path, names: list[str]) -> list[str]:
+    """A file that the experiment holds open, such as a log, goes on from what the replay writes."""
+    held = {each.path for each in psutil.Process().open_files()} if names else set()
+    return [name for name in names if os.path.realpath(folder / name) not in held]
 
 
 def keep(folder: Path) -> None:
-    """Copies the newest such files aside, unless a replay that did not arrive has done so."""
+    """Copies them aside, unless a replay that did not arrive has done so."""
     if (folder / KEPT).exists():
         return
-    draft, size = folder / f"{KEPT}{PARTIAL}", 0
+    draft = folder / f"{KEPT}{PARTIAL}"
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        for path in sorted(_saved_by_hand(folder), key=lambda path: -(folder / path).stat().st_mtime)[:_MOST_FILES]:
-            if (size := size + (folder / path).stat().st_size) <= _MOST_BYTES:
-                (draft / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(folder / path, draft / path)
+        for name in _closed(folder, foreign.files(folder)):
+            if (folder / name).is_file() and not (folder / name).is_symlink():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(folder / name, draft / name)
         if draft.exists():
             draft.rename(folder / KEPT)
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
-        log.warning(
-            "The resume may write over files that the experiment saved itself, as no copy fits: %s",
-            error,
-        )
+        raise RunnerError(
+            f"A resume runs code again that may write over your own files in {folder}, and they cannot be\n"
+            f"  copied first: {error.strerror}. Make room, or move the largest out of the folder."
+        ) from None
 
 
 def put_back(folder: Path) -> None:
-    for place, _, names in os.walk(folder / KEPT):
-        for copy in (Path(place, name) for name in names):
-            path = folder / copy.relative_to(folder / KEPT)
+    kept = folder / KEPT
+    copies = [str(Path(place, name).relative_to(kept)) for place, _, names in os.walk(kept) for name in names]
+    for name in _closed(folder, copies):
+        path = folder / name
+        if not path.exists() or path.stat().st_mtime_ns != (kept / name).stat().st_mtime_ns:
             path.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(copy, path)
-    shutil.rmtree(folder / KEPT, ignore_errors=True)
+            shutil.move(kept / name, path)  # `checkpoints` may be on another disk.
+    shutil.rmtree(kept, ignore_errors=True)

@@ -9,6 +9,7 @@ import importlib.util
 import json
 import linecache
 import multiprocessing
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -18,10 +19,11 @@ from typing import Any, Self
 
 from runner.directory.hold import Hold
 from runner.directory.names import CODE, IMPORTS
+from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import patiently
-from runner.snapshot.imports import Imported, read_imports, syntax_of
-from runner.snapshot.sources import Sources, digest, store
+from runner.snapshot.imports import Imported, note_imports, read_imports, syntax_of
+from runner.snapshot.sources import Sources, digest
 
 _FOR_CHILDREN = "runner.importer"
 
@@ -43,6 +45,7 @@ class Importer:
         self.sources, self._run, self._hold, self._copies = sources, run, hold, copies
         self._known = read_imports(run) if run else {}
         self._served: set[str] = set()
+        self._stores: dict[int, RunStore] = {}
 
     def __enter__(self) -> Self:
         self.sources.enter_path()
@@ -118,14 +121,16 @@ class Importer:
         return origin, content
 
     def _record(self, run: Path, name: str, file: Path, content: bytes) -> None:
+        store = self._stores.setdefault(os.getpid(), RunStore(run))  # A forked worker may get here.
         if self._copies:
-            store({file: content}, run / CODE)
+            store.write({f"{CODE}/{file.as_posix()}": content})
         self._known[name] = known = Imported(file, digest(content), None if self._copies else syntax_of(content))
         entry = {"module": name, "file": file.as_posix(), "sha256": known.sha256}
         entry |= {"syntax": known.syntax} if known.syntax else {}
-        with contextlib.suppress(OSError), open(run / IMPORTS, "a+b", buffering=0) as imports:
+        with open(run / IMPORTS, "a+b", buffering=0) as imports:
             torn = imports.tell() and imports.seek(-1, 2) >= 0 and imports.read(1) != b"\n"
             imports.write(b"\n" * bool(torn) + json.dumps(entry).encode() + b"\n")
+        note_imports(store)
 
 
 def _install(*arguments: Any) -> Importer:

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.directory.names import CODE, IMPORTS
+from runner.directory.record import read_record
+from runner.directory.seals import seal_of_bytes
+from runner.directory.store import RunStore
 from runner.files import exists, patiently
 from runner.snapshot.sources import Sources, digest
 
@@ -39,10 +42,18 @@ def _is_idle(line: ast.stmt) -> bool:
     return isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
 
 
-def read_imports(run: Path) -> dict[str, Imported]:
-    """By the module's name."""
-    imports, path = {}, run / IMPORTS
-    for line in patiently(Path.read_bytes, path).splitlines() if exists(path) else []:
+def _recorded(run: Path) -> bytes:
+    return patiently(Path.read_bytes, run / IMPORTS) if exists(run / IMPORTS) else b""
+
+
+def note_imports(store: RunStore) -> None:
+    """Puts into the manifest how the record begins, so that a loss of any part of it shows."""
+    store.keep(IMPORTS, note=seal_of_bytes(_recorded(store.folder)))
+
+
+def _parsed(content: bytes) -> dict[str, Imported]:
+    imports = {}
+    for line in content.splitlines():
         try:
             entry = json.loads(line)
             imports[entry["module"]] = Imported(Path(entry["file"]), entry["sha256"], entry.get("syntax"))
@@ -51,10 +62,35 @@ def read_imports(run: Path) -> dict[str, Imported]:
     return imports
 
 
+def is_damaged(run: Path) -> bool:
+    content, entry = _recorded(run), RunStore(run).entries().get(IMPORTS)
+    if entry is not None and (size := entry.note.partition(":")[0]).isdecimal():
+        return seal_of_bytes(content[: int(size)]) != entry.note
+    params = (read_record(run) or {}).get("params") or {}
+    # Nothing vouches for it. Only an entry that is not the project's own imports none of its files.
+    module = str(params.get("runner.entry") or params.get("runner_.entry") or params.get("entry") or "runner.")
+    return len(_parsed(content)) < len(set(content.splitlines())) or not (content or module.startswith("runner."))
+
+
+def read_imports(run: Path) -> dict[str, Imported]:
+    """By the module's name. A damaged record tells nothing."""
+    return {} if is_damaged(run) else _parsed(_recorded(run))
+
+
 class RunCode:
     def __init__(self, run: Path) -> None:
-        self._saved = Sources(run / CODE)
-        self.files = {each.file: each for each in read_imports(run).values()}
+        self._saved, self.is_damaged = Sources(run / CODE), is_damaged(run)
+        self.files = {each.file: each for each in _parsed(b"" if self.is_damaged else _recorded(run)).values()}
+        for path in (run / CODE).rglob("*.py") if self.is_damaged else ():  # The run may have imported any of them.
+            file = path.relative_to(run / CODE)
+            self.files[file] = Imported(file, digest(patiently(Path.read_bytes, path)))
+
+    def record(self) -> bytes:
+        """One to take a damaged record's place. It names no module, as it knows only files."""
+        entries = (
+            {"module": f"/{file}", "file": str(file), "sha256": each.sha256} for file, each in self.files.items()
+        )
+        return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
 
     def _copy(self, file: Path) -> bytes | None:
         content = _content(self._saved, file)

@@ -65,6 +65,7 @@ class Checker:
         self._starts: dict[Loop, _Start] = {}
         self._sites: dict[LoopCode, _Site] = {}
         self._said: set[str] = set()
+        self._failures: list[Finding] = []
         self._began, self._spent = time.monotonic(), 0.0
 
     @contextlib.contextmanager
@@ -73,7 +74,8 @@ class Checker:
         try:
             yield
         except Exception as error:  # It reads objects of every kind, and must never be what ends a run.
-            self._enabled = False
+            self._enabled, problem = False, "The check for state that is not tracked had failed"
+            self._failures = [Finding("the check", problem, "`python -m runner verify` tests the resume instead")]
             log.warning("The check for state that is not tracked has failed, and is off for this run: %r", error)
         finally:
             self._spent += time.monotonic() - began
@@ -217,7 +219,7 @@ class Checker:
         self._warn([*found, *known])
         return {
             "watched": [(*each[:3], tuple(each.finding), each.matters) for each in watched],
-            "lost": [tuple(each) for each in known],
+            "lost": [tuple(each) for each in (*known, *self._failures)],
         }
 
     def _look_now(self, loop: Loop, snapshot: Snapshot, innermost: bool, watched: list[Watched]) -> list[Finding]:

@@ -1,0 +1,83 @@
+"""Which state counts as the best, and which result as the run's."""
+
+import pytest
+from project import record, rows, run_ranks
+
+FOLDS = """
+    import os, torch
+    def main(run):
+        scores = []
+        for fold in {folds}:
+            model = torch.nn.Linear(1, 1)
+            model.bias.data.fill_(100 * fold)
+            run.track(model=model{optimizer})
+            for step in run.steps(3):
+                model.bias.data += 1
+                run.log(val_acc=-fold - abs(step - 1))
+                if os.environ.get("STOP") == f"{{fold}} {{step}}":
+                    run.stop()
+            run.load_best()
+            scores.append(model.bias.item())
+        return scores
+"""
+
+
+@pytest.mark.parametrize(
+    ("folds", "optimizer"), [("range(3)", ""), ("run.epochs(3)", ", optimizer=torch.optim.SGD(model.parameters())")]
+)
+def test_each_new_model_has_a_best_of_its_own(project, folds, optimizer):
+    project.experiment("x", FOLDS.format(folds=folds, optimizer=optimizer), "checkpoint: {monitor: val_acc}")
+    assert "result: [2.0, 102.0, 202.0]" in project.run("+exp=x").out
+    for stop in ("1 0", "2 1"):
+        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
+    resumed = project.run("+exp=x", "seed=1")
+    assert "result: [2.0, 102.0, 202.0]" in resumed.out and "not exact" not in resumed.err
+
+
+SCORED = """
+    import torch
+    def main(run):
+        model = torch.nn.Linear(1, 1)
+        model.bias.data.fill_(0)
+        run.track(model=model)
+        for epoch in run.epochs(run.cfg.epochs):
+            model.bias.data += 1
+            run.log(loss=float(run.cfg.loss))
+            if model.bias >= run.cfg.enough:
+                break
+        run.load_best()
+        return model.bias.item()
+"""
+SETTINGS = "epochs: 6\nenough: 9\nloss: 1"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"), [([], "monitor is not set"), (["checkpoint.monitor=loss", "loss=nan"], "no finite loss")]
+)
+def test_load_best_with_no_best_is_an_error_unless_none_was_to_be_kept(project, overrides, cause):
+    project.experiment("x", SCORED, SETTINGS)
+    error = project.run("+exp=x", *overrides, code=2).err
+    assert cause in error and "checkpoint.keep_best=0" in error
+    assert "result: 6.0" in project.run("+exp=x", *overrides, "checkpoint.keep_best=0").out
+
+
+def test_a_longer_child_of_a_run_that_left_its_loop_by_break_ends_as_a_fresh_run(project):
+    project.experiment("x", SCORED, f"{SETTINGS}\ncheckpoint: {{keep_best: 0}}")
+    project.run("+exp=x", "enough=4")
+    parent = project.only_run()
+    longer = project.run(f"resume={parent}", "epochs=10", code=None)
+    assert "result: 4.0" in longer.out if longer.code == 0 else "would train nothing" in longer.err
+    before = set(project.runs())
+    assert "result: 8.0" in project.run(f"resume={parent}", "epochs=10", "enough=8").out
+    (child,) = set(project.runs()) - before
+    assert [row["step"] for row in rows(child)] == list(range(8))
+
+
+def test_a_finished_run_is_not_given_as_the_result_of_another_number_of_ranks(subject):
+    command = ["+exp=subject", "length=5", "loader.num_workers=0"]
+    subject.run(*command)
+    assert "trained on 1 rank" in run_ranks(subject, 2, *command, codes=2)[0].err
+    run_ranks(subject, 2, *command, "name=two")
+    assert record(subject.only_run("runs/two"))["status"] == "finished"
+    assert "trained on 2 rank" in subject.refused(*command, "name=two")
+    assert "trained on 2 rank" in subject.run("-m", *command, "name=two", code=None).err
