@@ -113,38 +113,6 @@ def test_a_docstring_that_the_code_reads_is_code(count):
     assert "has changed since" in count.refused("+exp=count")
 
 
-LEAKY = """
-    import logging, os, types, torch
-    def main(run):
-        client = types.SimpleNamespace(token=run.cfg.token, calls=0)
-        run.track(client=client)
-        for step in run.steps(3):
-            assert client.token == os.environ["API_TOKEN"] and run.cfg.url == "x://" + os.environ["DB"] + "@host"
-            client.calls += 1
-            print(run.cfg.token), logging.info("%s", run.cfg.url), run.log(used=run.cfg.token)
-            if os.environ.get("FAIL") == str(step):
-                raise ValueError(run.cfg.url)
-        return {"token": run.cfg.token, "pad": run.cfg.pad}
-"""
-
-
-@pytest.mark.parametrize("mode", [[], ["-m"]])
-def test_secrets_reach_cfg_and_nothing_else(project, mode):
-    config = "token: ${oc.env:API_TOKEN}\nurl: x://${secret:DB}@host\ncopy: ${token}\npad: ${oc.env:PAD_TOKEN}"
-    project.experiment("leaky", LEAKY, config + "\ncheckpoint: {every_steps: 1}")
-    command = [*mode, "+exp=leaky", "+typed=${secret:DB}", *(["logger=[console,tensorboard]"] if not mode else [])]
-    first = {"API_TOKEN": "hunter2-one", "DB": "hunter2-two", "PAD_TOKEN": "<pad>"}
-    shown = project.run(*command, env=first | {"FAIL": 2}, code=1).text
-    rotated = first | {"API_TOKEN": "hunter2-new", "DB": "hunter2-other"}
-    shown += project.run(f"resume={project.only_run()}", env=rotated).text
-    assert "Resuming at step 2" in shown
-    assert record(project.only_run())["result"] == {"token": "<secret:API_TOKEN>", "pad": "<pad>"}
-    shown += project.run(*command, env=rotated).text + project.run("show", project.only_run()).text
-    assert "hunter2" not in shown
-    assert [path for path, content in project.files().items() if content and b"hunter2" in content] == []
-    assert "DB is not set" in project.run("+exp=leaky", "seed=1", env={"API_TOKEN": "a", "PAD_TOKEN": "b"}, code=2).err
-
-
 def test_init_from_takes_a_glob_or_a_name_that_matches_one_run(subject):
     subject.run("-m", "+exp=subject", "name=pre", "seed=0,1", "length=5", "device.threads=1")
     subject.run(

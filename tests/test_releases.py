@@ -85,7 +85,8 @@ def test_runs_whose_identity_held_a_secret_are_found(project):
     unpack(project, "format-1-secret")
     before, env = project.runs(), {"API_TOKEN": "made-up-value"}
     assert "finished already" in project.run("+exp=x", "steps=3", env=env).out
-    resumed = project.run("+exp=x", env={"API_TOKEN": "another-value"}).out
+    assert "${secret:API_TOKEN}" in project.refused("+exp=x", env={"API_TOKEN": "another-value"})
+    resumed = project.run("+exp=x", "token=${secret:API_TOKEN}", env={"API_TOKEN": "another-value"}).out
     assert "Resuming at step 2" in resumed and resumed.endswith("result: 6\n") and project.runs() == before
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from runner.config.secrets import Secrets
+from runner.config.secrets import Secrets, reveal
 from runner.errors import DamagedError
 
 __all__ = ["DamagedError", "SingleFile", "Storage"]
@@ -73,4 +73,4 @@ class Hiding:
         self._storage.write(path, self._secrets.hide(payload))
 
     def read(self, path: Path) -> Payload:
-        return self._secrets.reveal(self._storage.read(path))  # type: ignore[no-any-return]
+        return reveal(self._storage.read(path))  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from runner.config.wording import Unworded, Wording
 from runner.errors import RunnerError, suggest
+from runner.files import full_disk
 
 if TYPE_CHECKING:
     from runner.launch.script import Script
@@ -40,3 +41,8 @@ def main(argv: list[str], script: "Script | None" = None) -> int:
     except BrokenPipeError:  # As in `ls | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if not full_disk(error):
+            raise
+        print(f"Could not write {error.filename or 'a file'}: {error.strerror}.\n  Free some space.", file=sys.stderr)
+        return 2

@@ -18,14 +18,16 @@ from runner.config import pieces
 from runner.config.arguments import key_of, quote
 from runner.config.compose import Refusal
 from runner.config.keys import ours, setting, with_ours
-from runner.config.resolving import resolve, secrets_in
+from runner.config.resolving import resolve
 from runner.directory.record import read_record
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.launch import entry, environment
 from runner.launch.attempt import show_result
+from runner.launch.changed_variables import check_variables
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Job
+from runner.launch.masks import masks_of
 from runner.launch.script import Script
 from runner.launch.task import Task
 from runner.logger import format_values
@@ -61,6 +63,7 @@ class Evaluating(Task):
         drawn = {"seed": setting(record["params"], "seed")} if ours(job.template)["seed"] is None else {}
         template = with_ours(job.template, **drawn)
         resolved = resolve(template)
+        check_variables(folder, record, template, job)
         pieces.check(with_ours(resolved, logger={}))
         saved = ours(resolved)["code"] != "current"
         if saved and (lost := RunCode(folder).lost(job.sources)):
@@ -68,7 +71,8 @@ class Evaluating(Task):
         environment.import_torch()
         from runner.drivers.evaluation import Evaluation
 
-        secrets, weights = secrets_in(template), initial_weights(ours(resolved), needed=False)
+        secrets = masks_of(template, job.sources.project).secrets
+        weights = initial_weights(ours(resolved), needed=False)
         context = Context(record["id"], record["uid"], record["name"], ranks=ranks, init_from=weights, secrets=secrets)
         drive = functools.partial(Evaluation, wanted=self.checkpoint, on_arrival=self.on_arrival)
         with (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from runner.cli.eval import Evaluating, add_checkpoint_arguments, chosen_checkpoint, evaluate
 from runner.config import pieces
 from runner.config.keys import ours
+from runner.config.secrets import reveal
 from runner.directory.destinations import check_destination
 from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST
@@ -66,7 +67,7 @@ def main(argv: list[str], script: Script | None = None) -> int:
     from runner.checkpoint import exporting
 
     with Importer(Sources(Path.cwd())) if script is None else contextlib.nullcontext():
-        storage = pieces.build("checkpoint.storage", pieces.group_nodes(ours(run.config))["checkpoint.storage"])
+        storage = pieces.build("checkpoint.storage", reveal(pieces.group_nodes(ours(run.config))["checkpoint.storage"]))
         saved = exporting.Saved(_file(run, arguments.checkpoint), storage)
     objects = _rebuilt(run, arguments.checkpoint, script, ["export", *argv]) if saved.lacks_frozen else saved.objects
     name, weights = exporting.choose(objects, arguments.name)

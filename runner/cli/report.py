@@ -4,6 +4,7 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
+from runner.directory.destinations import check_destination
 from runner.errors import RunnerError, require_integer
 from runner.files import atomic_write
 from runner.results.listing import format_size
@@ -31,6 +32,7 @@ def main(argv: list[str]) -> int:
     output = args.output.expanduser()
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise RunnerError(f"-o needs the name of an .html file, not {printable(str(output))}")
+    check_destination(output.absolute())
     for name in (name for name in ("plotly", "orjson") if find_spec(name) is None):
         raise RunnerError(f"The report needs {name}.\n  pip install 'exact-runner[report]'")
     runs = select(args.paths, args.where)

@@ -13,7 +13,7 @@ from runner.config.keys import leaves
 from runner.directory.aside import standing
 from runner.directory.names import CHECKPOINTS, SHARDS
 from runner.directory.rows import read_rows_backward
-from runner.errors import RunnerError
+from runner.errors import DamagedError, RunnerError
 from runner.logger import brief
 from runner.results import StoredRun, load_run
 from runner.results.difference import changed, code_difference, environment
@@ -31,6 +31,7 @@ from runner.results.listing import (
     remarks,
     stopped_by,
 )
+from runner.results.shown import shown
 from runner.results.tables import cell, print_json, print_table, printable, printable_lines, spell
 from runner.results.typed import beside, reproducing_command, resuming_command
 
@@ -63,7 +64,11 @@ def _last_metrics(run: StoredRun) -> dict[str, dict[str, Any]]:
 
 
 def _checkpoints(run: StoredRun) -> list[dict[str, Any]]:
-    files, lasting = [], {f"step-{step}" for step in read_lasting(run.dir / CHECKPOINTS)}
+    files, lasting = [], set()
+    try:
+        lasting = {f"step-{step}" for step in read_lasting(run.dir / CHECKPOINTS)}
+    except DamagedError as error:
+        print(printable_lines(str(error)), file=sys.stderr)
     for path in run.checkpoints.values():
         with contextlib.suppress(OSError):  # A live run may prune it meanwhile.
             target = os.readlink(path) if path.is_symlink() else None
@@ -206,9 +211,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a JSON object")
     args = parser.parse_intermixed_args(argv)
 
-    run = load_run(args.run, args.root)
-    if args.other is None:
-        _show_one(run, args.json)
+    run, *other = shown([load_run(each, args.root) for each in (args.run, args.other) if each is not None])
+    if other:
+        _show_two(run, other[0], args.json)
     else:
-        _show_two(run, load_run(args.other, args.root), args.json)
+        _show_one(run, args.json)
     return 0

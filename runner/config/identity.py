@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+from runner.config.concealing import Concealer
 from runner.config.keys import GROUPS, Config, leaves, ours, prefix_in, section, theirs
 from runner.config.resolving import NOW, RUN_DIR
 from runner.config.sameness import Rules, portable
@@ -73,7 +74,8 @@ def digest(name: str, identity: Config, parent: tuple[Any, ...] | None) -> str:
 
 def difference(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A line for each dotted key that differs."""
-    sides = [{key: json.dumps(value, default=str, ensure_ascii=False) for key, value in s.items()} for s in (old, new)]
+    concealed = Concealer().value([old, new])
+    sides = [{key: json.dumps(value, default=str, ensure_ascii=False) for key, value in s.items()} for s in concealed]
     pairs = {key: [side.get(key, "(unset)") for side in sides] for key in {**old, **new}}
     return [f"  {key}: {before} -> {after}" for key, (before, after) in pairs.items() if before != after]
 
@@ -85,10 +87,11 @@ def _safe(text: str) -> str:
 
 def label(overrides: Sequence[str], identity: Config) -> str:
     """The overrides that are part of the identity, short and shell-safe. The hash tells the rest."""
-    values, parts = dict(leaves(identity)), {}
+    concealer, parts = Concealer(), {}
+    values = dict(leaves(concealer.value(identity)))
     prefix = prefix_in(values)
     for override in overrides:
-        key, _, typed = override.lstrip("+~").partition("=")
+        key, _, typed = concealer.override(override).lstrip("+~").partition("=")
         key = key.replace("/", ".") if prefix else key
         if key in values or any(other.startswith(f"{key}.") for other in values):
             value = values[key] if key in values and key not in [prefix + group for group in GROUPS] else typed

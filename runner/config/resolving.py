@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from omegaconf import Container, DictConfig, OmegaConf
@@ -15,7 +15,8 @@ from omegaconf.resolvers import oc
 
 from runner.config.copies import create
 from runner.config.keys import Config, leaves, map_text, ours, section
-from runner.config.secrets import Secrets, looks_secret, mask
+from runner.config.secrets import mask, reveal
+from runner.config.variables import Variables, is_stored_as_it_is, may_be_secret
 from runner.direction import usual_mode
 from runner.errors import RunnerError, suggest
 
@@ -30,6 +31,8 @@ _HYDRA_FOLDERS = ("runtime.output_dir", "run.dir", "sweep.dir")
 _SECRET_CALLS = re.compile(r"(?<!\\)\$\{\s*(oc\.env|secret)\s*:")
 _CHANGING_CALLS = re.compile(r"(?<!\\)\$\{\s*(hydra|now|run_dir)\s*:")
 _NOTES = "runner.notes"
+_NAMES = (("name",), ("entry",), ("checkpoint", "monitor"), ("checkpoint", "mode"))
+"""The runner's keys that are stored as they are, wherever they come from."""
 
 
 @dataclass
@@ -38,7 +41,12 @@ class Notes:
 
     reveal: bool = False
     stand_ins: int = 0
+    digests: Variables | None = None
     secrets: dict[str, None] = field(default_factory=dict)
+    read: dict[str, None] = field(default_factory=dict)
+    """All variables of `${oc.env:}`."""
+    hidden: dict[str, None] = field(default_factory=dict)
+    """Those among them whose text is in the last entry, and is not to be stored."""
 
 
 def _notes(root: Any) -> Notes:
@@ -51,20 +59,20 @@ def _secret(name: Any) -> str:
     return os.environ[str(name)]
 
 
-def _masked(name: Any, real: Callable[[], Any], notes: Notes) -> Any:
+def _secret_stand_in(name: Any, *, _root_: Container) -> Any:
+    notes = _notes(_root_)
     notes.stand_ins += 1
     notes.secrets[str(name)] = None
-    return real() if notes.reveal else mask(str(name))
-
-
-def _secret_stand_in(name: Any, *, _root_: Container) -> Any:
-    return _masked(name, lambda: OmegaConf.create({"own": f"${{secret:{name}}}"}).own, _notes(_root_))
+    return OmegaConf.create({"own": f"${{secret:{name}}}"}).own if notes.reveal else mask(str(name))
 
 
 def _env_stand_in(name: Any, *default: Any, _root_: Container) -> Any:
-    if looks_secret(str(name)):
-        return _masked(name, lambda: oc.env(name, *default), _notes(_root_))
-    return oc.env(name, *default)
+    notes, value = _notes(_root_), oc.env(name, *default)
+    notes.read[name] = None
+    if name not in os.environ or is_stored_as_it_is(name, os.environ[name]):
+        return value
+    notes.hidden[name] = None
+    return notes.digests.stand_in(name) if notes.digests else value
 
 
 def _folder_stand_in(*_: Any, _root_: Container) -> str:
@@ -135,12 +143,25 @@ class Resolution:
             if self._cached is not None:
                 OmegaConf.copy_cache(self._cached, self._root)
             OmegaConf.get_cache(self._root)[_NOTES] = {(): self.notes}
+        self.notes.hidden = {}
         try:
-            return plain(entry_at(self._root, address))
+            value = plain(entry_at(self._root, address))
         except (OmegaConfBaseException, TypeError) as error:
             if self._section not in (None, address[0]):
                 return written
             raise self._refusal(".".join(map(str, address)), error) from None
+        doubtful = next(filter(may_be_secret, self.notes.hidden), None)
+        if self._section in (None, address[0]) and address[bool(self._section) :] in _NAMES:
+            if doubtful:
+                raise RunnerError(
+                    f"{'.'.join(address)} is stored and shown as it is, and {doubtful} looks like a secret.\n"
+                    f"  Read another variable there, or write ${{secret:{doubtful}}}."
+                )
+            self.notes.hidden = {}
+        elif not doubtful and self.notes.hidden and not _has_text(value):
+            self.notes.hidden = {}
+        self.notes.stand_ins += len(self.notes.hidden)
+        return value
 
     def _refusal(self, key: str, error: Exception) -> RunnerError:
         key, cause = getattr(error, "full_key", None) or key, str(error).splitlines()[0]
@@ -151,6 +172,12 @@ class Resolution:
         elif self._section is None and re.search("Unsupported interpolation|[Ee]nvironment variable", cause):
             cause += REGISTER_EARLIER
         return RunnerError(f"{key}: {cause}")
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | bytes | PurePath)
 
 
 def entry_at(tree: Any, address: tuple[Any, ...]) -> Any:
@@ -180,11 +207,60 @@ def resolve(template: Config, reveal: bool = False) -> Config:
     return config
 
 
-def secrets_in(template: Config) -> Secrets:
+def _notes_on(template: Config) -> tuple[Notes, dict[tuple[Any, ...], list[str]]]:
+    """Also the entries that hold text from the environment, each with those variables."""
     resolution = Resolution(template)
+    hidden: dict[tuple[Any, ...], list[str]] = {}
+
+    def look(address: tuple[Any, ...], text: str) -> None:
+        resolution.value(address, text)
+        if resolution.notes.hidden:
+            hidden[address] = list(resolution.notes.hidden)
+
     if _SECRET_CALLS.search(repr(template)):
-        map_references(resolution.value, template)
-    return Secrets(tuple(resolution.notes.secrets))
+        map_references(look, template)
+    return resolution.notes, hidden
+
+
+def variables_read(template: Config) -> list[str]:
+    return list(_notes_on(template)[0].read)
+
+
+def variables_hidden(template: Config) -> tuple[list[str], list[str]]:
+    """The variables whose text is not stored: those of `${secret:}`, and those of `${oc.env:}`."""
+    notes, hidden = _notes_on(template)
+    return list(notes.secrets), list(dict.fromkeys(name for names in hidden.values() for name in names))
+
+
+def stored_form(template: Config, project: Path, config: Config | None = None) -> Config:
+    """The resolved `config` as it is hashed and stored, with digests for text from the environment."""
+    config = resolve(template) if config is None else config
+    if not (hidden := _notes_on(template)[1]):
+        return config
+    config, resolution = copy.deepcopy(config), Resolution(template)
+    resolution.notes.digests = variables = Variables(str(ours(config)["entry"]), project)
+    for address, names in hidden.items():
+        value = entry_at(config, address)
+        try:
+            stored = resolution.value(address, "")
+        except RunnerError:
+            stored = None
+        if reveal(stored) != reveal(value) or stored == value:
+            stored = _computed_from(value, names, variables)
+        entry_at(config, address[:-1])[address[-1]] = stored
+    return config
+
+
+def _computed_from(value: Any, names: list[str], variables: Variables) -> Any:
+    """For a value that a resolver has made of those variables, in which their text need not stand."""
+    if isinstance(value, dict):
+        return {key: _computed_from(item, names, variables) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_computed_from(item, names, variables) for item in value]
+    if not _has_text(value) and not any(map(may_be_secret, names)):
+        return value
+    stand_ins = "".join(map(variables.stand_in, names))
+    return stand_ins if reveal(stand_ins) == value else f"{stand_ins}#{variables.digest('', repr(value))}"
 
 
 def place(config: Config, folder: str) -> Config:

@@ -59,7 +59,8 @@ def as_written(config: Any) -> Any:
 def make_template(written: Config, live: DictConfig) -> Config:
     """Pins what comes from outside the config (the environment, the clock, Hydra) to its value in `live`.
 
-    A secret stays a reference. Under `runner.main`, so do the time and the run's folder.
+    A secret stays a reference, as does text that is stored as a digest. Under `runner.main`, so do the time and the
+    run's folder.
     """
     adopted = section(written) is not None
     template: Config = written if adopted else map_text(lambda text: _HYDRA_FOLDER.sub("${run_dir:}", text), written)

@@ -18,8 +18,7 @@ import psutil
 from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config, ours
-from runner.config.resolving import resolve, secrets_in
-from runner.config.secrets import Secrets
+from runner.config.resolving import resolve
 from runner.diagnostics.failure import explain
 from runner.directory import foreign
 from runner.directory.folder import Folder, code_version
@@ -35,6 +34,7 @@ from runner.launch import earlier_runs, entry, environment, folder_setup, late_r
 from runner.launch.init_digest import record_weights
 from runner.launch.init_source import initial_weights
 from runner.launch.job import Job, Outcome
+from runner.launch.masks import Masks, masks_of
 from runner.launch.plan import Plan, make_plan, scheduler_job
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
@@ -79,7 +79,7 @@ class _Attempt:
         self._path: Path | None = None
         self._hold = Hold()
         self._driver: Training | None = None
-        self._stalls, self._secrets, self._called = 0, Secrets(), False
+        self._stalls, self._masks, self._called = 0, Masks(), False
         self._warnings: list[str] = []
         self._left: list[str] = []
         """Files from an earlier attempt, which someone else's trainer may go on from."""
@@ -100,8 +100,9 @@ class _Attempt:
             if isinstance(start, Outcome):
                 return start
             try:
-                self._secrets, file = secrets_in(start[0]), self.folder.path / LOG if self.folder else None
-                stack.enter_context(output.captured(file, self.job.quiet, self._secrets))
+                self._masks = masks_of(start[0], self.job.sources.project)
+                file = self.folder.path / LOG if self.folder else None
+                stack.enter_context(output.captured(file, self.job.quiet, *self._masks))
                 for warning in self._warnings:
                     log.warning("%s", warning)
                 return self._train(stack, *start)
@@ -139,6 +140,7 @@ class _Attempt:
             late_rows.send(plan, record)
             return outcome
         assert self.folder is not None
+        self._warnings += earlier_runs.about_unknown_values(plan, record)
         if record is None and plan.parent is None and self.job.names_twins:
             self._warnings += earlier_runs.about_new_run(plan)
         self._stalls = stopping.stalls_so_far(record)
@@ -175,7 +177,7 @@ class _Attempt:
             signals,
             init_from=weights,
             sample_every=diagnostics["interval"] if diagnostics["enabled"] else None,
-            secrets=self._secrets,
+            secrets=self._masks.secrets,
             stops_on_nan=diagnostics.get("on_nan") == "stop",
             hang_seconds=diagnostics.get("hang_seconds"),
             began=job.began if job.quiet else psutil.Process().create_time(),  # A local sweep has one allowance.
@@ -215,7 +217,7 @@ class _Attempt:
             ):
                 raise Stopped(number)  # A handler of the function's own has cut its work short.
             share_reasons(functools.partial(self.ranks.gather, "the end"))
-            results = self.ranks.gather("the end", self._secrets.hide(entry.storable(result)))
+            results = self.ranks.gather("the end", self._masks.secrets.hide(entry.storable(result)))
             if driver is not None and driver.stepping.used:
                 driver.likeness.values([each if isinstance(each, dict) else {"The result": each} for each in results])
             result = entry.agreed(results)
@@ -240,7 +242,7 @@ class _Attempt:
                     )
 
     def _outcome(self, status: str, code: int, **fields: Any) -> Outcome:
-        fields = self._secrets.hide(fields)
+        fields = self._masks.secrets.hide(fields)
         if self.plan is not None:
             fields.update(folder=self.plan.folder, params=self.plan.params)
         return Outcome(status, code, **fields)
@@ -256,7 +258,9 @@ class _Attempt:
         if self.folder is not None and self.folder.record:
             with contextlib.suppress(OSError, LostError):  # The run then shows as died, and resumes all the same.
                 self.folder.commit()
-                self.folder.update(**self._secrets.hide(fields))
+                if error := fields.get("error"):
+                    fields["error"] = error | self._masks.in_logs.hide({k: error[k] for k in ("message", "traceback")})
+                self.folder.update(**fields)
 
     def _lost_rank(self, failure: dict[str, Any]) -> Outcome:
         log.error("Rank %d ends, as another rank has ended. Its output or run.log has the cause.", self.ranks.rank)
@@ -325,7 +329,7 @@ class _Attempt:
         text = "\n".join(filter(None, [f"On rank {self.ranks.rank}:" if self.ranks.rank else "", trace, advice]))
         log.error("%s", text)
         if self.ranks.rank and self._path is not None and not self._hold.loss():
-            output.append(self._path / LOG, self._secrets.hide(text) + "\n")
+            output.append(self._path / LOG, self._masks.in_logs.hide(text) + "\n")
         if self.folder is not None and not self.folder.record:
             self.folder.roll_back()
         self.ranks.confess(_describe(error, reason, trace))

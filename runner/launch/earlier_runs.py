@@ -11,6 +11,7 @@ from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
+from runner.launch.changed_variables import unknown_values
 from runner.launch.init_digest import changed_weights
 from runner.launch.job import Outcome
 from runner.launch.plan import Plan, Record
@@ -38,6 +39,7 @@ def check_ranks(plan: Plan, record: Record | None, count: int) -> None:
 
 def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
     """Why training today might give another result than a finished run's."""
+    yield from about_unknown_values(plan, record)
     if plan.settings["code"] == "current" and (files := RunCode(plan.folder).edited(plan.job.sources)):
         yield (
             f"A finished run's result is from before the edit to {', '.join(map(str, files))}, which has not run.\n"
@@ -45,6 +47,15 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
         )
     if plan.settings["code"] == "current" and (path := changed_weights(plan.settings, record)):
         yield f"A finished run's result is from before the change to {path}.\n  overwrite=true trains again."
+
+
+def about_unknown_values(plan: Plan, record: Record | None) -> list[str]:
+    names = unknown_values(record, plan.params) if record and not plan.overwrites(record) else []
+    return [
+        f"An earlier release took {name} for a secret, so the value that {plan.folder} had is not known.\n"
+        f"  If it is one, write ${{secret:{name}}}. If it is a setting that you have changed, add resume=false."
+        for name in names
+    ]
 
 
 def about_new_run(plan: Plan) -> list[str]:

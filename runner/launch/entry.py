@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from runner.config import pieces
+from runner.config.concealing import Concealer
 from runner.config.keys import Config, ours
-from runner.config.resolving import REGISTER_EARLIER, place, resolve
+from runner.config.resolving import REGISTER_EARLIER, place, resolve, stored_form, variables_hidden
 from runner.config.schemas import typed
 from runner.config.template import literal
 from runner.device import available_cpus
@@ -97,7 +98,7 @@ def prepared(
 
     path = folder.absolute()  # Before the experiment's module can change the working directory.
     masked, ranks, unseeded = place(resolve(template), str(path)), context.ranks, preloaded.has_drawn()
-    settings = ours(masked)
+    settings, secrets = ours(masked), variables_hidden(template)[0]
     seeding = pieces.build("seeding", settings["seeding"])
     option = pieces.build("device", like_before(settings["device"], record.get("hardware")))
     cpus = max((context.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
@@ -130,7 +131,9 @@ def prepared(
                 log.info("threads  1, as on any number of ranks. device.threads=N sets another number for all of them.")
 
         def start(setup: "Setup") -> Driven:
-            shown = dataclasses.replace(setup, config=storable(masked) if context.secrets else setup.config)
+            stored = place(stored_form(template, job.sources.project), str(path))
+            config = Concealer().value(storable(stored) if secrets or stored != masked else setup.config)
+            shown = dataclasses.replace(setup, config=config)
             drivers.append(drive(shown, dataclasses.replace(context, cpus=cpus, use_one_thread=use_one_thread)))
             return drivers[0]
 
@@ -145,8 +148,8 @@ def prepared(
         log.info("run      %s", folder)
         log.info("device   %s (%s), %d threads%s", device, reason, described["hardware"]["threads"], others)
         log.info("seed     %d", settings["seed"])
-        if context.secrets:
-            log.info("secrets  %s (not stored, and no part of the run's identity)", ", ".join(context.secrets.names))
+        if secrets:
+            log.info("secrets  %s (not stored, and no part of the run's identity)", ", ".join(secrets))
         if drivers and drivers[0].resumed and writes:
             environment.mark_changes(record, described)
             if isinstance(seeding, Fast) and device.type != "cpu":

@@ -9,12 +9,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces, yaml_text
 from runner.config.keys import COMMAND_KEYS, Config, setting, with_ours
-from runner.config.resolving import place, resolve
-from runner.config.sameness import PROJECT_DIR, Rules, portable
+from runner.config.resolving import place, stored_form
+from runner.config.sameness import PROJECT_DIR, Rules, portable, spelt
 from runner.config.template import literal
 from runner.directory import foreign
 from runner.directory.folder import Folder, check_is_ours
@@ -111,6 +112,7 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
             file: content for file, content in code.items() if file.suffix == ".py" or not (path / CODE / file).exists()
         }
         folder.store.keep(*_CHANGING)
+        record = record | {"params": _with_todays_secrets(plan, record)}
         if theirs:
             message = "%s is from an earlier attempt. It is up to your trainer whether it goes on from there."
             log.info(message, theirs[0])
@@ -147,11 +149,21 @@ def _start_again(plan: Plan, folder: Folder, earlier: Record | None, saved_code:
     record = _new_record(plan, same)
     if plan.parent is not None:
         inherit(plan, plan.parent, record, link or {})
-    config = with_ours(place(resolve(final_template(plan, record)), shown(path)), **COMMAND_KEYS)
+    config = with_ours(
+        place(stored_form(final_template(plan, record), plan.job.sources.project), shown(path)), **COMMAND_KEYS
+    )
     with atomic_write(path / CONFIG) as file:
         file.write(yaml_text.dump(literal(config)).encode())
     write_origin(plan, folder, record)
     return record, keep_code or (saved_code and plan.parent is not None)
+
+
+def _with_todays_secrets(plan: Plan, record: Record) -> dict[str, Any]:
+    """A run's parameters. A variable may have been called a secret since they were stored, or the reverse."""
+    stored, project = record["params"], plan.job.sources.project
+    keys = [key for key in stored.keys() & plan.params.keys() if "<secret:" in spelt([stored[key], plan.params[key]])]
+    today = identity.parameters(stored_form(final_template(plan, record), project), project) if keys else {}
+    return dict(stored | {key: today[key] for key in keys})
 
 
 def final_template(plan: Plan, record: Record) -> Config:
@@ -173,7 +185,7 @@ def _new_record(plan: Plan, earlier: Record | None) -> Record:
     if plan.settings["seed"] is None:
         source = earlier or (read_record(plan.parent) if plan.parent else None)
         seed = setting(source["params"], "seed") if source else secrets.randbelow(2**31)
-        params = identity.parameters(resolve(with_ours(plan.template, seed=seed)), project)
+        params = identity.parameters(stored_form(with_ours(plan.template, seed=seed), project), project)
     now = time.time()
     same = earlier or (read_record(plan.folder) if plan.directory is None else None) or {}
     return {

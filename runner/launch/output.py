@@ -36,24 +36,24 @@ class _Console(logging.Handler):
 
 
 class _File(logging.Handler):
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, secrets: Secrets) -> None:
         super().__init__()
-        self._descriptor = descriptor
+        self._descriptor, self._secrets = descriptor, secrets
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        _write(self._descriptor, self.format(record) + "\n")
+        _write(self._descriptor, self._secrets.hide(self.format(record)) + "\n")
 
 
 class _Tee:
-    def __init__(self, stream: TextIO, descriptor: int | None, secrets: Secrets) -> None:
-        self._stream, self.descriptor, self._secrets = stream, descriptor, secrets
+    def __init__(self, stream: TextIO, descriptor: int | None, secrets: Secrets, in_logs: Secrets) -> None:
+        self._stream, self.descriptor, self._secrets, self._in_logs = stream, descriptor, secrets, in_logs
         self._clears, self._line_start = stream.isatty(), True
 
     def write(self, given: str) -> int:
         text = self._secrets.hide(given)
         if self.descriptor is not None and not text.startswith("\r"):  # Not the redraws of a progress bar.
-            _write(self.descriptor, text)
+            _write(self.descriptor, self._in_logs.hide(text))
         with contextlib.suppress(OSError):
             self._stream.write(_CLEAR_BAR + text if self._clears and self._line_start and text.strip() else text)
             self._line_start = text.endswith("\n") or (self._line_start and not text)
@@ -149,13 +149,14 @@ def _hidden_from_records(secrets: Secrets) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def captured(path: Path | None, quiet: bool, secrets: Secrets) -> Iterator[None]:
+def captured(path: Path | None, quiet: bool, secrets: Secrets, in_logs: Secrets) -> Iterator[None]:
     """A rank that has no `path` to write to only has its secrets hidden."""
+    secrets = in_logs if quiet else secrets
     with contextlib.ExitStack() as stack:
         stack.enter_context(_hidden_from_records(secrets))
-        descriptor = None if path is None else stack.enter_context(_log_file(path, quiet))
+        descriptor = None if path is None else stack.enter_context(_log_file(path, quiet, in_logs))
         streams, copy = (sys.stdout, sys.stderr), None if quiet else descriptor
-        tees = [_Tee(stream, copy, secrets) for stream in streams] if secrets or copy is not None else []
+        tees = [_Tee(stream, copy, secrets, in_logs) for stream in streams] if secrets or copy is not None else []
         sys.stdout, sys.stderr = tees or streams  # type: ignore[assignment]
         try:
             yield
@@ -166,9 +167,9 @@ def captured(path: Path | None, quiet: bool, secrets: Secrets) -> Iterator[None]
 
 
 @contextlib.contextmanager
-def _log_file(path: Path, quiet: bool) -> Iterator[int]:
+def _log_file(path: Path, quiet: bool, secrets: Secrets) -> Iterator[int]:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    handler, logger = _File(descriptor), _home()
+    handler, logger = _File(descriptor, secrets), _home()
     if quiet:  # What C code and subprocesses print then goes there too.
         for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
             os.dup2(descriptor, number)

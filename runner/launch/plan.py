@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, pieces
 from runner.config.arguments import key_of
 from runner.config.keys import Config, ours, setting, with_ours
-from runner.config.resolving import resolve
+from runner.config.resolving import resolve, stored_form
 from runner.config.sameness import Rules, spelt
+from runner.config.variables import Variables, digests_in
 from runner.direction import unclear_mode
 from runner.directory import Directory, Named, Timestamped, foreign
 from runner.directory.folder import check_is_ours, recover
@@ -23,11 +25,12 @@ from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import exists, read_json, revive
 from runner.launch import modes
+from runner.launch.changed_variables import check_variables, doubtful, unknown_values, which_is_it
 from runner.launch.ignored_keys import check_ignored_keys
 from runner.launch.init_digest import check_weights
 from runner.launch.job import Job
 from runner.launch.stored_config import read_origin, stored_template
-from runner.launch.twins import Twins
+from runner.launch.twins import Twin, Twins
 from runner.process.ranks import Ranks
 from runner.snapshot.bundled import is_upgraded
 from runner.snapshot.importer import Importer
@@ -86,15 +89,19 @@ class Plan:
         return ours(self.config)
 
     @functools.cached_property
-    def params(self) -> dict[str, Any]:
-        return identity.parameters(self.config, self.job.sources.project)
+    def stored(self) -> Config:
+        return stored_form(self.template, self.job.sources.project, self.config)
 
-    def twins(self) -> Twins:
-        return Twins(self.job, self.template, self.config, self.folder.parent, self.branch and self.branch.key)
+    @functools.cached_property
+    def params(self) -> dict[str, Any]:
+        return identity.parameters(self.stored, self.job.sources.project)
+
+    def twins(self, secrets: Collection[str] = ()) -> Twins:
+        return Twins(self.job, self.template, self.config, self.folder.parent, self.branch and self.branch.key, secrets)
 
     def locate(self) -> Path:
         if self.directory is not None:
-            label = identity.label(self.job.overrides, identity.counted(self.config, self.job.sources.project))
+            label = identity.label(self.job.overrides, identity.counted(self.stored, self.job.sources.project))
             label = label if self.job.step is None else f"from={self.job.step},{label}".removesuffix(",default")
             self.folder = Path(self.directory.locate(identity.folder_name(self.settings["name"]), label, self.id))
         return self.folder
@@ -268,17 +275,21 @@ def _plan(job: Job, config: Config) -> Plan:
     name, branch = identity.folder_name(settings["name"]), None
     if job.stored is not None:
         record = read_record(job.stored) or {}
-        before = resolve(stored_template(job.stored, project))
+        check_variables(job.stored, record, template, job)
+        earlier = stored_template(job.stored, project)
+        before = resolve(earlier)
         if ours(before)["seed"] is None and settings["seed"] == setting(record["params"], "seed"):
             template = with_ours(template, seed=None)  # Naming the seed that was drawn changes nothing.
             config = with_ours(config, seed=None)
-        is_same, ranks = _is_same_run(before, config, project), _other_ranks(job.stored, record)
+        stored = stored_form(template, project, config)
+        is_same = _is_same_run(record, stored_form(earlier, project, before), stored, project)
+        ranks = _other_ranks(job.stored, record)
         if is_same and job.step is None and (ranks is None or record["status"] == "finished"):
             origin = job.stored / record["parent"]["dir"] if record.get("parent") else None
             if not _is_elsewhere(job, ours(before), settings):
                 return Plan(job, template, config, record["id"], job.stored, origin)
             if settings["overwrite"]:
-                label = identity.label(record["command"], identity.counted(config, project))
+                label = identity.label(record["command"], identity.counted(stored, project))
                 folder = Path(_directory(job, settings).locate(name, label, record["id"]))
                 return Plan(job, template, config, record["id"], folder, origin, link=record.get("parent"))
         if settings["init_from"] != ours(before)["init_from"]:
@@ -288,8 +299,8 @@ def _plan(job: Job, config: Config) -> Plan:
         branch = Branch(record["id"], parent_step(job.stored) if job.step is None else job.step, ranks, is_same)
     directory = _directory(job, settings)
     with Importer(job.sources):
-        digest = identity.digest(str(settings["name"]), identity.counted(config, project), branch and branch.key)
-        plan = Plan(job, template, config, digest, Path(name), job.stored, directory, branch)
+        plan = Plan(job, template, config, "", Path(name), job.stored, directory, branch)
+        plan.id = identity.digest(str(settings["name"]), identity.counted(plan.stored, project), branch and branch.key)
         plan.locate()
     _prefer_twin(plan)
     return _as_submitted(plan) if is_requeue(None) else plan
@@ -319,23 +330,54 @@ def _other_ranks(folder: Path, record: Record) -> int | None:
     return count if is_bound else None
 
 
-def _is_same_run(before: Config, now: Config, project: Path) -> bool:
-    rules = Rules.of(ours(now)["directory"])
-    sides = [(str(ours(each)["name"]), rules.settled(identity.parameters(each, project))) for each in (before, now)]
-    return spelt(sides[0]) == spelt(sides[1])
+def _is_same_run(record: Record, before: Config, now: Config, project: Path) -> bool:
+    rules, variables = Rules.of(ours(now)["directory"]), Variables(str(ours(before)["entry"]), project)
+    digested = {key: value for key, value in record["params"].items() if digests_in(value)}
+    old, new = (
+        rules.settled(identity.parameters(before, project) | digested),
+        rules.settled(identity.parameters(now, project)),
+    )
+    return (str(ours(before)["name"]), old.keys()) == (str(ours(now)["name"]), new.keys()) and all(
+        spelt(old[key]) == spelt(new[key]) or variables.is_same(old[key], new[key]) for key in old
+    )
 
 
 def _prefer_twin(plan: Plan) -> None:
     """A run that counts as the job's may have another hash: it is from before a rule, or from an earlier release."""
     own = read_record(plan.folder) if os.path.isdir(plan.folder) else None
-    if own and own["id"] == plan.id and (own["status"] == "finished" or not Rules.of(plan.settings["directory"])):
+    is_own = own is not None and own["id"] == plan.id
+    if own and is_own and (own["status"] == "finished" or not Rules.of(plan.settings["directory"])):
         return
-    for twin in plan.twins().same():
-        if isinstance(plan.directory, Timestamped) and twin.record["status"] == "finished":
-            continue
-        if twin.record["id"] != plan.id and (twin.folder == plan.folder or not isinstance(plan.directory, Named)):
-            plan.id, plan.folder, plan.directory = twin.record["id"], twin.folder, None
-        return
+    twin = next(filter(functools.partial(_may_serve, plan), plan.twins().same()), None)
+    if twin is None and not is_own and plan.settings["resume"] is not False:
+        twin = _but_for_secrets(plan)
+    if twin and twin.record["id"] != plan.id:
+        plan.id, plan.folder, plan.directory = twin.record["id"], twin.folder, None
+
+
+def _may_serve(plan: Plan, twin: Twin) -> bool:
+    if isinstance(plan.directory, Named):
+        return twin.folder == plan.folder
+    return not isinstance(plan.directory, Timestamped) or twin.record["status"] != "finished"
+
+
+def _but_for_secrets(plan: Plan) -> Twin | None:
+    """Refuses a job that is a stored run's if a variable is a secret. Gives a run whose values of those are unknown."""
+    names, today = doubtful(plan.params), Variables(str(plan.settings["entry"]), plan.job.sources.project)
+    for twin in filter(functools.partial(_may_serve, plan), plan.twins(names).same() if names else ()):
+        stored, unknown = spelt(twin.record["params"]), unknown_values(twin.record, plan.params)
+        changed = sorted(
+            name
+            for name in names
+            if name not in unknown and today.stand_in(name) not in stored and today.text(name) not in stored
+        )
+        if unknown and not changed:
+            return twin
+        has_work = saved_steps(twin.folder / CHECKPOINTS) or foreign.checkpoints(twin.folder)
+        is_replaced = twin.folder == plan.folder and plan.settings["overwrite"]
+        if (has_work or twin.record["status"] in ("finished", "running")) and not is_replaced:
+            raise which_is_it(twin.folder, changed or sorted(names), plan.template)
+    return None
 
 
 def parent_step(folder: Path) -> int:
@@ -354,5 +396,6 @@ def _as_submitted(plan: Plan) -> Plan:
         record = read_record(folder) if os.access(folder, os.R_OK | os.X_OK) else None
         if record and is_requeue(record) and record["command"] == plan.job.overrides:
             template = stored_template(folder, plan.job.sources.project)
+            check_variables(folder, record, template, plan.job)
             return Plan(plan.job, template, resolve(template), record["id"], folder, plan.parent)
     return plan

@@ -13,10 +13,12 @@ from typing import Any
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity, yaml_text
 from runner.config.arguments import key_of, quote
+from runner.config.concealing import Concealer
 from runner.config.keys import Config, ours, seed_keys, with_ours
 from runner.config.overrides import has_misread_key
-from runner.config.resolving import resolve
+from runner.config.resolving import stored_form
 from runner.config.sameness import PROJECT_DIR, Rules, portable, spelt
+from runner.config.variables import Variables, as_secrets
 from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
@@ -28,6 +30,7 @@ Changes = dict[str, tuple[Any, Any]]
 """For each key that differs, the stored value and the job's."""
 _ABSENT: Any = object()
 _MOST_KEYS, _MOST_LOOKS = 6, 200
+_MASKED = r"<secret:|<oc\.env:"
 _LENGTH = re.compile(r"(^|[._])(epochs?|steps|iters|iterations|timesteps)$")
 _NO_LENGTH = re.compile(r"warm|accum|log|eval|val|save|decay|start|every|per_|patience")
 _NO_MATTER = re.compile(r"workers|pin_memory|prefetch|verbose|progress|(log|print)_(every|freq|interval)")
@@ -44,32 +47,39 @@ def _differs(old: Any, new: Any) -> bool:
     return old != new or type(old) is not type(new) or (type(old) is list and repr(old) != repr(new))
 
 
-def _was_hashed(old: Any, new: Any) -> bool:
-    """Whether `old` is `new` with a secret's value in it, which is how format 1 stored one."""
-    pattern = re.sub(r"<secret:[^<>]+>", ".*", re.escape(spelt(new).strip('"')))
-    return "<secret:" not in spelt(old) and re.fullmatch(pattern, spelt(old).strip('"')) is not None
-
-
 class Twins:
-    def __init__(self, job: Job, template: Config, config: Config, home: Path, parent: tuple[Any, ...] | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        template: Config,
+        config: Config,
+        home: Path,
+        parent: tuple[Any, ...] | None,
+        secrets: Collection[str] = (),
+    ) -> None:
+        """`secrets` are variables to take for such, although the config does not say so."""
         self._job, self._template, self._config, self._home, self._parent = job, template, config, home, parent
         self._rules, self._drawn = Rules.of(ours(config)["directory"]), ours(config)["seed"] is None
-        self._params = self._stored_form(config)
+        self._secrets, self._variables = secrets, Variables(str(ours(config)["entry"]), job.sources.project)
+        self._params = self._as_stored(stored_form(template, job.sources.project, config))
 
-    def _stored_form(self, config: Config) -> dict[str, Any]:
+    def _as_stored(self, config: Config) -> dict[str, Any]:
         params = identity.parameters(config, self._job.sources.project)
-        return dict(json.loads(json.dumps(strict(params), default=str)))
+        return dict(json.loads(as_secrets(json.dumps(strict(params), default=str), self._secrets)))
 
     @functools.cached_property
     def _unknown(self) -> set[str]:
         """The keys whose values follow from a seed that is yet to be drawn."""
-        seeded = self._stored_form(resolve(with_ours(self._template, seed=1))) if self._drawn else self._params
+        if not self._drawn:
+            return set()
+        seeded = self._as_stored(stored_form(with_ours(self._template, seed=1), self._job.sources.project))
         return {key for key in seeded if _differs(seeded[key], self._params.get(key, _ABSENT))}
 
     def _near(self, most: int) -> Iterator[tuple[Path, Changes]]:
         """The folders whose runs differ in one value, or else in having or lacking keys, in `most` keys in all."""
         rules, own, unknown = self._rules, self._rules.settled(self._params), self._unknown
-        placed, secret = ([key for key in own if mark in spelt(own[key])] for mark in (PROJECT_DIR, "<secret:"))
+        placed, masked = ({key for key in own if re.search(mark, spelt(own[key]))} for mark in (PROJECT_DIR, _MASKED))
+        clear = self._as_stored(self._config) if masked else own
         for name, stored in self._job.neighbours.params(self._home).items():
             old, changes, values = rules.settled(stored) if rules else stored, {}, 0
             for key, value in own.items():
@@ -78,7 +88,8 @@ class Twins:
                     continue
                 if key in placed and portable(was, self._job.sources.project) == value:
                     continue
-                if key not in secret or was is _ABSENT or not _was_hashed(was, value):
+                is_masked = was is not _ABSENT and (key in masked or "<oc.env:" in str(was))
+                if not is_masked or (_differs(was, clear.get(key, value)) and not self._variables.is_same(was, value)):
                     changes[key], values = (was, value), values + (was is not _ABSENT)
                     if values > min(most, 1):
                         break
@@ -132,6 +143,8 @@ class Twins:
         return None
 
     def _advice(self, folder: Path, changes: Changes, status: str) -> str | None:
+        conceal = Concealer().value
+        changes = {key: (conceal(old, key), conceal(new, key)) for key, (old, new) in changes.items()}
         added = {key: new for key, (old, new) in changes.items() if old is _ABSENT}
         removed = [key for key, (_, new) in changes.items() if new is _ABSENT]
         resume = f"python -m runner {shlex.quote(f'resume={folder}')}"

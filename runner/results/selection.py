@@ -13,6 +13,7 @@ from runner.results.listing import disk_size, facts
 from runner.results.scores import result_scores
 from runner.results.search import find_runs, load_run
 from runner.results.settings import Settings
+from runner.results.shown import shown
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
 
@@ -116,12 +117,12 @@ def _find(path: str) -> list[StoredRun]:
 
 
 def select(paths: Sequence[str], tests: Sequence[str]) -> list[StoredRun]:
-    """The runs below any of `paths` that pass every test."""
+    """The runs below any of `paths` that pass every test, as they are to be shown."""
     runs = [run for path in paths or ["runs"] for run in _find(path)]
     if len(paths) > 1:
         runs = list({run.dir.resolve(): run for run in runs}.values())
     verdicts = [_passes(runs, test) for test in tests]
-    return [run for run, *passed in zip(runs, *verdicts, strict=True) if all(passed)]
+    return shown([run for run, *passed in zip(runs, *verdicts, strict=True) if all(passed)])
 
 
 def nothing_found(paths: Sequence[str], filtered: bool) -> str:

@@ -1,6 +1,7 @@
 """What a sweep shows: a live view on a terminal or a line per event, and a closing table."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from runner.config.concealing import Concealer
 from runner.directory.names import LOG, RECORD
 from runner.errors import UnreadableError
 from runner.files import read_json
@@ -29,6 +31,8 @@ _GO_ON_AFTER_OVERWRITE = (
 
 class Display:
     def __init__(self, overrides: Sequence[Sequence[str]], first: int) -> None:
+        concealer = Concealer()
+        overrides = [list(map(concealer.override, each)) for each in overrides]
         self._overrides, self._first = overrides, first
         self._common = set(overrides[0]).intersection(*overrides) if len(overrides) > 1 else set()
         self._running: dict[int, Path] = {}
@@ -123,7 +127,8 @@ def _table(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
 
 
 def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
-    known = [outcome for outcome in outcomes if outcome.params]
+    conceal = Concealer().value
+    known = [dataclasses.replace(o, params=conceal(o.params), result=conceal(o.result)) for o in outcomes if o.params]
     with contextlib.suppress(OSError):
         print()
         print_columns(_table(known))

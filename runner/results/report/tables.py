@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.config.concealing import Concealer
 from runner.directory.aside import standing
 from runner.directory.names import CONFIG
 from runner.files import retried
@@ -19,7 +19,6 @@ from runner.results.tables import cell, printable, printable_lines, spell
 from runner.results.typed import reproducing_command, resuming_command
 
 Column = dict[str, Any]
-_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):[^\s/@]+(?=@)")
 
 
 def as_number(text: Any) -> Any:
@@ -97,7 +96,7 @@ def trouble(run: StoredRun) -> str:
         isinstance(run.result, float) and not math.isfinite(run.result) and f"Its result is {run.result}",
         listing.inexact(run) and f"Not exact: {listing.INEXACT}",
     ]
-    return _shareable(". ".join(reason for reason in reasons if isinstance(reason, str) and reason))
+    return printable_lines(". ".join(reason for reason in reasons if isinstance(reason, str) and reason))
 
 
 def trouble_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Column]:
@@ -109,11 +108,6 @@ def trouble_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Colu
         _column("progress", [listing.format_progress(run) for run in runs], steps, "wide"),
         _column("why", [trouble(run) for run in runs]),
     ]
-
-
-def _shareable(text: str) -> str:
-    """A report gets sent around, and a tracker's address may hold a password."""
-    return _PASSWORD.sub(r"\1:***", printable_lines(text))
 
 
 def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
@@ -133,6 +127,8 @@ def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
         ("Command", "copy", reproducing_command(run)),
         ("Resume", "copy", resuming_command(run)),
         ("Parameters", "block", "\n".join(printable(f"{key}={spell(value)}") for key, value in run.params.items())),
-        ("Config", "block", config),
+        ("Config", "block", Concealer().yaml(config)),
     ]
-    return [(title, kind, list(map(pool.add, _shareable(text).split("\n")))) for title, kind, text in parts if text]
+    return [
+        (title, kind, list(map(pool.add, printable_lines(text).split("\n")))) for title, kind, text in parts if text
+    ]

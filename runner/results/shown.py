@@ -1,0 +1,53 @@
+"""Runs as commands show them: with secrets concealed, and one value from the environment always spelt one way."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from runner.config.concealing import Concealer
+from runner.config.keys import setting
+from runner.config.sameness import spelt
+from runner.config.variables import holds
+from runner.results.stored_run import StoredRun
+
+
+class _Shown(StoredRun):
+    def __init__(self, run: StoredRun, params: dict[str, Any], concealer: Concealer) -> None:
+        record = run.record | {"params": concealer.value(params)}
+        if "command" in record:
+            record["command"] = [concealer.override(str(word)) for word in record["command"]]
+        if record.get("error"):
+            record["error"] = concealer.mentions(record["error"])
+        super().__init__(run.dir, record | {"result": concealer.value(record.get("result"))})
+        self._run, self._concealer = run, concealer
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return dict(self._concealer.value(self._run.config))
+
+
+def _aligned(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+    """One run may hold a digest where another holds the text itself, or has it as a secret."""
+    params = [run.params for run in runs]
+    digested: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for own in params:
+        for key in (key for key, value in own.items() if isinstance(value, str | list) and "<oc.env:" in str(value)):
+            digested[str(setting(own, "entry")), key][spelt(own[key])] = own[key]
+    for (entry, key), values in digested.items():
+        group = [
+            (run, own) for run, own in zip(runs, params, strict=True) if key in own and setting(own, "entry") == entry
+        ]
+        others = {spelt(own[key]): (run, own[key]) for run, own in group if spelt(own[key]) not in values}
+        for text, (run, other) in others.items():
+            same = [spelling for spelling, value in values.items() if holds(value, other, entry)]
+            # Format 2 stored a variable as a secret by its name alone, so that run had only one of these values.
+            if len(same) == 1 or run.record["format"] > 2 or "<secret:" not in text:
+                for own in (own for _, own in group if spelt(own[key]) in same):
+                    own[key] = other
+    return params
+
+
+def shown(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    concealer = Concealer()
+    return [_Shown(run, params, concealer) for run, params in zip(runs, _aligned(runs), strict=True)]
