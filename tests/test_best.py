@@ -7,6 +7,7 @@ FOLDS = """
     import os, torch
     def main(run):
         scores = []
+        run.track(scores=scores)
         for fold in {folds}:
             model = torch.nn.Linear(1, 1)
             model.bias.data.fill_(100 * fold)

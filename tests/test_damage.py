@@ -14,14 +14,19 @@ from runner import Run, RunnerError
 from runner.checkpoint import BestAndLatest
 
 
+def writable(path):
+    path.chmod(0o644)
+    return path
+
+
 def flip(path, position=None, bit=1):
     content = bytearray(path.read_bytes())
     content[len(content) // 2 if position is None else position] ^= bit
-    path.write_bytes(content)
+    writable(path).write_bytes(content)
 
 
 def cut(path):
-    path.write_bytes(path.read_bytes()[:-100])
+    writable(path).write_bytes(path.read_bytes()[:-100])
 
 
 class Planted:
@@ -30,7 +35,7 @@ class Planted:
 
 
 def plant(path):
-    torch.save({"_runner": Planted()}, path)
+    torch.save({"_runner": Planted()}, writable(path))
 
 
 @pytest.fixture
@@ -40,7 +45,7 @@ def stopped(subject):
 
 
 @pytest.mark.parametrize(
-    "damage", [flip, cut, plant, lambda path: path.write_bytes(b"")], ids=["flip", "cut", "pickle", "empty"]
+    "damage", [flip, cut, plant, lambda path: writable(path).write_bytes(b"")], ids=["flip", "cut", "pickle", "empty"]
 )
 def test_a_damaged_checkpoint_is_set_aside_and_the_previous_one_gives_the_same_bits(
     subject, stopped, reference, damage
@@ -97,7 +102,7 @@ def test_a_newer_format_is_refused(subject, stopped):
     path = stopped / "checkpoints/step-6.pt"
     saved = torch.load(path)
     saved["_runner"]["format"] = 99
-    torch.save(saved, path)
+    torch.save(saved, writable(path))
     assert "has format 99" in subject.refused("+exp=subject")
     (stopped / "run.json").write_text(json.dumps(record(stopped) | {"format": 99}))
     assert "has format 99" in subject.refused("+exp=subject")

@@ -23,13 +23,14 @@ LEAKY = """
         return {"token": run.cfg.token, "pad": run.cfg.pad}
 """
 ECHO = """
-    import os, signal
+    import os
     def main(run):
+        run.state(unused=0)
         print(run.cfg.value)
         for step in run.steps(3):
             run.log(loss=len(str(run.cfg.value)))
             if os.environ.get("STOP") == str(step):
-                os.kill(os.getpid(), signal.SIGTERM)
+                run.stop()
             if os.environ.get("FAIL"):
                 raise ValueError(run.cfg.value)
         return len(str(run.cfg.value))
@@ -43,7 +44,7 @@ def holding(project, text):
 def remedy(message, line):
     """The overrides that end a line of a refusal."""
     (found,) = (each for each in message.splitlines() if line in each)
-    return shlex.split(found[found.index("'") :])
+    return shlex.split(found[found.index(" '") :])
 
 
 @pytest.mark.parametrize(("mode", "stem"), [([], "hunter2-"), (["-m"], "zq~")])
@@ -145,7 +146,7 @@ def test_a_secret_does_not_stand_for_whatever_else_a_key_has_held(project):
     "swept", ["value='postgres://me:hunter1@a','postgres://me:hunter22@a'", "+api.token=hunter1,hunter22"]
 )
 def test_a_typed_secret_reaches_no_name_table_report_or_logger(project, swept):
-    project.experiment("echo", ECHO.replace("print(run.cfg.value)", ""), "value: 1")
+    project.experiment("echo", ECHO.replace("print(run.cfg.value)", ""), "value: x")
     shown = project.run("-m", "+exp=echo", swept, "logger=[console,tensorboard]").text
     first, second = project.runs()
     for command in (["ls"], ["ls", "--json"], ["show", first], ["show", first, second], ["report"]):

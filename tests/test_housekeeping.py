@@ -152,6 +152,7 @@ def test_clean_keeps_best_latest_and_permanent_and_the_run_is_still_finished(pro
 
 
 def test_clean_deletes_nothing_when_the_latest_is_damaged(project, runs):
+    (runs[0] / "checkpoints/latest.pt").chmod(0o644)
     with open(runs[0] / "checkpoints/latest.pt", "r+b") as file:
         file.seek(5000)
         file.write(b"flipped")

@@ -89,7 +89,9 @@ def test_without_the_checkpoints_on_the_way_a_resume_is_longer_and_still_exact(t
     for number, lost in enumerate([[], *([path] for path in earlier), earlier]):
         folder, ran = shutil.copytree(tmp_path / "cut", tmp_path / str(number), symlinks=True), []
         for path in (folder / "checkpoints" / path.name for path in lost):
-            path.unlink() if fault == "missing" else path.write_bytes(b"torn")
+            path.unlink()
+            if fault != "missing":
+                path.write_bytes(b"torn")
         assert_same(ending(folder, attempt(folder, phases.main, ran=ran, **options)), expected)
         lengths.append(sum(step < 22 for step in ran))
     assert lengths[0] == 2 and lengths[-1] == 10 + 10  # The first phase's last two batches; all but the open pass.

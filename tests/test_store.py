@@ -78,7 +78,7 @@ def contents(folder):
 
 def test_files_of_the_experiment_outlive_pruning_whatever_their_names(project, unstopped):
     project.experiment("x", CODE, CONFIG)
-    names = ["step-3.pt", "step-7.pt", "step-99.pt", "best-model.pt", "best-1-1.pt", "best-3-3.pt"]
+    names = ["step-3.pt", "step-7.pt", "step-99.pt", "best-model.pt", "best-1-1.pt", "best-2-3.pt"]
     save = f"for name in {names}: torch.save(name, run.dir / 'checkpoints' / name)"
     project.run("+exp=x", env=STOP | {"AT_1": save}, code=75)
     project.run("+exp=x")
@@ -112,7 +112,7 @@ def test_a_run_that_goes_back_for_its_best_deletes_no_later_step(project, unstop
     assert "Resuming at step 4" in project.run("+exp=x", "peak=5", env={"AT_6": "run.stop()"}, code=75).out
     assert len(later) == 2 and {path: path.read_bytes() for path in later} == later
     project.run("+exp=x", "peak=5")
-    assert torch.load(folder / "best.pt")["_runner"]["step"] == 6 and not record(folder.parent).get("inexact")
+    assert torch.load(folder / "best.pt")["_runner"]["step"] == 5 and not record(folder.parent).get("inexact")
 
 
 def test_a_child_never_goes_back_past_its_own_start(project):
@@ -124,7 +124,7 @@ def test_a_child_never_goes_back_past_its_own_start(project):
     (child,) = set(project.runs()) - {parent}
     (child / "checkpoints/best.pt").resolve().unlink()
     assert "Resuming at step 11" in project.run(*command).out
-    assert "best checkpoint, of step 6, was lost" in record(child)["inexact"][0]
+    assert "best checkpoint, of step 5, was lost" in record(child)["inexact"][0]
     assert (child / "checkpoints/step-4.pt").read_bytes() == (parent / "checkpoints/step-4.pt").read_bytes()
 
 
@@ -232,7 +232,7 @@ COMMANDS = {
 }
 OURS = [
     *("run.json", "origin.json", ".manifest", "tags.json", "config.yaml", "imports.jsonl", "metrics.jsonl"),
-    *("code/experiments/x.py", "checkpoints/kept.json", "checkpoints/best-3-3.pt", "checkpoints/step-4.pt"),
+    *("code/experiments/x.py", "checkpoints/kept.json", "checkpoints/best-2-3.pt", "checkpoints/step-4.pt"),
     *("checkpoints/best.pt", "checkpoints/latest.pt", "newest"),
 ]
 
@@ -264,8 +264,8 @@ def weights(folder):
 )
 @example("stopped", set(FOREIGN), ".manifest", "gone", ["resume", "clean", "overwrite"])
 @example("finished", set(FOREIGN), "run.json", "empty", ["only-best", "rm", "resume"])
-@example("finished", set(FOREIGN), "checkpoints/best-3-3.pt", "flipped", ["only-best"])
-def test_no_command_loses_a_foreign_file_or_a_checkpoint_that_should_stay(stored, state, foreign, ours, damage, commands):
+@example("finished", set(FOREIGN), "checkpoints/best-2-3.pt", "flipped", ["only-best"])
+def test_no_command_loses_a_foreign_file_or_a_needed_checkpoint(stored, state, foreign, ours, damage, commands):
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch))
         folder = copied(stored[state], project)
@@ -274,7 +274,7 @@ def test_no_command_loses_a_foreign_file_or_a_checkpoint_that_should_stay(stored
             project.write(folder / name, f"mine: {name}")
         victim = newest if ours == "newest" else ours
         content = DAMAGE[damage]((folder / victim).read_bytes())
-        staying = {newest, "checkpoints/best-3-3.pt", "checkpoints/step-4.pt", "checkpoints/step-8.pt"} - {victim}
+        staying = {newest, "checkpoints/best-2-3.pt", "checkpoints/step-4.pt", "checkpoints/step-8.pt"} - {victim}
         biases = {name: tuple(torch.load(folder / name)["model"]["bias"].tolist()) for name in staying}
         (folder / victim).unlink()
         if content is not None:

@@ -117,7 +117,7 @@ class _Attempt:
             if self.signals.number and is_locked(plan.folder):
                 return self._stopped(self.signals.number)
         record = plan.inspect()
-        outcome = earlier_runs.stored_outcome(plan, record)
+        outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
             weights = initial_weights(plan.settings, needed=starts and plan.parent is None)
@@ -126,9 +126,8 @@ class _Attempt:
             self._hold = self.folder.hold
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             plan.check(record, plan.settings["resume"])
-            outcome = earlier_runs.stored_outcome(plan, record)
+            outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is not None:
-            earlier_runs.check_ranks(plan, record, self.ranks.world_size)
             log.info(
                 "%s has finished already%s.\n%s",
                 plan.folder,

@@ -38,7 +38,7 @@ def _overrides(template: Config, names: Iterable[str], resolver: str) -> str:
 def which_is_it(folder: Path, names: Collection[str], template: Config) -> RunnerError:
     return RunnerError(
         f"{folder} differs only in the value of {', '.join(names)}. Is that a secret, or a setting?\n"
-        f"  A secret, so go on with that run. Add this, here or in the config: {_overrides(template, names, 'secret')}\n"
+        f"  A secret, so go on with it. Add this, here or in the config: {_overrides(template, names, 'secret')}\n"
         "  A setting, so train a new run. Add this once: resume=false"
     )
 

@@ -18,17 +18,18 @@ from runner.launch.plan import Plan, Record
 from runner.snapshot.imports import RunCode
 
 
-def stored_outcome(plan: Plan, record: Record | None) -> Outcome | None:
+def stored_outcome(plan: Plan, record: Record | None, ranks: int) -> Outcome | None:
     """The outcome of a run that has finished before, and is not to be replaced."""
     if not record or record["status"] != "finished" or plan.overwrites(record):
         return None
+    _check_ranks(plan, record, ranks)
     result, warnings = revive(record["result"]), list(_about_stored_result(plan, record))
     return Outcome("finished", 0, plan.folder, result, params=plan.params, skipped=True, warnings=warnings)
 
 
-def check_ranks(plan: Plan, record: Record | None, count: int) -> None:
+def _check_ranks(plan: Plan, record: Record, count: int) -> None:
     """Refuses to give a finished run's result for another number of ranks, on which it would differ."""
-    saved = (record or {}).get("saved_by") or {"ranks": ((record or {}).get("hardware") or {}).get("world_size")}
+    saved = record.get("saved_by") or {"ranks": (record.get("hardware") or {}).get("world_size")}
     if plan.job.stored is None and not saved.get("elastic") and saved["ranks"] not in (None, count):
         raise RunnerError(
             f"{plan.folder} was trained on {saved['ranks']} rank(s), and has finished. On {count} it would differ.\n"

@@ -1,12 +1,13 @@
 """Which text from the environment a run masks, and where."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.config.identity import parameters
 from runner.config.keys import Config, ours
-from runner.config.resolving import stored_form, variables_hidden
+from runner.config.resolving import resolve, stored_form, variables_hidden
 from runner.config.secrets import Secrets, mask, password_in
 from runner.config.variables import Variables, may_be_secret
 from runner.launch.changed_variables import doubtful
@@ -30,4 +31,14 @@ def masks_of(template: Config, project: Path) -> Masks:
     hidden |= {name: mask(name) for name in declared if name in os.environ}
     masks = {password: f"<password:{name}>" for name in hidden if (password := password_in(os.environ[name]))}
     masks |= {os.environ[name]: each for name, each in hidden.items()}
-    return Masks(Secrets(masks), Secrets({os.environ[name]: each for name, each in others.items()} | masks))
+    in_logs = dict(_hidden_texts(resolve(template), stored)) | {os.environ[name]: others[name] for name in others}
+    return Masks(Secrets(masks), Secrets(in_logs | masks))
+
+
+def _hidden_texts(value: Any, stored: Any) -> Iterator[tuple[str, str]]:
+    """Each text of the config that is stored otherwise. A resolver may have made it of a variable."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from _hidden_texts(value[key], stored[key])
+    elif isinstance(value, str) and value != stored:
+        yield value, stored

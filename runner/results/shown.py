@@ -38,9 +38,9 @@ def _aligned(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
         group = [
             (run, own) for run, own in zip(runs, params, strict=True) if key in own and setting(own, "entry") == entry
         ]
-        others = {spelt(own[key]): (run, own[key]) for run, own in group if spelt(own[key]) not in values}
+        others = {spelt(own[key]): (run, own[key]) for run, own in group}
         for text, (run, other) in others.items():
-            same = [spelling for spelling, value in values.items() if holds(value, other, entry)]
+            same = [spelling for spelling, value in values.items() if spelling != text and holds(value, other, entry)]
             # Format 2 stored a variable as a secret by its name alone, so that run had only one of these values.
             if len(same) == 1 or run.record["format"] > 2 or "<secret:" not in text:
                 for own in (own for _, own in group if spelt(own[key]) in same):

@@ -105,7 +105,8 @@ def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
     try:
         plan = make_plan(task.job(config))
         record = plan.inspect()
-        return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record)
+        ranks = math.prod(OmegaConf.select(config, f"hydra.launcher.{key}") or 1 for key in ("nodes", "tasks_per_node"))
+        return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record, ranks)
     except (RunnerError, OSError) as error:
         status = "running" if isinstance(error, RunningError) else "refused"
         if plan is not None:

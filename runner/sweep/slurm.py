@@ -17,6 +17,7 @@ from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import SlurmLauncher
 from omegaconf import DictConfig
 
+from runner.config.concealing import Concealer
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
@@ -52,7 +53,12 @@ class Slurm(SlurmLauncher):
                 shutil.rmtree(plan.job.sources.frozen, ignore_errors=True)
             raise
         for number, job in submitted.items():
-            log.info("#%d %s: Slurm job %s", number, printable(" ".join(numbered[number])), job.job_id)
+            log.info(
+                "#%d %s: Slurm job %s",
+                number,
+                printable(" ".join(map(Concealer().override, numbered[number]))),
+                job.job_id,
+            )
         try:
             _wait(list(submitted.values()))
         except KeyboardInterrupt:
