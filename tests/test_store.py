@@ -240,7 +240,7 @@ OURS = [
 def weights(folder):
     """The bias in each checkpoint below a folder that loads, whatever its name."""
     found = set()
-    for path in (path for path in folder.rglob("*.pt*") if path.is_file()):
+    for path in (path for path in folder.rglob("*.pt*") if path.is_file() and "bias" not in path.name):
         try:
             found.add(tuple(torch.load(path)["model"]["bias"].tolist()))
         except Exception:
