@@ -293,7 +293,8 @@ def test_the_manuals_recipe_goes_on_from_the_trainers_checkpoint(project, name, 
     stopped = process.wait()
     assert stopped.code == 143 and "The runner saved nothing" in stopped.err, stopped.text
     steps.unlink()
-    assert "up to your trainer" in project.run().out
+    assert not record(project.only_run()).get("inexact")
+    assert "up to your trainer" in project.run().out and "finished*" in project.run("ls").out
     assert len(steps.read_text().split()) == 4 and record(project.only_run())["status"] == "finished"
 
 
