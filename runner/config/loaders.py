@@ -25,8 +25,6 @@ from runner.errors import RunnerError
 log = logging.getLogger("runner")
 OPTIONAL_GROUPS = (*TRAINER_GROUPS, "scheduler", "exp")
 """Bundled groups whose names are the user's own keys as long as no option of them is chosen."""
-
-
 PLAIN_SWEEP = "hydra/sweeper=basic"
 NO_GRID = "hydra.sweeper.params=null"
 
@@ -113,7 +111,7 @@ class Loader(ConfigLoaderImpl):
 
     def _jobs(self, override: str) -> list[str]:
         """An override for each choice of one that sweeps."""
-        parsed = OverridesParser.create(self).parse_override(override)
+        (parsed,) = OverridesParser.create(self).parse_overrides([override])
         if not parsed.is_choice_sweep():
             return [override]
         return [f"{parsed.get_key_element()}={choice}" for choice in parsed.sweep_string_iterator()]
