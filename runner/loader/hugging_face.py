@@ -94,7 +94,7 @@ class Reshuffled(library.RepeatExamplesIterable):  # type: ignore[misc]
     def _read(self, rows_of: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
         for turn in itertools.count() if self.num_times is None else range(self.num_times):
             source = self.ex_iterable.shuffle_data_sources(np.random.default_rng(turn)) if turn else self.ex_iterable
-            source, row = library.shift_ex_examples_rngs(source, turn), None
+            source, row = _reseeded(source, turn), None
             source._init_state_dict()
             for row in rows_of(source):
                 yield row
@@ -124,7 +124,7 @@ class Pinned(library._BaseExamplesIterable):  # type: ignore[misc]
         super().__init__()
         self.source, self.count, self.skipped = source, count, skipped
         self.own = list(range(count)) if own is None else own
-        self._sleep_on_threads_shutdown = source.sleep_on_threads_shutdown
+        self._sleep_on_threads_shutdown = getattr(source, "sleep_on_threads_shutdown", False)
 
     def _part(self, index: int) -> Any:
         source = _copied(self.source)
@@ -149,7 +149,13 @@ class Pinned(library._BaseExamplesIterable):  # type: ignore[misc]
 
     @property
     def iter_arrow(self) -> Any:
-        return self._iter_arrow if self.source.iter_arrow else None
+        source = self.source
+        part = (
+            library.StepExamplesIterable(source, 1, 0)
+            if self.skipped is None
+            else library.SkipExamplesIterable(source, 0)
+        )
+        return self._iter_arrow if part.iter_arrow else None
 
     @property
     def is_typed(self) -> Any:
@@ -229,14 +235,18 @@ def _reseeded(step: Any, seed: int) -> Any:
     return step
 
 
-def arranged(stream: Any, lanes: int, seed: int | None) -> Any:
-    """The last step of a stream that is to be read in `lanes`, or 0. With a `seed`, its shards are shuffled by that."""
-    last = stream._ex_iterable
+def arranged(stream: Any, lanes: int, seed: int | None) -> dict[str, Any]:
+    """New attributes of a stream that is to be read in `lanes`, or 0. A `seed` shuffles its shards."""
+    last, later = stream._ex_iterable, getattr(stream, "_shuffling", None)  # Older versions shuffle only as they read.
     if counts_rows(stream):
-        by_rank = not lanes and stream.num_shards < last.num_shards
+        last = last.shuffle_data_sources(copy.deepcopy(later.generator)) if later else last
+        by_rank = not lanes and bool(stream._distributed) and stream.num_shards < last.num_shards
         readers = stream._distributed.world_size if by_rank else lanes or 1
         last = _pinned(last, readers, by_shard=readers > 1 or seed is not None, by_rank=by_rank)
-    return last if seed is None else _reseeded(last.shuffle_data_sources(np.random.default_rng(seed)), seed)
+    if seed is None:
+        return {"_ex_iterable": last}
+    last = _reseeded(last.shuffle_data_sources(np.random.default_rng(seed)), seed)
+    return {"_ex_iterable": last} | ({"_shuffling": _reseeded(later, seed)} if later else {})
 
 
 def is_read_by_all(stream: Any) -> bool:

@@ -125,7 +125,7 @@ def _arranged(stream: Any, lanes: int, shuffle: bool, seed: int) -> list[Swap]:
     from runner.loader import hugging_face
 
     seeds = {id(each): derive(seed, "shards") for each in _shuffled(stream, shuffle)}
-    return [(each, "_ex_iterable", hugging_face.arranged(each, lanes, seeds.get(id(each)))) for each in found]
+    return [(each, *swap) for each in found for swap in hugging_face.arranged(each, lanes, seeds.get(id(each))).items()]
 
 
 def for_lanes(stream: Any, lanes: int, world_size: int, shuffle: bool, seed: int) -> tuple[Any, str]:
