@@ -132,6 +132,50 @@ def test_a_resume_is_refused_or_marked_once_its_file_has_other_weights(chained):
     assert "has finished already" in chained.run(*command).out
 
 
+FOLDS = """
+    import copy, torch
+    def main(run):
+        run.track(model=(model := torch.nn.Linear(32, 32, bias=False)))
+        start, firsts = copy.deepcopy(model), []
+        for fold in range(2):
+            if fold:
+                run.track(model=(model := eval(run.cfg.later)))
+            firsts.append(model.weight[0, 0].item())
+            for step in run.steps(1):
+                model.weight.data.neg_()
+        return firsts
+"""
+
+
+def test_a_later_model_may_be_a_copy_and_is_refused_if_it_starts_afresh(project):
+    project.experiment("x", FOLDS, "later: copy.deepcopy(start)\ninit_from: ones.pt")
+    torch.save({"weight": torch.ones(32, 32)}, project.dir / "ones.pt")
+    assert "result: [1.0, 1.0]" in project.run("+exp=x").out
+    assert "result: [1.0, -1.0]" in project.run("+exp=x", "later='copy.deepcopy(model)'").out
+    for _ in ("at first", "on a resume"):
+        assert "later model has other" in project.run("+exp=x", "later='torch.nn.Linear(32, 32)'", code=2).err
+
+
+def test_a_resume_without_its_weights_is_marked_if_it_reads_an_untracked_copy_of_them(project):
+    code = """
+        import copy, torch
+        def main(run):
+            run.track(model=(model := torch.nn.Linear(1, 1, bias=False)))
+            teacher = copy.deepcopy(model)
+            for step in run.steps(3):
+                model.weight.data += teacher.weight.data
+                if step == 1:
+                    run.stop()
+            return model.weight.item()
+    """
+    project.experiment("x", code, "init_from: ones.pt")
+    torch.save({"weight": torch.ones(1, 1)}, project.dir / "ones.pt")
+    project.run("+exp=x", code=75)
+    (project.dir / "ones.pt").unlink()
+    print(project.run("+exp=x").text)
+    assert "teacher" in record(project.only_run())["inexact"][0]
+
+
 def start(path, **modules):
     weights = InitialWeights(WeightsSource(path), optional=False)
     weights.apply(modules)

@@ -10,6 +10,7 @@ from torch import nn
 from runner.checkpoint import archive, safetensor_files
 from runner.checkpoint.shards import Opened, check_shards, open_shards
 from runner.checkpoint.storage import Storage, WeightsSource
+from runner.checkpoint.successors import Successors
 from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
 from runner.process.ranks import Ranks
@@ -68,6 +69,7 @@ class InitialWeights:
         self._taken: list[Any] = []
         """The state dicts of which something was loaded."""
         self._unfit: list[tuple[Any, Fit]] = []
+        self._successors = Successors()
         self._shards: Opened | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         if source is not None and (source.path.exists() or not optional):  # A resume gets by without the file.
@@ -81,9 +83,10 @@ class InitialWeights:
                 self._shards = open_shards(source.path.parent, index)
 
     def apply(self, objects: Mapping[str, Any]) -> None:
-        if self._content is None:
-            return
         found = {name: value for name, value in objects.items() if isinstance(value, nn.Module)}
+        if self._content is None:
+            self._successors.tracked(found)
+            return
         named = {name: self._content[name] for name in found if _is_weights(self._content.get(name))}
         if "model" in found and "model" not in named:
             named["model"] = self._main_weights()
@@ -103,6 +106,7 @@ class InitialWeights:
             self._unfit.append((saved, fit))
             return
         self._taken.append(saved)
+        self._successors.loaded(name, module, fit.loaded)
         self._judge(fit)
 
     def _base_for(self, module: nn.Module) -> Mapping[str, Any]:
@@ -132,6 +136,7 @@ class InitialWeights:
 
     def check_used(self) -> None:
         """At the start of the loop. With no module of the file's names, nor a `model`, the first gets the weights."""
+        self._successors.check()
         if self._content is not None and not self._taken and self._modules and "model" not in dict(self._modules):
             self._load(*self._modules[0], self._main_weights())
         content, self._content = self._content, None

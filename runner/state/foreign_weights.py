@@ -78,7 +78,7 @@ def _some(keys: list[str]) -> str:
 
 @dataclass
 class Fit:
-    loaded: int
+    loaded: list[str]
     misfits: list[str]
     """A line for each kind of key that was not loaded."""
     fault: str | None
@@ -129,4 +129,4 @@ def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any], left_
             f"the checkpoint leaves out {name}.{other[0]} (checkpoint.frozen=skip), and this model has another.\n"
             "  Write the whole weights with `python -m runner export RUN -o whole.pt`, and give init_from=whole.pt."
         )
-    return Fit(len(fitting), [f"{name} has {what}: {_some(keys)}" for what, keys in misfits.items() if keys], fault)
+    return Fit(list(fitting), [f"{name} has {what}: {_some(keys)}" for what, keys in misfits.items() if keys], fault)
