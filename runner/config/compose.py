@@ -15,6 +15,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.composed_once import ComposedOnce
 from runner.config.loaders import Loader
 from runner.config.resolving import REGISTER_EARLIER, register_resolvers
 from runner.config.source import SectionSource, TolerantSource
@@ -33,7 +34,9 @@ def run_hydra(
     before = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv = argv
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints every error itself, and exits with 1.
-    usual, hydra_module.ConfigLoaderImpl = hydra_module.ConfigLoaderImpl, functools.partial(loader, project=project)  # type: ignore[misc, assignment]
+    ours = {"ConfigLoaderImpl": functools.partial(loader, project=project), "Hydra": ComposedOnce}
+    usual = {name: getattr(hydra_module, name) for name in ours}
+    vars(hydra_module).update(ours)
     try:
         hydra.main(**options)(task)()
     except Refusal as refusal:
@@ -45,7 +48,8 @@ def run_hydra(
             raise
         raise RunnerError(_explain(error, loader.adopted)) from None
     finally:
-        sys.argv, hydra_module.ConfigLoaderImpl = before[0], usual  # type: ignore[misc]
+        sys.argv = before[0]
+        vars(hydra_module).update(usual)
         if before[1] is None:
             del os.environ["HYDRA_FULL_ERROR"]
 
