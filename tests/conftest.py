@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -14,6 +15,10 @@ os.environ.update(
     PYTHONDONTWRITEBYTECODE="1",
     OMP_WAIT_POLICY="PASSIVE",  # Idle threads that spin would starve the tests running beside them.
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Walking the libraries again and again would take a quarter of the time of a test with a `Run`.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,8 +6,9 @@ Importing torch takes seconds, so most processes are forked from a server that h
 
 import atexit
 import contextlib
+import functools
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import signal
@@ -24,8 +25,17 @@ import psutil
 import torch
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["torch", "torch._dynamo", "hydra", "runner.run", "runner.cli.train", "project"])
+SERVER.set_forkserver_preload(["torch._dynamo", "runner.run", "runner.cli.train", "project", "preloaded"])
 SUBJECT = Path(__file__).with_name("subject.py")
+
+
+@functools.cache
+def _start_server():
+    """In older Pythons the server ignores this process's path, and skips what it cannot import."""
+    before = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    multiprocessing.forkserver.ensure_running()
+    os.environ.pop("PYTHONPATH") if before is None else os.environ.update(PYTHONPATH=before)
 
 
 def _forked(folder, arguments, environment, out, err, script):
@@ -94,6 +104,7 @@ class Process:
                     start_new_session=True,
                 )
             else:
+                _start_server()
                 self._process = SERVER.Process(
                     target=_forked, args=(folder, arguments, environment, self._out, self._err, script)
                 )

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import linecache
 import os
 import sys
@@ -73,18 +74,23 @@ class Project:
     def tree(self, code: CodeType, names: dict[str, Any]) -> Function | None:
         """None if the source is not at hand."""
         if code.co_filename not in self._trees:
-            found = self._trees.setdefault(code.co_filename, {})
-            with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                found["<module>", 1] = module = ast.parse("".join(linecache.getlines(code.co_filename, names)))
-                for node in ast.walk(module):
-                    if isinstance(node, ast.FunctionDef):
-                        found[node.name, (node.decorator_list[0] if node.decorator_list else node).lineno] = node
-                    elif isinstance(node, ast.Lambda):
-                        found["<lambda>", node.lineno] = node
+            self._trees[code.co_filename] = _functions_in("".join(linecache.getlines(code.co_filename, names)))
         return self._trees[code.co_filename].get(
             (code.co_name, 1 if code.co_name == "<module>" else code.co_firstlineno)
         )
+
+
+@functools.lru_cache(8)
+def _functions_in(source: str) -> dict[tuple[str, int], Function]:
+    found: dict[tuple[str, int], Function] = {}
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        found["<module>", 1] = module = ast.parse(source)
+        for node in ast.walk(module):
+            if isinstance(node, ast.FunctionDef):
+                found[node.name, (node.decorator_list[0] if node.decorator_list else node).lineno] = node
+            elif isinstance(node, ast.Lambda):
+                found["<lambda>", node.lineno] = node
+    return found
 
 
 def module_scope(names: dict[str, Any]) -> Scope:
