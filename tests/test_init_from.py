@@ -172,7 +172,7 @@ def test_a_resume_without_its_weights_is_marked_if_it_reads_an_untracked_copy_of
     torch.save({"weight": torch.ones(1, 1)}, project.dir / "ones.pt")
     project.run("+exp=x", code=75)
     (project.dir / "ones.pt").unlink()
-    print(project.run("+exp=x").text)
+    project.run("+exp=x")
     assert "teacher" in record(project.only_run())["inexact"][0]
 
 
