@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= +exp=foo
-PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# On two cores a third worker runs while the others wait for a disk, a signal or a clock.
+WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
+PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
 CORE := run nesting passes tracking check resume releases verify
 
 .PHONY: run test test-all test-python313 test-gpu test-slurm lint bench

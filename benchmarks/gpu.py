@@ -52,7 +52,7 @@ CHECKS = {
 }
 
 
-def resumes_exactly(device: str, steps: int) -> bool:
+def resumes_exactly(device: str, steps: int, names: list[str]) -> bool:
     deadline = time.monotonic() + VERIFY_SECONDS
 
     def verify(name: str) -> bool:
@@ -72,7 +72,7 @@ def resumes_exactly(device: str, steps: int) -> bool:
     # Most of a check's time goes to starting processes, so several share the card.
     with tempfile.TemporaryDirectory() as project, ThreadPoolExecutor(min(available_cpus(), 3)) as pool:
         write(Path(project), {"mixed.py": MIXED})
-        return all(list(pool.map(verify, CHECKS)))
+        return all(list(pool.map(verify, names)))
 
 
 def seconds(device: torch.device, work: Callable[[], object]) -> float:
@@ -174,14 +174,18 @@ def measure(device: torch.device, small: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="run the same code on the CPU, at a small size")
-    on_cpu, began = parser.parse_args().cpu, time.monotonic()
+    parser.add_argument("--only", default="", metavar="TEXT", help="verify only the checks with this in their names")
+    arguments, began = parser.parse_args(), time.monotonic()
+    on_cpu, names = arguments.cpu, [name for name in CHECKS if arguments.only in name]
+    if not names:
+        parser.error(f"no check has {arguments.only!r} in its name: {'; '.join(CHECKS)}")
     logging.disable(logging.WARNING)
     Exact().apply(0)  # cuBLAS reads its variable once.
     if not on_cpu and (problem := cuda.why_unavailable()):
         print(f"There is no card, so nothing was checked or measured: {problem}.", file=sys.stderr)
         print("  make test-gpu GPU_ARGS=--cpu runs the same code on the CPU.", file=sys.stderr)
         return 2
-    exact = resumes_exactly("cpu" if on_cpu else "cuda", steps=2 if on_cpu else 4)
+    exact = resumes_exactly("cpu" if on_cpu else "cuda", 2 if on_cpu else 4, names)
     device = parse_device("cpu" if on_cpu else "cuda")
     name = "the CPU, so none of this is a GPU's figure" if on_cpu else torch.cuda.get_device_name(device)
     print(f"torch {torch.__version__} on {name}")

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Runs a command beside a private one-node Slurm: bash tests/slurm.sh COMMAND...
+# With --install in the place of a command, it only installs Slurm.
 #
 # It needs root. The cluster has a network namespace of its own, so nothing outside can reach it, and a
 # process namespace of its own, so the kernel ends every daemon and job when this script ends in any way.
@@ -85,6 +86,7 @@ fi
 for program in slurmctld slurmd sbatch munged ip; do
     command -v $program >/dev/null || install_packages
 done
+[ "$1" != --install ] || exit 0
 unset "${!SLURM_@}" "${!SBATCH_@}" # They would be those of another cluster.
 
 home=$(mktemp -d /tmp/runner-slurm.XXXXXX) # Not under $TMPDIR: a socket's path must be short.

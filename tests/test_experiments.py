@@ -43,6 +43,7 @@ def files(project):
         ["+exp=fashion_mnist", "model=cnn", "data.root=idx", "data.validation=200"],
         ["+exp=char_lm", "width=16", "length=16", "batch_size=16", "eval_every=5", "text=text.txt"],
         ["+exp=gan", "sample_every=5"],
+        ["+exp=gpt", "eval_every=2", "width=16", "--steps=2"],
         ["+exp=dqn", "batch_size=4", "target_every=5", "eval_every=5", "episodes=1"],
     ],
     ids=lambda command: command[0][5:],

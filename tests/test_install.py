@@ -1,5 +1,6 @@
 """The package as users get it: from a wheel or a git URL, in a folder outside the checkout."""
 
+import compileall
 import os
 import signal
 import subprocess
@@ -33,17 +34,21 @@ def source(tmp_path):
     return clone
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_installed_runner_runs_its_own_and_a_users_experiments(project, source, tmp_path, kind):
-    pip, requirement = [sys.executable, "-m", "pip", "-q"], f"git+file://{source}"
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    if kind == "wheel":
-        subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, source], check=True)
-        (requirement,) = tmp_path.glob("exact_runner-*.whl")
-        names = zipfile.ZipFile(requirement).namelist()
-        assert {name.partition("/")[0].partition("-")[0] for name in names} == {"runner", "exact_runner"}
-        assert {"runner/datasets/digits.txt", "runner/results/report/page.js"} <= set(names)
-    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "site", requirement], check=True)
+def installed(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("runner/**/*") if path.is_file()}
+
+
+def test_an_installed_runner_runs_its_own_and_a_users_experiments(project, source, tmp_path):
+    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("exact_runner-*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"runner", "exact_runner"}
+    assert {"runner/datasets/digits.txt", "runner/results/report/page.js"} <= set(names)
+    for place, requirement in (("site", wheel), ("from-git", f"git+file://{source}")):
+        subprocess.run([*pip, "install", *offline, "--no-compile", "-t", tmp_path / place, requirement], check=True)
+    assert installed(tmp_path / "from-git") == installed(tmp_path / "site")
+    compileall.compile_dir(tmp_path / "site", quiet=1)
     # -S keeps the editable install of the checkout off the path.
     command = [sys.executable, "-S", "-m", "runner"]
     env = {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
