@@ -32,11 +32,12 @@ MIXED = """
     import importlib, torch
 
     def main(run):
+        torch.backends.mkldnn.enabled = run.cfg.module != "char_lm"  # It has no bfloat16 LSTM on many CPUs.
         # The cache would keep the first step's weights for as long as the block lasts.
         with torch.autocast(run.device.type, torch.bfloat16, cache_enabled=False):
             return importlib.import_module(f"experiments.{run.cfg.module}").main(run)
 """
-OWN_LOOPS = {"foo": [], "gan": ["sample_every=2"], "char_lm": ["eval_every=2"], "gpt": ["eval_every=2", "width=16"]}
+OWN_LOOPS = {"foo": [], "gan": ["sample_every=2"]} | {name: ["eval_every=2", "width=16"] for name in ("char_lm", "gpt")}
 if importlib.util.find_spec("gymnasium"):
     OWN_LOOPS["dqn"] = ["batch_size=2", "eval_every=2", "episodes=1"]
 CHECKS = {
