@@ -501,14 +501,14 @@ def without_each_name(name):
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_a_bundled_experiment_raises_no_alarm(project, name):
-    project.write("text.txt", "The quick brown fox. " * 40)
+    project.write("text.txt", " ".join(map(str, range(250))))
     assert not project.run(f"+exp={name}", *BUNDLED[name], "checkpoint.every_steps=3", "device=cpu").err
 
 
 @pytest.mark.parametrize(("name", "tracked", "source"), [each for name in BUNDLED for each in without_each_name(name)])
 @pytest.mark.slow
 def test_a_bundled_experiment_with_one_name_left_out_names_it(project, name, tracked, source):
-    project.write("text.txt", "The quick brown fox. " * 40)
+    project.write("text.txt", " ".join(map(str, range(250))))
     project.write(f"experiments/{name}.py", source)
     command = [f"+exp={name}", f"entry=experiments.{name}:main", *BUNDLED[name], "checkpoint.every_steps=3"]
     said = project.run(*command, "device=cpu", code=None).err
