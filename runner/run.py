@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from runner.checkpoint import BestAndLatest, Checkpoints, SingleFile, Storage
+from runner.config.secrets import reveal
 from runner.device import available_cpus
 from runner.directory.lock import Lock
 from runner.directory.store import RunStore
@@ -82,6 +83,9 @@ class Run:
         if self._owns_folder:
             self._exit.callback(Lock(self.dir, self._driver.context.hold).release)
             self._exit.enter_context(marking())
+        with self._exit:
+            self._driver.begin()
+            self._exit = self._exit.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool | None:
@@ -209,9 +213,11 @@ class Run:
             self._driver.loaded.renewed.add(str(name))
         if self.rank:
             return path
-        return artifacts.save(self._artifacts, name, obj, self._driver.context.hold)
+        self._driver.before_artifact(str(artifacts.checked(name)))
+        return artifacts.save(self._artifacts, name, self._driver.context.secrets.hide(obj), self._driver.context.hold)
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""
         path = artifacts.find(self._driver.artifact_folders, name)
-        return artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)
+        value = artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)
+        return reveal(value) if self._driver.context.secrets else value

@@ -35,6 +35,38 @@ def test_each_new_model_has_a_best_of_its_own(project, folds, optimizer):
     assert "result: [2.0, 102.0, 202.0]" in resumed.out and "not exact" not in resumed.err
 
 
+PHASES = """
+    import os, torch
+    def main(run):
+        first, second = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        first.bias.data.fill_(0), second.bias.data.fill_(100)
+        run.track(first=first, second=second)
+        model = first
+        for phase in range(2):
+            for step in run.steps(3):
+                model.bias.data += 1
+                run.log(val_acc=-phase - abs(step - 1))
+                if os.environ.get("STOP") == f"{{phase}} {{step}}":
+                    run.stop()
+            run.load_best()
+            if phase == 0:
+                {between}
+        return model.bias.item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("between", "best"), [("model = second", 102.0), ("model.bias.data.fill_(50)", 52.0), ("pass", 2.0)]
+)
+def test_a_phase_keeps_the_earlier_best_only_if_it_goes_on_with_those_weights(project, between, best):
+    project.experiment("x", PHASES.format(between=between), "checkpoint: {monitor: val_acc}")
+    assert f"result: {best}" in project.run("+exp=x").out
+    for stop in ("0 2", "1 0", "1 2"):
+        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
+    resumed = project.run("+exp=x", "seed=1")
+    assert f"result: {best}" in resumed.out and "not exact" not in resumed.err
+
+
 SCORED = """
     import torch
     def main(run):

@@ -14,6 +14,8 @@ LEAKY = """
     def main(run):
         client = types.SimpleNamespace(token=run.cfg.token, calls=0)
         run.track(client=client)
+        run.save("login.json", {"token": run.cfg.token})
+        assert run.load("login.json") == {"token": run.cfg.token}
         for step in run.steps(3):
             assert client.token == os.environ["API_TOKEN"] and run.cfg.url == "x://" + os.environ["DB"] + "@host"
             client.calls += 1
@@ -143,7 +145,13 @@ def test_a_secret_does_not_stand_for_whatever_else_a_key_has_held(project):
 
 
 @pytest.mark.parametrize(
-    "swept", ["value='postgres://me:hunter1@a','postgres://me:hunter22@a'", "+api.token=hunter1,hunter22"]
+    "swept",
+    [
+        "value='postgres://me:hunter1@a','postgres://me:hunter22@a'",
+        "+api.token=hunter1,hunter22",
+        "+db_pass=hunter1,hunter22",
+        "value='https://a/b?token=hunter1','host=a password=hunter22'",
+    ],
 )
 def test_a_typed_secret_reaches_no_name_table_report_or_logger(project, swept):
     project.experiment("echo", ECHO.replace("print(run.cfg.value)", ""), "value: x")

@@ -202,6 +202,46 @@ def test_a_full_disk_and_a_damaged_list_of_steps_get_a_few_lines(project, finish
     assert "kept.json is damaged" in project.run("clean", finished, "--yes", code=1).err
 
 
+WRITER = """
+    import os, torch
+    def main(run):
+        run.state(unused=0)
+        (run.dir / "rows.csv").write_text("head ")
+        torch.save("untrained", run.dir / "mine.pt"), run.save("state.json", "untrained")
+        held = open(run.dir / "held.log", "w", buffering=1)
+        for epoch in run.epochs(4):
+            print(epoch, file=held), print(epoch, file=open(run.dir / "rows.csv", "a"), flush=True)
+            if epoch == 1:
+                torch.save("trained", run.dir / "mine.pt"), run.save("state.json", "trained")
+            if epoch == 2 and os.environ.get("STOP"):
+                run.stop()
+        (run.dir / "scores.txt").write_text(run.cfg.split)
+        return [torch.load(run.dir / "mine.pt"), run.load("state.json"), *(run.dir / "rows.csv").read_text().split()]
+"""
+
+
+def test_code_above_the_loop_writes_over_no_later_file_in_a_resume_or_an_eval(project):
+    project.experiment("x", WRITER, "split: test")
+    project.run("+exp=x", env={"STOP": 1}, code=75)
+    project.run("+exp=x")
+    folder = project.only_run()
+    assert record(folder)["result"] == ["trained", "trained", "head", "0", "1", "2", "3"]
+    assert [(folder / name).read_text().split() for name in ("held.log.aside", "held.log")] == [list("012"), ["3"]]
+    before = project.files()
+    project.run("eval", folder, "split=other")
+    assert {path: content for path, content in project.files().items() if path in before} == before
+    assert (folder / "eval/scores.txt").read_text() == "other"
+
+
+def test_what_edited_code_writes_above_the_loop_stands_beside_the_earlier_version(project):
+    project.experiment("x", WRITER, "split: test")
+    project.run("+exp=x", env={"STOP": 1}, code=75)
+    project.edit("experiments/x.py", "head ", "heading ")
+    assert "rows.csv.aside" in project.run("+exp=x", "code=current").err
+    texts = [(project.only_run() / name).read_text().split() for name in ("rows.csv.aside", "rows.csv")]
+    assert texts == [["head", "0", "1", "2"], ["heading", "3"]]
+
+
 FOREIGN = [
     "notes.txt",
     "model.pt",

@@ -20,6 +20,7 @@ from runner.config.compose import Refusal
 from runner.config.keys import ours, setting, with_ours
 from runner.config.resolving import resolve
 from runner.directory.record import read_record
+from runner.directory.view import viewing
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
 from runner.launch import entry, environment
@@ -77,7 +78,8 @@ class Evaluating(Task):
         drive = functools.partial(Evaluation, wanted=self.checkpoint, on_arrival=self.on_arrival)
         with (
             Importer(job.sources, folder.absolute() if saved else None) as importer,
-            entry.prepared(job, template, folder, record, context, importer, drive, writes=False) as prepared,
+            viewing(folder.absolute(), "eval", keeps=self.on_arrival is id and not ranks.rank) as view,
+            entry.prepared(job, template, folder, record, context, importer, drive, view) as prepared,
         ):
             result = entry.agreed(ranks.gather("the end", secrets.hide(entry.storable(prepared.call()))))
         assert prepared.driver is not None

@@ -9,12 +9,18 @@ from typing import Any
 
 _LOOKS_SECRET = re.compile(
     r"(^|_)(secret|password|passwd|passphrase|credentials?)(_|$)|(token|(^|_|api)key)(_id|_\d+)?$"
+    r"|(^|_)(pass|pwd|auth|authorization)$"
 )
 _OF_A_MODEL = re.compile(
     r"(^|_)((pad|eos|bos|unk|mask|sep|cls|start|end|stop|special|placeholder|max|min|num|per)_token"
-    r"|(text|label|input|output|target|image|data|column|prompt|sort|metric|score|cache|split|loss|obs|rng)_key)(_id)?$"
+    r"|(text|label|input|output|target|image|data|column|prompt|sort|metric|score|cache|split|loss|obs|rng)_key"
+    r"|(forward|backward|first|second|single|one|two|multi|low|high|band)_pass)(_id)?$"
 )
-URL_PASSWORD = re.compile(r"(://[^\s:/@<]*:|[?&;](?:password|pwd)=)((?<=:)[^\s/]+(?=@)|(?<==)[^\s&;'\"]+)", re.I)
+URL_PASSWORD = re.compile(
+    r"(://[^\s:/@<]*:|[?&;]\w*?(?:pwd|token|secret|api_?key|sig|signature)=|\bpassword=)"
+    r"((?<=:)[^\s/]+(?=@)|(?<==)<hidden \d+>|(?<==)[^\s&;'\"]+)",
+    re.I,
+)
 """What leads up to the password, and the password."""
 _MASK = re.compile(r"<(secret|oc\.env|password):([^<>#]+)(?:#\w+)?>")
 _SHORT = 6  # A shorter value is masked only as a whole word, since other words may contain it.
@@ -23,7 +29,7 @@ _SHORT = 6  # A shorter value is masked only as a whole word, since other words 
 @functools.lru_cache(maxsize=4096)
 def looks_secret(name: str) -> bool:
     words = re.sub(r"[^a-z0-9]+", "_", name.lower())
-    return bool(_LOOKS_SECRET.search(words)) and not _OF_A_MODEL.search(words)
+    return bool(_LOOKS_SECRET.search(words)) and not _OF_A_MODEL.search(words) and name != "PWD"
 
 
 def password_in(text: str) -> str | None:

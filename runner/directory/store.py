@@ -180,11 +180,14 @@ class RunStore:
         os.rename(self.folder / old, self.folder / new)
         self._note(dict.fromkeys(moved))
 
-    def set_aside(self, name: str, ending: str = ASIDE) -> Path:
+    def unused(self, name: str, ending: str = ASIDE) -> Path:
         names = (name + ending + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-        free = next(each for each in names if not exists(self.folder / each))
-        self.rename(name, free)
-        return self.folder / free
+        return next(self.folder / each for each in names if not exists(self.folder / each))
+
+    def set_aside(self, name: str, ending: str = ASIDE) -> Path:
+        place = self.unused(name, ending)
+        self.rename(name, place.relative_to(self.folder).as_posix())
+        return place
 
     def delete(self, names: Iterable[str], how: Callable[[Path], None] = delete) -> list[str]:
         """Deletes those that are the runner's, and any folder that this leaves empty. Gives those that it has left."""

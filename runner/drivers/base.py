@@ -163,6 +163,12 @@ class Driver(abc.ABC):
         shares, stored = payload["_runner"].get("ranks", []), self.checkpoints.shards_of(payload)
         return self.state.own_objects(layout.tracked_in(payload), shares, stored)
 
+    def begin(self) -> None:  # noqa: B027
+        """Once the folder is held, before the experiment's function runs."""
+
+    def before_artifact(self, name: str) -> None:  # noqa: B027
+        """Before `run.save` writes it."""
+
     def tidy(self) -> None:  # noqa: B027
         """Once the run is known to have finished."""
 

@@ -87,11 +87,19 @@ class Resuming:
             "  Loop over run.epochs or run.steps, or start again with overwrite=true."
         )
 
+    def begin(self) -> None:
+        if self._driver.ranks.rank == 0:
+            own_files.keep(self._driver.setup.folder)
+        self._driver.ranks.most("a resume")
+
     def enter(self, loop: Loop) -> None:
         self._replay.enter(loop.key, loop.unit, loop.total)
-        if loop.key == (0,) and self._replay.passes_earlier_work() and self._driver.ranks.rank == 0:
+        if loop.key == (0,) and self._driver.ranks.rank == 0:
             self._driver.context.hold.check()
-            own_files.keep(self._driver.setup.folder)
+            if not self._driver.is_same_code(self._replay.saved):
+                own_files.accept_changes(self._driver.setup.folder)
+            if self._replay.passes_earlier_work():
+                own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1:
             self._driver.state.frozen.foresee(layout.tracked_in(self._replay.target))
         if len(loop.key) == 1 and loop.unit != "batch":

@@ -12,6 +12,7 @@ from runner.checkpoint import layout
 from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
+from runner.drivers.lineage import Lineage
 from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
 from runner.state.modules import clean_state
@@ -33,6 +34,41 @@ class Scores:
         self._has_trained, self._born = False, dict(driver.state.registry.born)
         self._newest_from = self._best_from = 0
         """The rows that had been logged when the newest model began to train, and when the best started afresh."""
+        self._lineage = Lineage(driver.state.registry)
+        self._phase_from: int | None = None
+        """The rows before this top-level loop, until it is known whether it trains the same model."""
+
+    def enter_phase(self) -> None:
+        if self._driver.policy.monitor is not None:
+            self._lineage.enter()
+            self._phase_from = self._driver.history.rows if self._driver.checkpoints.best else None
+
+    def leave_phase(self) -> None:
+        self._phase_from = None
+        if self._driver.policy.monitor is not None:
+            self._lineage.leave()
+
+    def loaded_best(self) -> None:
+        if not self._driver.loops.open:
+            self._lineage.restored()
+
+    def _notice_new_weights(self) -> bool:
+        """The best also starts afresh in a phase that trains none of what the earlier ones left, as after a reset."""
+        driver, start = self._driver, self._phase_from
+        if start is None:
+            return False
+        has_trained, moved, continues = driver.ranks.most("run.log", self._lineage.has_trained, *self._lineage.moved())
+        continues = continues or not has_trained
+        self._phase_from = None if continues else start
+        if not moved or continues:
+            return False
+        self._newest_from = self._best_from = max(start, self._best_from)
+        self._phase_from = None
+        best = [each for each in driver.checkpoints.best if each["file"] and _row_of(each["file"]) > start]
+        is_stale = best != driver.checkpoints.best and bool(driver.policy.keep_best)
+        if is_stale:
+            self._set_best(best)
+        return is_stale
 
     def notice_new_model(self) -> None:
         """The best starts afresh when all that can train is new, as in the next fold."""
@@ -60,12 +96,13 @@ class Scores:
         self._driver.checkpoints.writer.wait()  # The writer reads the list.
         self._driver.checkpoints.best = best
 
-    def jumped(self) -> None:
+    def jumped(self, format: int) -> None:
         """Formats 1 and 2 kept one best for all of a run's models."""
-        saved = self._driver.checkpoints.best
+        is_stale, saved = format < 3 and self._notice_new_weights(), self._driver.checkpoints.best
         best = [each for each in saved if not each["file"] or _row_of(each["file"]) > self._best_from]
         if best != saved:
             self._set_best(best)
+        if format < 3 and (is_stale or best != saved):
             inexact("It was saved while an earlier model's scores still counted for the best.")
 
     def check_is_of_this_model(self, file: str, best: Tracked) -> None:
@@ -87,6 +124,7 @@ class Scores:
     def enter(self, row: dict[str, Any]) -> None:
         driver, monitor = self._driver, self._driver.policy.monitor
         if monitor is not None and row.get(monitor) is not None:
+            self._notice_new_weights()
             self._compete(monitor, row[monitor])
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True

@@ -23,6 +23,7 @@ from runner.observers.divergence import Divergence
 from runner.observers.mistakes import Mistakes
 from runner.observers.replicas import Replicas
 from runner.observers.watchdog import Watchdog
+from runner.outputs import own_files
 from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
 from runner.state import modules
@@ -67,6 +68,14 @@ class Training(Driver):
     def repeating(self) -> bool:
         return self._resuming is not None and self.loops.phases > 0
 
+    def begin(self) -> None:
+        if self._resuming:
+            self._resuming.begin()
+
+    def before_artifact(self, name: str) -> None:
+        if self._resuming:
+            own_files.keep_artifact(self.setup.folder, name)
+
     @property
     def saves(self) -> bool:
         return self.saving.enabled
@@ -95,6 +104,7 @@ class Training(Driver):
             loop.measure()
         if len(loop.key) == 1:
             self.state.frozen.enter(hints=self.saves)
+            self._scores.enter_phase()
         if loop.key == (0,) and self.ranks.rank and not self.stepping.used:  # They build one model, and draw apart.
             seed_everything(derive(self.setup.seed, self.ranks.rank, 0) % 2**63)
         self.saving.enter(loop)
@@ -125,7 +135,7 @@ class Training(Driver):
 
     def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
         self.saving.jumped(saved)
-        self._scores.jumped()
+        self._scores.jumped(saved["format"])
         if lasts:
             self._exactness.jump(saved, self.is_same_code(saved) and len(saved["ranks"]) == self.ranks.world_size)
 
@@ -237,6 +247,8 @@ class Training(Driver):
                     self.context.probe.boundary(self, loop, self._checker)
             trained = not top or how is Exit.ERROR or self.saving.trains()
             self.loops.note_end(loop, how, trained)
+            if top and how is not Exit.ERROR:
+                self._scores.leave_phase()
             if top and not self._resuming:
                 self._cut_short = how is Exit.ERROR
                 if trained and self.loops.step != self._inherited_step:
@@ -310,6 +322,7 @@ class Training(Driver):
         name = self.checkpoints.best[0]["file"] if self.checkpoints.best else None
         if name is not None:
             self._restore_best(name)
+            self._scores.loaded_best()
         elif self.policy.keep_best and not self._resuming and not self.verifying:
             self._scores.refuse_lack_of_best()
 

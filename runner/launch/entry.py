@@ -90,13 +90,15 @@ def prepared(
     context: Context,
     importer: Importer,
     drive: Callable[["Setup", Context], Driven],
-    writes: bool = True,
+    view: Path | None = None,
 ) -> Iterator[Prepared[Driven]]:
+    """With a `view`, the run is only read, and the experiment is given that for its folder."""
     import torch
 
     from runner.run import Run
 
-    path = folder.absolute()  # Before the experiment's module can change the working directory.
+    home = folder.absolute()  # Before the experiment's module can change the working directory.
+    path, writes = view or home, view is None
     masked, ranks, unseeded = place(resolve(template), str(path)), context.ranks, preloaded.has_drawn()
     settings, secrets = ours(masked), variables_hidden(template)[0]
     seeding = pieces.build("seeding", settings["seeding"])
@@ -141,7 +143,8 @@ def prepared(
             config = place(resolve(template, reveal=True), str(path))
             rest = _other_pieces(ours(config), context, writes)
             cfg = typed(literal(config), {} if job.script else job.schemas)
-            run = Run(path, cfg, seed=settings["seed"], device=device, seeding=seeding, **rest, _drive=start)
+            run = Run(home, cfg, seed=settings["seed"], device=device, seeding=seeding, **rest, _drive=start)
+            run.dir = path
         else:
             seeding.apply(settings["seed"])
         others = f", {ranks.world_size} ranks" if ranks.world_size > 1 else ""

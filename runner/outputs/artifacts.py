@@ -19,7 +19,7 @@ from runner.outputs.values import to_json
 _SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz", ".json", ".pt", ".pth", ".png")
 
 
-def _checked(name: str | Path) -> Path:
+def checked(name: str | Path) -> Path:
     path = Path(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or not str(path).isprintable():
         raise MisuseError(f"The artifact {str(name)!r} must be a relative path inside the run's folder.")
@@ -31,7 +31,7 @@ def _checked(name: str | Path) -> Path:
 
 
 def save(store: RunStore, name: str | Path, value: Any, hold: Hold) -> Path:
-    relative = _checked(name)
+    relative = checked(name)
     hold.check()
     path = store.folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def save(store: RunStore, name: str | Path, value: Any, hold: Hold) -> Path:
 
 
 def find(folders: list[Path], name: str | Path) -> Path:
-    relative = _checked(name)
+    relative = checked(name)
     path = next((folder / relative for folder in folders if (folder / relative).is_file()), None)
     if path is None:
         known = RunStore(folders[-1]).artifacts()

@@ -1,50 +1,93 @@
-"""Keeps a replay from writing old versions over the files that the experiment saved itself, as with `torch.save`."""
+"""Keeps code that a resume runs again from writing old versions over the experiment's own files."""
 
+import filecmp
+import logging
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
 from runner.directory import foreign
 from runner.directory.names import KEPT
+from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import PARTIAL
 
+log = logging.getLogger("runner")
 
-def _closed(folder: Path, names: list[str]) -> list[str]:
-    """A file that the experiment holds open, such as a log, goes on from what the replay writes."""
-    held = {each.path for each in psutil.Process().open_files()} if names else set()
-    return [name for name in names if os.path.realpath(folder / name) not in held]
+
+def _copy(folder: Path, names: Iterable[str], place: Path) -> None:
+    for name in (name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()):
+        draft = folder / f"{KEPT}{PARTIAL}-file"
+        try:
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / name, draft)
+            draft.rename(place / name)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise RunnerError(
+                f"A resume runs code again that may write over your own files in {folder}, and they cannot be\n"
+                f"  copied first: {error.strerror}. Make room, or move the largest out of the folder."
+            ) from None
 
 
 def keep(folder: Path) -> None:
     """Copies them aside, unless a replay that did not arrive has done so."""
-    if (folder / KEPT).exists():
-        return
     draft = folder / f"{KEPT}{PARTIAL}"
-    try:
+    if not (folder / KEPT).exists():
         shutil.rmtree(draft, ignore_errors=True)
-        for name in _closed(folder, foreign.files(folder)):
-            if (folder / name).is_file() and not (folder / name).is_symlink():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(folder / name, draft / name)
-        if draft.exists():
-            draft.rename(folder / KEPT)
-    except OSError as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise RunnerError(
-            f"A resume runs code again that may write over your own files in {folder}, and they cannot be\n"
-            f"  copied first: {error.strerror}. Make room, or move the largest out of the folder."
-        ) from None
+        try:
+            _copy(folder, foreign.files(folder), draft)
+            if draft.exists():
+                draft.rename(folder / KEPT)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def keep_artifact(folder: Path, name: str) -> None:
+    if not (folder / KEPT / name).exists():
+        _copy(folder, [name], folder / KEPT)
+
+
+def _changed(folder: Path) -> list[str]:
+    kept = folder / KEPT
+    names = (str(Path(place, name).relative_to(kept)) for place, _, names in os.walk(kept) for name in names)
+    return [name for name in names if not (folder / name).is_file() or not filecmp.cmp(folder / name, kept / name)]
+
+
+def _has_grown(path: Path, copy: Path) -> bool:
+    with open(path, "rb") as now, open(copy, "rb") as then:
+        return all(now.read(len(chunk)) == chunk for chunk in iter(lambda: then.read(2**22), b""))
+
+
+def _let_stand(store: RunStore, name: str) -> None:
+    """Today's version stays, and the earlier one is set aside unless today's begins with it."""
+    path, copy = store.folder / name, store.folder / KEPT / name
+    if _has_grown(path, copy):
+        copy.unlink()
+    else:
+        place = shutil.move(copy, store.unused(name))
+        log.warning("The resume has written %s anew. Its earlier version is kept as %s", path, Path(place).name)
+
+
+def accept_changes(folder: Path) -> None:
+    """For what edited code or new settings have written above the first loop, which the loop may need."""
+    for name in (name for name in _changed(folder) if (folder / name).is_file()):
+        _let_stand(RunStore(folder), name)
+        _copy(folder, [name], folder / KEPT)
 
 
 def put_back(folder: Path) -> None:
-    kept = folder / KEPT
-    copies = [str(Path(place, name).relative_to(kept)) for place, _, names in os.walk(kept) for name in names]
-    for name in _closed(folder, copies):
-        path = folder / name
-        if not path.exists() or path.stat().st_mtime_ns != (kept / name).stat().st_mtime_ns:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(kept / name, path)  # `checkpoints` may be on another disk.
-    shutil.rmtree(kept, ignore_errors=True)
+    """A file that the experiment holds open, such as a log, cannot be exchanged."""
+    names, store = _changed(folder), RunStore(folder)
+    held = {each.path for each in psutil.Process().open_files()} if names else set()
+    for name in names:
+        if os.path.realpath(folder / name) in held:
+            _let_stand(store, name)
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder / KEPT / name, folder / name)  # `checkpoints` may be on another disk.
+            store.seal(*{name}.intersection(store.artifacts()))
+    shutil.rmtree(folder / KEPT, ignore_errors=True)

@@ -78,8 +78,11 @@ def digest(weight: torch.Tensor) -> int:
 def _whole_copy(weight: Any) -> torch.Tensor | None:
     if sharded.is_sharded(weight) and all(placement.is_replicate() for placement in weight.placements):
         weight = sharded.local(weight)
-    has_values = not nn.parameter.is_lazy(weight) and not weight.is_meta
-    return weight.detach() if has_values and modules.memory_of(weight.detach()) else None
+    return weight.detach() if has_values(weight) else None
+
+
+def has_values(weight: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(weight) and not weight.is_meta and bool(modules.memory_of(weight.detach()))
 
 
 def learnt(registry: Registry) -> dict[str, torch.Tensor]:
