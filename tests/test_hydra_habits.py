@@ -32,7 +32,7 @@ def test_configs_init_registers_resolvers_and_schemas_and_sets_variables(project
     code = "import os\nos.environ['PLACE'] = 'late'\ndef main(run):\n    return [run.cfg.n, run.cfg.place]\n"
     project.experiment("own", code, "n: ${twice:2}\nplace: ${oc.env:PLACE,default}")
     assert "configs/__init__.py" in project.refused("+exp=own")
-    assert "The config has read PLACE" in project.run("+exp=own", "n=1").err
+    assert "The config has read PLACE" in project.refused("+exp=own", "n=1")
     project.write("experiments/kinds.py", "import dataclasses\n@dataclasses.dataclass\nclass Net:\n    width: int = 1")
     project.write(
         "configs/__init__.py",

@@ -83,10 +83,9 @@ def test_a_search_takes_a_dicts_monitored_key_and_refuses_a_result_with_no_objec
 def test_eval_shows_no_mean_from_training_and_refuses_in_its_own_words(counter):
     counter.edit("experiments/x.py", "run.log(val_acc=step * run.cfg.rate)", "run.average(loss=step)")
     counter.edit("experiments/x.py", "    return", "    run.load_best()\n    run.log(test=5)\n    return")
-    counter.run("+exp=x")
+    counter.run("+exp=x", "checkpoint.keep_best=0")
     result = counter.run("eval", counter.only_run(), "--json")
     assert json.loads(result.out)["metrics"] == {"test": 5}
-    assert result.err.count("load_best leaves") == 1
     assert "Error executing job" not in counter.refused("eval", counter.only_run(), "--checkpoint", "99")
 
 

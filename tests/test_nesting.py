@@ -401,13 +401,15 @@ def test_a_replay_loads_the_artifact_that_each_fold_loaded_the_first_time(tmp_pa
 
 def test_a_best_state_from_before_a_new_head_is_refused_with_the_remedy(tmp_path):
     def main(run, tick):
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Identity())
         for width in (1, 2):
-            run.track(model=torch.nn.Linear(1, width))
+            model[1] = torch.nn.Linear(1, width)
+            run.track(model=model)
             for _ in run.epochs(1):
                 run.log(score=width)
         run.load_best()
 
-    with pytest.raises(RunnerError, match="in that phase only"):
+    with pytest.raises(RunnerError, match="once the changed model has trained"):
         attempt(tmp_path, main, monitor="score", mode="min")
 
 

@@ -137,7 +137,7 @@ def test_a_password_in_an_address_stays_out_of_the_page():
     uri = "postgresql://me:hunter2@db/runs"
     folder = store(command=["+exp=foo", f"logger.mlflow.tracking_uri={uri}"])
     (folder / "config.yaml").write_text(f"tracking_uri: {uri}")
-    assert "tracking_uri: postgresql://me:***@db/runs" in report()["lines"]
+    assert "tracking_uri: postgresql://me:<hidden>@db/runs" in report()["lines"]
     assert "hunter2" not in Path("out/report.html").read_text("utf-8")
 
 

@@ -414,10 +414,10 @@ def test_a_parameter_never_hides_a_column():
 
 
 def test_csv_and_markdown_keep_text_as_text():
-    store({"@key": '=SUM(1,"2")', "shift": -1}, result=-0.123456789)
-    store({"@key": "a|<b>_x_", "shift": 1}, result=1)
+    store({"@text": '=SUM(1,"2")', "shift": -1}, result=-0.123456789)
+    store({"@text": "a|<b>_x_", "shift": 1}, result=1)
     row = next(csv.DictReader(io.StringIO(command("compare", "--csv")[0])))
-    assert (row["'@key"], row["shift"], row["mean"]) == ('\'=SUM(1,"2")', "-1", "-0.123456789")
+    assert (row["'@text"], row["shift"], row["mean"]) == ('\'=SUM(1,"2")', "-1", "-0.123456789")
     assert r"| foo | a\|\<b\>\_x\_ | 1 | 1 | 1 |" in command("compare", "--markdown")[0]
 
 

@@ -220,6 +220,5 @@ class Driver(abc.ABC):
                 raise
             raise MisuseError(
                 f"The best state, from step {payload['_runner']['step']}, does not fit now: {error.__cause__}\n"
-                "  The best is one for the whole run. If a later phase changes the model's shape, log\n"
-                "  checkpoint.monitor in that phase only, and give the earlier scores another name."
+                "  Log checkpoint.monitor once the changed model has trained, and the best starts afresh."
             ) from None
