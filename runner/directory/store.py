@@ -37,6 +37,12 @@ def is_below(name: str, place: str) -> bool:
     return name == place or name.startswith(f"{place}/")
 
 
+def _whole(name: str) -> str | None:
+    """The file that an unfinished write was to become."""
+    begun = _UNFINISHED.fullmatch(Path(name).name)
+    return str(Path(name).with_name(begun[1])) if begun else None
+
+
 class RunStore:
     """Names are paths relative to the folder. Any number of these may be open on one folder."""
 
@@ -70,11 +76,11 @@ class RunStore:
             self._change(changes)
 
     def compact(self, always: bool = False) -> None:
-        """Drops what has gone from the manifest. For the process that holds the run."""
+        """Drops what has gone and left no part from the manifest. For the process that holds the run."""
         with self._lock:
             entries = self.entries()
             if always or self._manifest.lines > 2 * len(entries) + 1000:
-                kept = {TAGS, *(name for name, entry in entries.items() if entry.seal == ANY)}
+                kept = {TAGS, *map(_whole, self.unfinished("")), *(k for k, v in entries.items() if v.seal == ANY)}
                 self._manifest.write({k: v for k, v in entries.items() if k in kept or exists(self.folder / k)})
 
     def _seal(self, name: str) -> str | None:
@@ -94,10 +100,8 @@ class RunStore:
             if entry.seal == BEGUN:
                 return path.is_symlink() or stated_seal(path) is not None
             return entry.seal == ANY or (entry.seal != UNKNOWN and entry.seal == self._seal(name))
-        if begun := _UNFINISHED.fullmatch(path.name):
-            whole = str(Path(name).with_name(begun[1]))
-            if whole == MANIFEST or whole in entries:
-                return True
+        if (whole := _whole(name)) == MANIFEST or whole in entries:
+            return True
         top = name.partition("/")[0]
         return name == MANIFEST or entries.get(top, Listed("")).seal == ANY or exists(self.folder / top / OWNED)
 
@@ -208,8 +212,7 @@ class RunStore:
     def unfinished(self, below: str) -> list[str]:
         """What a kill has left of the runner's writes."""
         entries = self.entries()
-        names = (name for name in self.files(below) if _UNFINISHED.fullmatch(name.rpartition("/")[2]))
-        return [name for name in names if self.is_ours(name, entries)]
+        return [name for name in self.files(below) if _whole(name) and self.is_ours(name, entries)]
 
     def delete_below(self, places: Iterable[str]) -> None:
         """Deletes all that is the runner's at or below `places`."""
