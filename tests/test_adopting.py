@@ -77,7 +77,9 @@ def test_the_function_gets_what_hydra_gives_it(adopted, tmp_path, line):
         (tmp_path / under).mkdir()
         env = {"UNDER": under, "SEEN": tmp_path / under, "SHAPES_OWNER": "me", "PYTHONPATH": adopted.dir / "src"}
         env["PYTHONPATH"] = os.pathsep.join([str(env["PYTHONPATH"]), *os.environ.get("PYTHONPATH", "").split(":")])
-        result = adopted.run(*shlex.split(line), env=env, fresh="joblib" in line or "submitit" in line)
+        needs_hydras_sweeper = under == "hydra" and "optuna" in line  # A preloaded process has the runner's.
+        fresh = "joblib" in line or "submitit" in line or needs_hydras_sweeper
+        result = adopted.run(*shlex.split(line), env=env, fresh=fresh)
         assert result.out.endswith("after main\n")
         seen[under] = sorted(path.read_text() for path in (tmp_path / under).iterdir())
     assert list(map(json.loads, seen["runner"])) == list(map(json.loads, seen["hydra"])) != []

@@ -284,7 +284,7 @@ HARMLESS = {
     ),
     "never read": script("log = []", "log.append(loss.item())"),
     "display and config": script(
-        "cfg = OmegaConf.create({'a': {'b': 1}}); bar = tqdm(total=5); file = open(run.dir / 'f', 'w')",
+        "cfg = OmegaConf.create({'a': {'b': 1}}); bar = tqdm(total=5); file = open(run.dir / 'f', 'a')",
         "bar.update(cfg.a.b); print(loss, file=file)",
     ),
     "a frozen teacher": script(

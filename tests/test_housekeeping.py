@@ -93,7 +93,8 @@ def test_rm_leaves_links_foreign_folders_and_runs_inside_a_named_one(project, ru
     runs[1].symlink_to(elsewhere)
     (named / "data").symlink_to(project.dir / "configs")
     foreign = project.write("runs/other/run.json", json.dumps(record(runs[0]))).parent
-    project.run("rm", "--where", "lr=3", "--yes")
+    assert "Add --all" in project.run("rm", "--where", "lr=3", "--yes", code=1).err
+    project.run("rm", "--where", "lr=3", "--yes", "--all")
     assert set(named.iterdir()) == set(runs) and (project.dir / "configs/exp/small.yaml").exists()
     assert "Resuming" not in project.run("+exp=small").text and load_run(runs[0]).status == "finished"
 

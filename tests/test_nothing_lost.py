@@ -140,11 +140,11 @@ def test_a_process_that_has_lost_its_folder_leaves_the_new_run_alone(counter, lo
 
 def test_a_process_that_has_lost_its_folder_neither_makes_it_again_nor_frees_the_new_run(counter):
     old = held(counter, env={"THEN": "run.save('a/b.json', 0)"})
-    shutil.rmtree(counter.dir / "runs")
+    (counter.dir / "runs").rename(counter.dir / "first")  # Deleting it would race with the process's own writes.
     assert let_go(counter, old).code == 1 and not (counter.dir / "runs").exists()
     (counter.dir / "go").unlink()
     old = held(counter)
-    shutil.rmtree(counter.dir / "runs")
+    (counter.dir / "runs").rename(counter.dir / "second")
     os.kill(held(counter).pid, signal.SIGSTOP)
     assert let_go(counter, old).code == 1 and len(leases(counter.only_run())) == 1
 
@@ -243,16 +243,18 @@ def test_an_overwrite_that_is_killed_twice_before_its_loop_replaces_nothing(coun
     if linked:
         (folder / "checkpoints").rename(counter.dir / "disk")
         (folder / "checkpoints").symlink_to(counter.dir / "disk")
-    before = contents(folder), contents(folder / "checkpoints")
+    compacted = {".manifest": None}
+    before = contents(folder) | compacted, contents(folder / "checkpoints")
     for _ in range(2):
         counter.run("+exp=x", "overwrite=true", env={"KILL": "above", "GAIN": 100}, code=-9)
     (stored,) = runner.find_runs(counter.dir / "runs")
     assert (stored.dir, stored.status, stored.result, len(stored.metrics)) == (folder, "finished", 4, 5)
     assert torch.load(stored.checkpoints["best"])["model"]["weight"] == 4
     assert "finished already" in counter.run("+exp=x").out
-    assert (contents(folder), contents(folder / "checkpoints")) == before
+    assert (contents(folder) | compacted, contents(folder / "checkpoints")) == before
     counter.run("+exp=x", "overwrite=true", env={"KILL": "0", "GAIN": 100}, code=-9)
-    assert "result: 400.0" in counter.run("+exp=x", env={"GAIN": 100}).out and not list(folder.rglob(".replaced"))
+    assert "result: 400.0" in counter.run("+exp=x", env={"GAIN": 100}).out
+    assert not [*folder.rglob(".replaced"), *folder.rglob(".earlier-*")]
 
 
 def test_an_overwrite_that_logs_above_its_loop_and_fails_replaces_nothing(counter):

@@ -121,7 +121,7 @@ def test_a_changed_number_of_ranks_is_refused_and_changes_nothing(subject):
     assert "saved by 2 rank(s), and cannot go on exactly with 3" in results[0].err
     assert not any("Traceback" in result.text for result in results)
     assert subject.files() == before
-    subject.run(*SUBJECT, f"init_from={subject.only_run()}")
+    subject.run(*SUBJECT, f"init_from={subject.only_run()}@5")
 
 
 def test_a_finished_run_is_not_trained_again_and_one_process_evaluates_it(subject):
