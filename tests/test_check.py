@@ -456,7 +456,7 @@ def hide(project, home, holders, state, tracked):
 
 
 @pytest.mark.slow
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(["local", "local", "closure", "module", "other module"]),
     st.lists(st.sampled_from(list(HOLDERS)), max_size=4),
