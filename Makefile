@@ -41,9 +41,10 @@ bench: .venv/installed-bench
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# The tests' many processes write no bytecode, and pip would compile it on one core. Some libraries ship files that do not compile.
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
-	$(BIN)/python -m compileall -q runner  # The tests' many processes write no bytecode.
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ runner .venv/lib || true
 	touch $@
 
 .venv313/bin/python:
