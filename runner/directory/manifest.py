@@ -35,8 +35,10 @@ def _lines(entries: Mapping[str, Listed | None]) -> bytes:
 class Manifest:
     """Several processes may append to it, so each look reads what has been added since the last."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only: str | None = None) -> None:
+        """With `only`, it skips the lines of other names."""
         self.path, self.lines = path, 0
+        self._start = json.dumps([only])[:-1].encode() if only else b""
         self._entries: Entries = {}
         self._read = b""
 
@@ -52,7 +54,8 @@ class Manifest:
             self._entries, self._read, self.lines = {}, _HEAD, 0
         content = content[: content.rfind(b"\n") + 1]
         for line in content[len(self._read) :].splitlines():
-            self._take(line)
+            if line.startswith(self._start):
+                self._take(line)
         self._read = content
         return self._entries
 

@@ -61,6 +61,10 @@ class RunStore:
                 self._first = first_manifest(self.folder) if self._migrates else {}
             return dict(self._first)
 
+    def note(self, name: str) -> str:
+        """Quicker than `entries`, for a look at each of many runs."""
+        return (Manifest(self._manifest.path, only=name).read() or {}).get(name, Listed("")).note
+
     def _change(self, changes: Mapping[str, Listed | None], sync: bool = False) -> None:
         with self._lock:
             entries = self.entries()
@@ -70,7 +74,7 @@ class RunStore:
                     self._manifest.write(entries)
                 self._manifest.append(changes, sync)
 
-    def _note(self, changes: Mapping[str, Listed | None]) -> None:
+    def _try_change(self, changes: Mapping[str, Listed | None]) -> None:
         """For a change whose loss, as on a full disk, only leaves a file undeleted."""
         with contextlib.suppress(OSError):
             self._change(changes)
@@ -149,7 +153,7 @@ class RunStore:
 
     def seal(self, *names: str) -> None:
         """Takes the files as they are now for the runner's."""
-        self._note({name: Listed(found) for name in names if (found := self._seal(name))})
+        self._try_change({name: Listed(found) for name in names if (found := self._seal(name))})
 
     def annotate(self, names: Iterable[str], note: str) -> None:
         entries = self.entries()
@@ -180,9 +184,9 @@ class RunStore:
 
     def rename(self, old: str, new: str) -> None:
         moved = {name: entry for name, entry in self.entries().items() if is_below(name, old)}
-        self._note({new + name.removeprefix(old): entry for name, entry in moved.items()})
+        self._try_change({new + name.removeprefix(old): entry for name, entry in moved.items()})
         os.rename(self.folder / old, self.folder / new)
-        self._note(dict.fromkeys(moved))
+        self._try_change(dict.fromkeys(moved))
 
     def unused(self, name: str, ending: str = ASIDE) -> Path:
         names = (name + ending + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
@@ -206,7 +210,7 @@ class RunStore:
                 for parent in (each for each in Path(name).parents[:-1] if str(each) != CHECKPOINTS):
                     (self.folder / parent).rmdir()
         if self._first is None or len(left) < len(names):
-            self._note(dict.fromkeys(names))
+            self._try_change(dict.fromkeys(names))
         return left
 
     def unfinished(self, below: str) -> list[str]:

@@ -10,7 +10,7 @@ from runner.directory.names import CODE, IMPORTS
 from runner.directory.record import read_record
 from runner.directory.seals import seal_of_bytes
 from runner.directory.store import RunStore
-from runner.files import exists, patiently
+from runner.files import MISSING, patiently
 from runner.snapshot.sources import Sources, digest
 
 
@@ -43,7 +43,10 @@ def _is_idle(line: ast.stmt) -> bool:
 
 
 def _recorded(run: Path) -> bytes:
-    return patiently(Path.read_bytes, run / IMPORTS) if exists(run / IMPORTS) else b""
+    try:
+        return patiently(Path.read_bytes, run / IMPORTS)
+    except MISSING:
+        return b""
 
 
 def note_imports(store: RunStore) -> None:
@@ -62,25 +65,30 @@ def _parsed(content: bytes) -> dict[str, Imported]:
     return imports
 
 
-def is_damaged(run: Path) -> bool:
-    content, entry = _recorded(run), RunStore(run).entries().get(IMPORTS)
-    if entry is not None and (size := entry.note.partition(":")[0]).isdecimal():
-        return seal_of_bytes(content[: int(size)]) != entry.note
+def _sound(run: Path) -> dict[str, Imported] | None:
+    """None if the record is damaged."""
+    content, note = _recorded(run), RunStore(run).note(IMPORTS)
+    imports = _parsed(content)
+    if (size := note.partition(":")[0]).isdecimal():
+        return imports if seal_of_bytes(content[: int(size)]) == note else None
+    if content:  # Nothing vouches for it.
+        return imports if len(imports) >= len(set(content.splitlines())) else None
     params = (read_record(run) or {}).get("params") or {}
-    # Nothing vouches for it. Only an entry that is not the project's own imports none of its files.
+    # Only an entry that is not the project's own imports none of its files.
     module = str(params.get("runner.entry") or params.get("runner_.entry") or params.get("entry") or "runner.")
-    return len(_parsed(content)) < len(set(content.splitlines())) or not (content or module.startswith("runner."))
+    return imports if module.startswith("runner.") else None
 
 
 def read_imports(run: Path) -> dict[str, Imported]:
     """By the module's name. A damaged record tells nothing."""
-    return {} if is_damaged(run) else _parsed(_recorded(run))
+    return _sound(run) or {}
 
 
 class RunCode:
     def __init__(self, run: Path) -> None:
-        self._saved, self.is_damaged = Sources(run / CODE), is_damaged(run)
-        self.files = {each.file: each for each in _parsed(b"" if self.is_damaged else _recorded(run)).values()}
+        imports = _sound(run)
+        self._saved, self.is_damaged = Sources(run / CODE), imports is None
+        self.files = {each.file: each for each in (imports or {}).values()}
         for path in (run / CODE).rglob("*.py") if self.is_damaged else ():  # The run may have imported any of them.
             file = path.relative_to(run / CODE)
             self.files[file] = Imported(file, digest(patiently(Path.read_bytes, path)))
