@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def timed(step: Callable[[], object]) -> float:
 
 
 def steps(ranks: Ranks, width: int, each: int) -> None:
-    data = TensorDataset(torch.randn(8 * MICROBATCH * each, width))
+    data = TensorDataset(torch.randn(8 * MICROBATCH * each, width, generator=torch.Generator().manual_seed(0)))
     model, optimizer = learner(width)
     parallel = nn.parallel.DistributedDataParallel(model)
     batches = (x for _ in iter(int, 1) for (x,) in DataLoader(data, MICROBATCH, shuffle=True))
@@ -91,6 +92,7 @@ def memory(ranks: Ranks, each: int) -> float:
         (model, _), count = learner(512), each * ranks.world_size
         train = run.loader("train", torch.randn(count, 512), count, microbatches=count)
         run.track(model=model)
+        gc.collect()  # An earlier run's tensors would count as the start.
         before = peak = live_tensors().totals["cpu"]
         for _ in run.steps(2):
             for x in train.next():

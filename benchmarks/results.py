@@ -19,6 +19,9 @@ import time
 from pathlib import Path
 
 from benchmarks.rounds import seconds_of
+from runner.directory.record import FORMAT
+from runner.directory.store import RunStore
+from runner.snapshot.imports import note_imports
 
 BASELINE = "import glob, json; [json.load(open(p, 'rb')) for p in glob.glob('runs/*/*/run.json')]"
 WIDE_KEYS = 20_000
@@ -33,7 +36,7 @@ def write_run(root: Path, index: int, seeds: int, rows: int) -> None:
     folder = root / "runs" / "bench" / f"{index}-{identity[:8]}"
     score, now = rng.random(), time.time()
     record = {
-        **{"format": 1, "id": identity, "uid": identity[:32], "name": "bench", "exp": "bench"},
+        **{"format": FORMAT, "id": identity, "uid": identity[:32], "name": "bench", "exp": "bench"},
         **{"status": "finished", "step": rows, "total": rows, "unit": "step", "result": score},
         "best": {"monitor": "val_acc", "mode": "max", "score": score, "step": 1, "file": "best-1-1.pt"},
         "params": params | {"entry": "experiments.bench:main"},
@@ -52,6 +55,8 @@ def write_run(root: Path, index: int, seeds: int, rows: int) -> None:
         (folder / name).write_text(json.dumps(record, indent=2))
     imported = {"module": "experiments.bench", "file": "experiments/bench.py", "sha256": "0" * 64}
     (folder / "imports.jsonl").write_text(json.dumps(imported) + "\n")
+    (store := RunStore(folder)).seal(*small)
+    note_imports(store)
     with open(folder / "metrics.jsonl", "w") as metrics, open(folder / "system.jsonl", "w") as system:
         for step in range(rows):
             # Noise is the hard case for size: no stretch of the curve can be drawn as a straight line.
