@@ -48,6 +48,7 @@ PHASES = """
                 run.log(val_acc=-phase - abs(step - 1))
                 if os.environ.get("STOP") == f"{{phase}} {{step}}":
                     run.stop()
+            last = model.bias.item()
             run.load_best()
             if phase == 0:
                 {between}
@@ -56,7 +57,13 @@ PHASES = """
 
 
 @pytest.mark.parametrize(
-    ("between", "best"), [("model = second", 102.0), ("model.bias.data.fill_(50)", 52.0), ("pass", 2.0)]
+    ("between", "best"),
+    [
+        ("model = second", 102.0),
+        ("model.bias.data.fill_(50)", 52.0),
+        ("pass", 2.0),
+        ("model.bias.data.fill_(last)", 2.0),
+    ],
 )
 def test_a_phase_keeps_the_earlier_best_only_if_it_goes_on_with_those_weights(project, between, best):
     project.experiment("x", PHASES.format(between=between), "checkpoint: {monitor: val_acc}")
@@ -65,6 +72,87 @@ def test_a_phase_keeps_the_earlier_best_only_if_it_goes_on_with_those_weights(pr
         project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
     resumed = project.run("+exp=x", "seed=1")
     assert f"result: {best}" in resumed.out and "not exact" not in resumed.err
+
+
+ROUNDS = """
+    import os, torch
+    def main(run):
+        model, state = torch.nn.Linear(1, 1), run.state(scores=[], last=0.0)
+        model.bias.data.fill_(0)
+        average = torch.nn.Linear(1, 1).requires_grad_(False)
+        run.track(model=model, average=average)
+        for fold in run.epochs(3):
+            {above}
+            for step in run.steps(3):
+                model.bias.data += 1
+                {inside}
+                if os.environ.get("STOP") == f"{{fold}} {{step}}":
+                    run.stop()
+            {scored}
+            run.load_best()
+            for batch in run.steps(2):
+                if os.environ.get("STOP") == f"{{fold}} test":
+                    run.stop()
+            state.scores.append(model.bias.item())
+            {below}
+            if os.environ.get("STOP") == f"{{fold}} end":
+                run.stop()
+        return state.scores
+"""
+INSIDE = "run.log(val_acc=-fold - abs(step - 1))"
+REFIT = "for step in run.steps(2): model.bias.data += 1"
+
+
+@pytest.mark.parametrize(
+    ("above", "inside", "scored", "below", "scores"),
+    [
+        ("model.bias.data.fill_(100 * fold)", INSIDE, "", "", [2.0, 102.0, 202.0]),
+        ("", INSIDE, "", "model.bias.data *= 10", [2.0, 22.0, 222.0]),
+        ("model.bias.data.fill_(100 * fold)", "", "run.log(val_acc=-fold)", "", [3.0, 103.0, 203.0]),
+        ("model.bias.data.fill_(100 * fold)", INSIDE, "", REFIT, [2.0, 102.0, 202.0]),
+        ("", INSIDE, "", "average.load_state_dict(model.state_dict())", [2.0, 2.0, 2.0]),
+        ("", INSIDE, "state.last = model.bias.item()", "model.bias.data.fill_(state.last)", [2.0, 2.0, 2.0]),
+    ],
+    ids=["reset", "pruned", "scored outside", "refitted", "rolled back", "looked at"],
+)
+def test_a_round_keeps_the_earlier_best_only_if_it_goes_on_with_it(project, above, inside, scored, below, scores):
+    code = ROUNDS.format(above=above, inside=inside, scored=scored, below=below)
+    project.experiment("x", code, "checkpoint: {monitor: val_acc}")
+    assert f"result: {scores}" in project.run("+exp=x").out
+    for stop in ("0 end", "1 0", "1 test"):
+        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
+    resumed = project.run("+exp=x", "seed=1")
+    assert f"result: {scores}" in resumed.out and "not exact" not in resumed.err
+
+
+PLAIN = """
+    import torch
+    def main(run):
+        model, scores = torch.nn.Linear(1, 1), []
+        run.track(model=model)
+        for fold in range(2):
+            model.bias.data.fill_(100 * fold)
+            for epoch in range(3):
+                for step in run.steps(1):
+                    model.bias.data += 1
+                run.log(val_acc=-fold - abs(epoch - 1))
+            run.load_best()
+            scores.append(model.bias.item())
+        return scores
+"""
+
+
+def test_folds_of_plain_epochs_have_their_own_best_and_say_so(project):
+    project.experiment("x", PLAIN, "checkpoint: {monitor: val_acc}")
+    out = project.run("+exp=x").out
+    assert "result: [2.0, 102.0]" in out and out.count("The best starts afresh") == 1
+
+
+def test_each_round_has_its_own_best_on_two_ranks(project):
+    code = ROUNDS.format(above="model.bias.data.fill_(100 * fold)", inside=INSIDE, scored="", below="")
+    project.experiment("x", code, "checkpoint: {monitor: val_acc}")
+    run_ranks(project, 2, "+exp=x")
+    assert record(project.only_run())["result"] == [2.0, 102.0, 202.0]
 
 
 SCORED = """

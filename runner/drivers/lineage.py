@@ -6,8 +6,21 @@ from typing import NamedTuple
 from torch import nn
 
 from runner.state import sharded
+from runner.state.kinds import spell
 from runner.state.registry import Registry
 from runner.state.weights import digest, has_values
+
+
+def weight_digest(parameter: nn.Parameter) -> int:
+    return digest(sharded.local(parameter).detach())
+
+
+def tracked_parameters(registry: Registry) -> dict[str, list[nn.Parameter]]:
+    """Those of each tracked module that have values."""
+    found = {spell(address): each for address, each in registry.originals.items() if isinstance(each, nn.Module)}
+    for module in found.values():
+        sharded.reshard(module)
+    return {name: [p for p in each.parameters() if has_values(sharded.local(p))] for name, each in found.items()}
 
 
 class _Weight(NamedTuple):
@@ -16,7 +29,7 @@ class _Weight(NamedTuple):
 
     @classmethod
     def of(cls, parameter: nn.Parameter) -> "_Weight":
-        return cls(weakref.ref(parameter), digest(sharded.local(parameter).detach()))
+        return cls(weakref.ref(parameter), weight_digest(parameter))
 
     def has_changed(self) -> bool:
         return (parameter := self.parameter()) is None or _Weight.of(parameter).digest != self.digest
@@ -33,10 +46,7 @@ class Lineage:
         self.has_trained = False
 
     def _modules(self) -> list[list[nn.Parameter]]:
-        found = [each for each in self._registry.originals.values() if isinstance(each, nn.Module)]
-        for module in found:
-            sharded.reshard(module)
-        return [[p for p in module.parameters() if has_values(sharded.local(p))] for module in found]
+        return list(tracked_parameters(self._registry).values())
 
     def enter(self) -> None:
         modules = self._modules()
@@ -61,7 +71,9 @@ class Lineage:
         self.has_trained |= bool(trained)
 
     def restored(self) -> None:
-        """After `load_best`."""
+        """After `load_best`. The experiment may go on from either state."""
         self._modules()
         alive = (own for own in self._trained if all(weight.parameter() is not None for weight in own))
-        self._trained = [[_Weight.of(p) for weight in own if (p := weight.parameter()) is not None] for own in alive]
+        loaded = [[_Weight.of(p) for weight in own if (p := weight.parameter()) is not None] for own in alive]
+        states = {tuple((id(each.parameter()), each.digest) for each in own): own for own in (*self._trained, *loaded)}
+        self._trained = list(states.values())

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.policy import worth_an_anchor
 from runner.directory.names import FINISHED, UNFINISHED
 from runner.drivers.base import Driver
+from runner.drivers.scores import Scores
 from runner.errors import SaveError
 from runner.inexact import share_reasons
 from runner.loop.stack import Loop
@@ -41,6 +43,7 @@ class Saving:
         self,
         driver: Driver,
         built: Built,
+        scores: Scores,
         divergence: Divergence,
         check: Callable[[], None],
         unsaved: Callable[[bool], Any],
@@ -51,7 +54,7 @@ class Saving:
         """Where the newest checkpoint lies, written yet or not."""
         self._driver, self._built, self._check, self._unsaved = driver, built, check, unsaved
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
-        self._saved_at, self._divergence = monotonic(), divergence
+        self._saved_at, self._scores, self._divergence = monotonic(), scores, divergence
         self._keep_every: int | None = getattr(driver.policy, "keep_every", None)
         self._anchored_at: dict[Loop, float] = {}
         self._weights: object = None
@@ -128,6 +131,7 @@ class Saving:
             trains=self.trains(),
             check=self._unsaved(last),
             monitor=[driver.policy.monitor, driver.policy.mode],
+            since_best=self._scores.since_best and asdict(self._scores.since_best),
             history=driver.history.state_dict(),
             settings=dict(self._built.settings),
             ranks=shares,

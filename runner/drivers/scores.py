@@ -1,6 +1,8 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,13 +15,17 @@ from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
 from runner.drivers.lineage import Lineage
+from runner.drivers.since_best import SinceBest, digests
 from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
+from runner.loop.stack import Loop
 from runner.state.modules import clean_state
 from runner.state.rank_differences import Tracked
 from runner.state.settings import Built
 
 log = logging.getLogger("runner")
+
+_ONE_BEST = "It was saved while an earlier model's scores still counted for the best."
 
 
 def _row_of(file: str) -> int:
@@ -37,20 +43,45 @@ class Scores:
         self._lineage = Lineage(driver.state.registry)
         self._phase_from: int | None = None
         """The rows before this top-level loop, until it is known whether it trains the same model."""
+        self.since_best: SinceBest | None = None
+        self._is_migrated = False
 
-    def enter_phase(self) -> None:
-        if self._driver.policy.monitor is not None:
+    def enter_loop(self, loop: Loop) -> None:
+        driver, depth = self._driver, len(loop.position) // 2
+        if self.since_best and depth == self.since_best.depth + 1:
+            self.since_best.enter(driver.state.registry)
+        if depth == 1 and driver.policy.monitor is not None:
             self._lineage.enter()
-            self._phase_from = self._driver.history.rows if self._driver.checkpoints.best else None
+            self._phase_from = driver.history.rows if driver.checkpoints.best else None
 
-    def leave_phase(self) -> None:
-        self._phase_from = None
-        if self._driver.policy.monitor is not None:
+    def leave_loop(self, loop: Loop) -> None:
+        driver, depth = self._driver, len(loop.position) // 2
+        if self.since_best and depth == self.since_best.depth + 1:
+            self.since_best.leave(driver.state.registry, driver.ranks)
+        elif self.since_best and depth <= self.since_best.depth:
+            self.since_best = None
+        if depth == 1 and driver.policy.monitor is not None:
+            self._phase_from = None
             self._lineage.leave()
 
-    def loaded_best(self) -> None:
-        if not self._driver.loops.open:
+    @contextlib.contextmanager
+    def loading_best(self) -> Iterator[None]:
+        registry, depth = self._driver.state.registry, len(self._driver.loops.open)
+        before = digests(registry)
+        yield
+        self.since_best = SinceBest(depth, before + digests(registry))
+        if not depth:
             self._lineage.restored()
+
+    def _notice_new_round(self) -> None:
+        """The best also starts afresh once a loop has trained other weights than `load_best` gave."""
+        if since := self.since_best:
+            since.look(self._driver.state.registry, self._driver.ranks)
+            self.since_best = since if since.is_new is None else None
+            if since.is_new and self._driver.checkpoints.best:
+                self._set_best([])
+                if self._is_migrated:
+                    inexact(_ONE_BEST)
 
     def _notice_new_weights(self) -> bool:
         """The best also starts afresh in a phase that trains none of what the earlier ones left, as after a reset."""
@@ -93,17 +124,22 @@ class Scores:
         self._has_trained |= bool(training)
 
     def _set_best(self, best: list[dict[str, Any]]) -> None:
+        if self._driver.checkpoints.best and not self._driver.repeating and self._driver.ranks.rank == 0:
+            log.info("The best starts afresh, as other weights train now.")
         self._driver.checkpoints.writer.wait()  # The writer reads the list.
         self._driver.checkpoints.best = best
 
-    def jumped(self, format: int) -> None:
+    def jumped(self, saved: dict[str, Any]) -> None:
         """Formats 1 and 2 kept one best for all of a run's models."""
-        is_stale, saved = format < 3 and self._notice_new_weights(), self._driver.checkpoints.best
-        best = [each for each in saved if not each["file"] or _row_of(each["file"]) > self._best_from]
-        if best != saved:
+        since, self._is_migrated = saved.get("since_best"), saved["format"] < 3
+        is_resharded = saved.get("shards") and len(saved["ranks"]) != self._driver.ranks.world_size
+        self.since_best = SinceBest(**since) if since and not is_resharded else None
+        is_stale, kept = self._is_migrated and self._notice_new_weights(), self._driver.checkpoints.best
+        best = [each for each in kept if not each["file"] or _row_of(each["file"]) > self._best_from]
+        if best != kept:
             self._set_best(best)
-        if format < 3 and (is_stale or best != saved):
-            inexact("It was saved while an earlier model's scores still counted for the best.")
+        if self._is_migrated and (is_stale or best != kept):
+            inexact(_ONE_BEST)
 
     def check_is_of_this_model(self, file: str, best: Tracked) -> None:
         """A best state from before the newest model is of use only if another module has trained on, as a federation's
@@ -125,6 +161,7 @@ class Scores:
         driver, monitor = self._driver, self._driver.policy.monitor
         if monitor is not None and row.get(monitor) is not None:
             self._notice_new_weights()
+            self._notice_new_round()
             self._compete(monitor, row[monitor])
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True

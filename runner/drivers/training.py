@@ -44,7 +44,9 @@ class Training(Driver):
         self._exactness = Exactness(self._checker)
         self.state.registry.on_cut = self._exactness.cut
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
-        self.saving = Saving(self, self._built, self._divergence, self._check_state, self._checker.at_save)
+        self.saving = Saving(
+            self, self._built, self._scores, self._divergence, self._check_state, self._checker.at_save
+        )
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)
         if target:
@@ -104,7 +106,7 @@ class Training(Driver):
             loop.measure()
         if len(loop.key) == 1:
             self.state.frozen.enter(hints=self.saves)
-            self._scores.enter_phase()
+        self._scores.enter_loop(loop)
         if loop.key == (0,) and self.ranks.rank and not self.stepping.used:  # They build one model, and draw apart.
             seed_everything(derive(self.setup.seed, self.ranks.rank, 0) % 2**63)
         self.saving.enter(loop)
@@ -135,7 +137,7 @@ class Training(Driver):
 
     def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
         self.saving.jumped(saved)
-        self._scores.jumped(saved["format"])
+        self._scores.jumped(saved)
         if lasts:
             self._exactness.jump(saved, self.is_same_code(saved) and len(saved["ranks"]) == self.ranks.world_size)
 
@@ -247,8 +249,8 @@ class Training(Driver):
                     self.context.probe.boundary(self, loop, self._checker)
             trained = not top or how is Exit.ERROR or self.saving.trains()
             self.loops.note_end(loop, how, trained)
-            if top and how is not Exit.ERROR:
-                self._scores.leave_phase()
+            if how is not Exit.ERROR:
+                self._scores.leave_loop(loop)
             if top and not self._resuming:
                 self._cut_short = how is Exit.ERROR
                 if trained and self.loops.step != self._inherited_step:
@@ -321,8 +323,8 @@ class Training(Driver):
         self.ranks.most("run.load_best")
         name = self.checkpoints.best[0]["file"] if self.checkpoints.best else None
         if name is not None:
-            self._restore_best(name)
-            self._scores.loaded_best()
+            with self._scores.loading_best():
+                self._restore_best(name)
         elif self.policy.keep_best and not self._resuming and not self.verifying:
             self._scores.refuse_lack_of_best()
 

@@ -74,6 +74,7 @@ class Replicas:
             return RunnerError(f"{cause} Microbatches need the same on all.\n  {_MICROBATCHES}")
         return RunnerError(
             f"{cause}\n  {_DATA_PARALLEL}\n"
+            "  If you reset the weights after the first loop began, the ranks drew apart: load a copy made before it.\n"
             f"  If they are meant to differ, as in local SGD or a model that you shard by hand: run.per_rank({roots})"
         )
 

@@ -1,0 +1,45 @@
+"""Whether the loops after a `load_best` train what it gave, as in a rollback, or other weights, as in a new fold."""
+
+from dataclasses import dataclass, field
+
+from runner.drivers.lineage import tracked_parameters, weight_digest
+from runner.process.ranks import Ranks
+from runner.state.registry import Registry
+
+
+def digests(registry: Registry) -> list[int]:
+    return [weight_digest(p) for own in tracked_parameters(registry).values() for p in own]
+
+
+def _trainable(registry: Registry) -> dict[str, list[int]]:
+    modules = tracked_parameters(registry)
+    return {name: [weight_digest(p) for p in own if p.requires_grad] for name, own in modules.items()}
+
+
+@dataclass
+class SinceBest:
+    """A resume skips rounds, so a checkpoint holds this. It has rank 0's digests, and so that rank decides."""
+
+    depth: int
+    """How many loops were open at the call. Those just inside are watched."""
+    known: list[int]
+    """The weights just before and after the call, or as the last loop that trained has left them."""
+    at_entry: dict[str, list[int]] = field(default_factory=dict)
+    is_new: bool | None = None
+    """Whether a loop has trained only modules that came to it with other weights. None until one has trained."""
+
+    def enter(self, registry: Registry) -> None:
+        self.at_entry = {} if self.is_new else _trainable(registry)
+
+    def look(self, registry: Registry, ranks: Ranks) -> None:
+        if not self.at_entry:
+            return
+        now, known = _trainable(registry), set(self.known)
+        moved = [own for name, own in self.at_entry.items() if ranks.rank == 0 and own and now.get(name) != own]
+        trains, continues = ranks.most("a loop after run.load_best", bool(moved), any(map(known.issuperset, moved)))
+        if trains:
+            self.is_new, self.known, self.at_entry = not continues, digests(registry), {}
+
+    def leave(self, registry: Registry, ranks: Ranks) -> None:
+        self.look(registry, ranks)
+        self.at_entry = {}
