@@ -3,6 +3,15 @@
 import pytest
 from project import record, rows, run_ranks
 
+
+def assert_result_stopped_or_not(project, result, stops):
+    assert f"result: {result}" in project.run("+exp=x").out
+    for stop in stops:
+        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
+    resumed = project.run("+exp=x", "seed=1")
+    assert f"result: {result}" in resumed.out and "not exact" not in resumed.err
+
+
 FOLDS = """
     import os, torch
     def main(run):
@@ -28,11 +37,7 @@ FOLDS = """
 )
 def test_each_new_model_has_a_best_of_its_own(project, folds, optimizer):
     project.experiment("x", FOLDS.format(folds=folds, optimizer=optimizer), "checkpoint: {monitor: val_acc}")
-    assert "result: [2.0, 102.0, 202.0]" in project.run("+exp=x").out
-    for stop in ("1 0", "2 1"):
-        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
-    resumed = project.run("+exp=x", "seed=1")
-    assert "result: [2.0, 102.0, 202.0]" in resumed.out and "not exact" not in resumed.err
+    assert_result_stopped_or_not(project, [2.0, 102.0, 202.0], stops=("1 0", "2 1"))
 
 
 PHASES = """
@@ -67,11 +72,7 @@ PHASES = """
 )
 def test_a_phase_keeps_the_earlier_best_only_if_it_goes_on_with_those_weights(project, between, best):
     project.experiment("x", PHASES.format(between=between), "checkpoint: {monitor: val_acc}")
-    assert f"result: {best}" in project.run("+exp=x").out
-    for stop in ("0 2", "1 0", "1 2"):
-        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
-    resumed = project.run("+exp=x", "seed=1")
-    assert f"result: {best}" in resumed.out and "not exact" not in resumed.err
+    assert_result_stopped_or_not(project, best, stops=("0 2", "1 0", "1 2"))
 
 
 ROUNDS = """
@@ -118,11 +119,7 @@ REFIT = "for step in run.steps(2): model.bias.data += 1"
 def test_a_round_keeps_the_earlier_best_only_if_it_goes_on_with_it(project, above, inside, scored, below, scores):
     code = ROUNDS.format(above=above, inside=inside, scored=scored, below=below)
     project.experiment("x", code, "checkpoint: {monitor: val_acc}")
-    assert f"result: {scores}" in project.run("+exp=x").out
-    for stop in ("0 end", "1 0", "1 test"):
-        project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
-    resumed = project.run("+exp=x", "seed=1")
-    assert f"result: {scores}" in resumed.out and "not exact" not in resumed.err
+    assert_result_stopped_or_not(project, scores, stops=("0 end", "1 0", "1 test"))
 
 
 PLAIN = """

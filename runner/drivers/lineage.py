@@ -32,7 +32,7 @@ class _Weight(NamedTuple):
         return cls(weakref.ref(parameter), weight_digest(parameter))
 
     def has_changed(self) -> bool:
-        return (parameter := self.parameter()) is None or _Weight.of(parameter).digest != self.digest
+        return (parameter := self.parameter()) is None or weight_digest(parameter) != self.digest
 
 
 class Lineage:

@@ -31,15 +31,18 @@ class SinceBest:
     def enter(self, registry: Registry) -> None:
         self.at_entry = {} if self.is_new else _trainable(registry)
 
-    def look(self, registry: Registry, ranks: Ranks) -> None:
+    def look(self, registry: Registry, ranks: Ranks) -> bool:
+        """Says whether the open loop has trained."""
         if not self.at_entry:
-            return
+            return False
         now, known = _trainable(registry), set(self.known)
         moved = [own for name, own in self.at_entry.items() if ranks.rank == 0 and own and now.get(name) != own]
         trains, continues = ranks.most("a loop after run.load_best", bool(moved), any(map(known.issuperset, moved)))
         if trains:
-            self.is_new, self.known, self.at_entry = not continues, digests(registry), {}
+            self.is_new = not continues
+        return bool(trains)
 
     def leave(self, registry: Registry, ranks: Ranks) -> None:
-        self.look(registry, ranks)
+        if self.look(registry, ranks) and not self.is_new:
+            self.known = digests(registry)
         self.at_entry = {}
