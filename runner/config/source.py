@@ -38,7 +38,8 @@ def _is_in_text(content: str, index: int) -> bool:
     """Whether a character stands in a quoted or block scalar, where any is meant."""
     with contextlib.suppress(yaml.YAMLError):
         texts = (token for token in yaml.scan(content) if isinstance(token, yaml.ScalarToken) and token.style)
-        return any(token.start_mark.index <= index < token.end_mark.index for token in texts)
+        marks = ((token.start_mark, token.end_mark) for token in texts)
+        return any(start and end and start.index <= index < end.index for start, end in marks)
     return False
 
 
