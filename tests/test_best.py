@@ -152,6 +152,54 @@ def test_each_round_has_its_own_best_on_two_ranks(project):
     assert record(project.only_run())["result"] == [2.0, 102.0, 202.0]
 
 
+RESET = """
+    import copy, os, torch
+    def main(run):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 1))
+        model.register_buffer("fold", torch.tensor(0))
+        start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), lr=0.01)
+        state = run.state(given=[])
+        run.track(model=model, optimizer=optimizer)
+        for fold in run.epochs(2):
+            {change}
+            model.fold.fill_(fold)
+            for epoch in {epochs}(3):
+                optimizer.zero_grad()
+                model(torch.ones(4, 8)).square().mean().backward()
+                optimizer.step()
+                run.log(val_acc=-fold - epoch)
+                if {when}:
+                    run.load_best()
+                    state.given.append(model.fold.item())
+                if os.environ.get("STOP") == f"{{fold}} {{epoch}}":
+                    run.stop()
+        run.load_best()
+        return [*state.given, model.fold.item()]
+"""
+ANEW, REWOUND = "for layer in model: layer.reset_parameters()", "model.load_state_dict(start)"
+NOISE = "for p in model.parameters(): p.data += 0.01 * torch.randn_like(p)"
+PLATEAU = "(fold, epoch) == (1, 2)"
+
+
+@pytest.mark.parametrize(
+    ("change", "epochs", "when", "stop"),
+    [(ANEW, "run.epochs", PLATEAU, "1 0"), (REWOUND, "range", "epoch == 2", "0 2")],
+    ids=["on a plateau", "plain epochs"],
+)
+def test_a_fold_that_reset_its_model_is_not_given_an_earlier_folds(project, change, epochs, when, stop):
+    project.experiment("x", RESET.format(change=change, epochs=epochs, when=when), "checkpoint: {monitor: val_acc}")
+    assert "before the model was reset" in project.run("+exp=x", code=1).err
+    project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
+    assert "before the model was reset" in project.run("+exp=x", "seed=1", code=1).err
+
+
+@pytest.mark.parametrize(("change", "when", "given"), [(NOISE, PLATEAU, [0, 0]), (ANEW, "False", [0])])
+def test_a_rollback_past_noise_and_the_best_of_all_restarts_are_not_refused(project, change, when, given):
+    code = RESET.format(change=change, epochs="run.epochs", when=when)
+    project.experiment("x", code, "checkpoint: {monitor: val_acc}")
+    assert f"result: {given}" in project.run("+exp=x").out
+
+
 SCORED = """
     import torch
     def main(run):

@@ -1,6 +1,7 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
 from runner.drivers.lineage import Lineage
+from runner.drivers.resets import Resets, Seen
 from runner.drivers.since_best import SinceBest, digests
 from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
@@ -44,6 +46,7 @@ class Scores:
         self._phase_from: int | None = None
         """The rows before this top-level loop, until it is known whether it trains the same model."""
         self.since_best: SinceBest | None = None
+        self.resets = Resets(driver.state.registry, lambda: driver.history.rows)
         self._is_migrated = False
 
     def enter_loop(self, loop: Loop) -> None:
@@ -63,6 +66,7 @@ class Scores:
         if depth == 1 and driver.policy.monitor is not None:
             self._phase_from = None
             self._lineage.leave()
+            self.resets.seen.reset_after = 0  # Below the loop, the best of all of its rounds is meant.
 
     @contextlib.contextmanager
     def loading_best(self) -> Iterator[None]:
@@ -70,6 +74,7 @@ class Scores:
         before = digests(registry)
         yield
         self.since_best = SinceBest(depth, before + digests(registry))
+        self.resets.note()
         if not depth:
             self._lineage.restored()
 
@@ -134,12 +139,23 @@ class Scores:
         since, self._is_migrated = saved.get("since_best"), saved["format"] < 3
         is_resharded = saved.get("shards") and len(saved["ranks"]) != self._driver.ranks.world_size
         self.since_best = SinceBest(**since) if since and not is_resharded else None
+        self.resets.seen = Seen(**copy.deepcopy(saved.get("resets", {})))
         is_stale, kept = self._is_migrated and self._notice_new_weights(), self._driver.checkpoints.best
         best = [each for each in kept if not each["file"] or _row_of(each["file"]) > self._best_from]
         if best != kept:
             self._set_best(best)
         if self._is_migrated and (is_stale or best != kept):
             inexact(_ONE_BEST)
+
+    def check_is_since_reset(self, file: str) -> None:
+        driver = self._driver
+        is_older = driver.ranks.rank == 0 and not driver.repeating and _row_of(file) <= self.resets.seen.reset_after
+        if driver.ranks.most("run.load_best", is_older)[0]:
+            raise MisuseError(
+                f"The best state, {file}, is from before the model was reset, so it may be an earlier fold's.\n"
+                "  For each fold to have its own best, make a new model in each and give it to run.track.\n"
+                "  For the best of all rounds, call run.load_best below their run.epochs loop."
+            )
 
     def check_is_of_this_model(self, file: str, best: Tracked) -> None:
         """A best state from before the newest model is of use only if another module has trained on, as a federation's
@@ -162,6 +178,7 @@ class Scores:
         if monitor is not None and row.get(monitor) is not None:
             self._notice_new_weights()
             self._notice_new_round()
+            self.resets.note()
             self._compete(monitor, row[monitor])
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True

@@ -71,6 +71,8 @@ class Training(Driver):
         return self._resuming is not None and self.loops.phases > 0
 
     def begin(self) -> None:
+        if self.policy.monitor is not None and self.policy.keep_best and self.ranks.rank == 0:
+            self._scores.resets.watch()
         if self._resuming:
             self._resuming.begin()
 
@@ -330,6 +332,7 @@ class Training(Driver):
 
     def _check_best(self, name: str, best: Tracked) -> None:
         self._scores.check_is_of_this_model(name, best)
+        self._scores.check_is_since_reset(name)
 
     def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
         """A best state from before the settings were changed must not bring the old ones back."""
@@ -371,6 +374,7 @@ class Training(Driver):
     def close(self, status: str) -> None:
         if self._watchdog is not None:
             self._watchdog.close()
+        self._scores.resets.close()
         self._display.close()
         if self._resuming:
             self._resuming.close()

@@ -32,23 +32,23 @@ def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     return [(version, fingerprint(part.flatten()[:: part.numel() // _SAMPLES + 1])) for version, part in parts] or None
 
 
-def _optimised(value: Any) -> list[torch.Tensor]:
+def optimised(value: Any) -> list[torch.Tensor]:
     return [p for group in value.param_groups for p in group["params"]] if isinstance(value, Optimizer) else []
 
 
-def _named(registry: Registry) -> dict[str, torch.Tensor]:
+def named_weights(registry: Registry) -> dict[str, torch.Tensor]:
     """Every tracked weight, under each of its names. Optimizers come last, for those that no module has named."""
     found: dict[str, torch.Tensor] = {}
     for address, value in sorted(registry.originals.items(), key=lambda item: isinstance(item[1], Optimizer)):
-        named = [*modules.parameters_of(value).items(), *enumerate(_optimised(value))]
-        found |= {f"{spell(address)}.{key}".rstrip("."): p for key, p in named}
+        own = [*modules.parameters_of(value).items(), *enumerate(optimised(value))]
+        found |= {f"{spell(address)}.{key}".rstrip("."): p for key, p in own}
     return found
 
 
 def ids_under(registry: Registry, names: Collection[str]) -> set[int]:
     """Of the weights in the tracked objects, or parts of them, that have these names."""
     prefixes = tuple(name + end for name in names for end in ".[")
-    return {id(p) for name, p in _named(registry).items() if f"{name}.".startswith(prefixes)}
+    return {id(p) for name, p in named_weights(registry).items() if f"{name}.".startswith(prefixes)}
 
 
 def replicas(registry: Registry, synchronised: set[int], per_rank: set[int]) -> dict[str, torch.Tensor]:
@@ -56,8 +56,8 @@ def replicas(registry: Registry, synchronised: set[int], per_rank: set[int]) -> 
 
     If an optimizer is tracked, what it lacks does not train, such as an average that rank 0 alone keeps.
     """
-    tracked, named = registry.originals.values(), _named(registry)
-    trained = [p for value in tracked for p in _optimised(value)] or named.values()
+    tracked, named = registry.originals.values(), named_weights(registry)
+    trained = [p for value in tracked for p in optimised(value)] or named.values()
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     parts = (part for value in tracked if isinstance(value, nn.Module) for part in value.modules())
     flat = {id(p) for part in parts if isinstance(part, wrapper) for p in part.parameters()}  # Shards, though plain.
