@@ -160,13 +160,14 @@ RESET = """
         start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), lr=0.01)
         state = run.state(given=[])
         run.track(model=model, optimizer=optimizer)
-        for fold in run.epochs(2):
+        for fold in {folds}(2):
             {change}
             model.fold.fill_(fold)
             for epoch in {epochs}(3):
-                optimizer.zero_grad()
-                model(torch.ones(4, 8)).square().mean().backward()
-                optimizer.step()
+                for step in {steps}(1):
+                    optimizer.zero_grad()
+                    model(torch.ones(4, 8)).square().mean().backward()
+                    optimizer.step()
                 run.log(val_acc=-fold - epoch)
                 if {when}:
                     run.load_best()
@@ -178,26 +179,52 @@ RESET = """
 """
 ANEW, REWOUND = "for layer in model: layer.reset_parameters()", "model.load_state_dict(start)"
 NOISE = "for p in model.parameters(): p.data += 0.01 * torch.randn_like(p)"
+OWN_ROLLBACK = """if fold:
+                good = copy.deepcopy(model.state_dict())
+                optimizer.step()
+                for p in model.parameters(): p.data.normal_(std=100)
+                run.log(val_acc=-9)
+                model.load_state_dict(good)"""
 PLATEAU = "(fold, epoch) == (1, 2)"
 
 
+def write_folds(project, change, when, folds="run.epochs", epochs="run.epochs", steps="range"):
+    code = RESET.format(change=change, when=when, folds=folds, epochs=epochs, steps=steps)
+    project.experiment("x", code, "checkpoint: {monitor: val_acc}")
+
+
 @pytest.mark.parametrize(
-    ("change", "epochs", "when", "stop"),
-    [(ANEW, "run.epochs", PLATEAU, "1 0"), (REWOUND, "range", "epoch == 2", "0 2")],
-    ids=["on a plateau", "plain epochs"],
+    ("change", "when", "loops", "stop"),
+    [
+        (f"{REWOUND}; run.log(val_acc=-9)", PLATEAU, {}, "1 0"),
+        (REWOUND, "epoch == 2", {"epochs": "range"}, "0 2"),
+        (ANEW, PLATEAU, {"folds": "range", "epochs": "range", "steps": "run.steps"}, "1 0"),
+    ],
+    ids=["scored before it trains", "plain epochs", "plain folds and epochs"],
 )
-def test_a_fold_that_reset_its_model_is_not_given_an_earlier_folds(project, change, epochs, when, stop):
-    project.experiment("x", RESET.format(change=change, epochs=epochs, when=when), "checkpoint: {monitor: val_acc}")
+def test_a_fold_that_reset_its_model_is_not_given_an_earlier_folds(project, change, when, loops, stop):
+    write_folds(project, change, when, **loops)
     assert "before the model was reset" in project.run("+exp=x", code=1).err
     project.run("+exp=x", "seed=1", env={"STOP": stop}, code=75)
     assert "before the model was reset" in project.run("+exp=x", "seed=1", code=1).err
 
 
-@pytest.mark.parametrize(("change", "when", "given"), [(NOISE, PLATEAU, [0, 0]), (ANEW, "False", [0])])
-def test_a_rollback_past_noise_and_the_best_of_all_restarts_are_not_refused(project, change, when, given):
-    code = RESET.format(change=change, epochs="run.epochs", when=when)
-    project.experiment("x", code, "checkpoint: {monitor: val_acc}")
+@pytest.mark.parametrize(
+    ("change", "when", "given"),
+    [(NOISE, PLATEAU, [0, 0]), (OWN_ROLLBACK, PLATEAU, [0, 0]), (ANEW, "False", [0])],
+    ids=["noise", "a copy after a divergence", "the best of all restarts"],
+)
+def test_load_best_goes_back_past_what_is_no_new_fold(project, change, when, given):
+    write_folds(project, change, when)
     assert f"result: {given}" in project.run("+exp=x").out
+
+
+def test_a_child_with_one_more_fold_gives_that_its_own_best(project):
+    code = ROUNDS.format(above="model.bias.data.fill_(100 * fold)", inside=INSIDE, scored="", below="")
+    code = code.replace("run.epochs(3)", "run.epochs(run.cfg.folds)")
+    project.experiment("x", code, "folds: 2\ncheckpoint: {monitor: val_acc}")
+    project.run("+exp=x")
+    assert "result: [2.0, 102.0, 202.0]" in project.run(f"resume={project.only_run()}", "folds=3").out
 
 
 SCORED = """

@@ -1,12 +1,12 @@
 """Notices that a model was reset in place, where no loop of the run shows it.
 
-It compares a few numbers of the largest weights at a monitored row and at the next step of an optimizer. That is a
-guess, so it can only refuse `load_best`: it has no say in what is kept.
+It compares the largest weights at a monitored row with what they are at the next step of an optimizer. Whether they are
+unrelated is a guess from a few numbers, so this can only refuse `load_best`. It has no say in what is kept.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,31 +16,36 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from runner.drivers.base import Driver
 from runner.state import sharded
-from runner.state.registry import Registry
-from runner.state.weights import has_values, named_weights, optimised
+from runner.state.weights import digest, has_values, named_weights, optimised
 
 _WEIGHTS, _NUMBERS = 16, 64
 _RELATED = 0.7
 """The cosine below which a weight has little left of what it was."""
 
-Samples = dict[str, list[float]]
+Sample = tuple[int, list[float]]
+"""A digest of a whole weight, and a few of its numbers."""
 
 
 @dataclass
 class Seen:
     """A resume skips rounds, so a checkpoint holds this."""
 
-    untrained: Samples = field(default_factory=dict)
-    scored: Samples | None = field(default_factory=dict)
+    untrained: dict[str, int] = field(default_factory=dict)
+    best: dict[str, Sample] = field(default_factory=dict)
+    scored: dict[str, Sample] | None = field(default_factory=dict)
     """None once an optimizer has stepped since."""
-    reset_after: int = 0
-    """How many rows there were at the last reset."""
+    scored_at: tuple[int, int] = (0, 0)
+    """The rows and the phase of `scored`."""
+    between_loops: int = 0
+    in_loop: int = 0
+    """How many rows there were at the last reset between top-level loops, and inside the open one."""
 
 
-def _sample(weight: torch.Tensor) -> list[float]:
+def _sample(weight: torch.Tensor) -> Sample:
     part = sharded.local(weight).detach()
-    return part.flatten()[:: part.numel() // _NUMBERS + 1].tolist() if has_values(part) else []
+    return (digest(part), part.flatten()[:: part.numel() // _NUMBERS + 1].tolist()) if has_values(part) else (0, [])
 
 
 def _is_unrelated(one: list[float], other: list[float]) -> bool:
@@ -48,44 +53,59 @@ def _is_unrelated(one: list[float], other: list[float]) -> bool:
 
 
 class Resets:
-    def __init__(self, registry: Registry, rows: Callable[[], int]) -> None:
-        self._registry, self._rows, self.seen = registry, rows, Seen()
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.seen = driver, Seen()
         self._hook: RemovableHandle | None = None
 
     def watch(self) -> None:
         self._hook = register_optimizer_step_pre_hook(self._before_step)
 
-    def _weights(self) -> dict[str, torch.Tensor]:
-        dense = {name: p for name, p in named_weights(self._registry).items() if p.layout == torch.strided}
-        usable = {name: p for name, p in dense.items() if p.is_floating_point() and not nn.parameter.is_lazy(p)}
-        return {f"{name} {tuple(sharded.local(p).shape)}": p for name, p in usable.items()}
+    @property
+    def _phase(self) -> int:
+        """The number of the open top-level loop, or 0."""
+        return self._driver.loops.phases if self._driver.loops.open else 0
 
-    def note(self) -> None:
-        """At a monitored row, and after `load_best`."""
-        if self._hook:
-            self.seen.scored = {name: _sample(p) for name, p in self._weights().items() if name in self.seen.untrained}
+    def _weights(self) -> dict[str, torch.Tensor]:
+        named = named_weights(self._driver.state.registry).items()
+        usable = ((name, p) for name, p in named if p.layout == torch.strided and not nn.parameter.is_lazy(p))
+        return {f"{name} {tuple(sharded.local(p).shape)}": p for name, p in usable if p.is_floating_point()}
+
+    def note(self, is_best: bool, is_loaded: bool = False) -> None:
+        """At a monitored row, and after `load_best`. A score of weights that have not trained since hides no reset."""
+        seen, is_trained = self.seen, not self.seen.scored
+        if self._hook and (is_trained or is_best):
+            sample = functools.cache(_sample)
+            now = {name: sample(p) for name, p in self._weights().items() if name in seen.untrained}
+            seen.best = now if is_best else seen.best
+            if is_trained or is_loaded:
+                seen.scored, seen.scored_at = now, (self._driver.history.rows, self._phase)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or self.seen.scored is None:
-            return
+        if self.seen.scored is not None:  # A compiled step breaks its graph here in any case.
+            torch.compiler.disable(self._compare)(optimizer)
+
+    def _compare(self, optimizer: Optimizer) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        seen, weights = self.seen, self._weights()
-        scored, seen.scored = self.seen.scored, None
+        seen, weights, sample = self.seen, self._weights(), functools.cache(_sample)
+        scored, seen.scored = seen.scored or {}, None
         lost = kept = 0
         for name in scored.keys() & weights.keys():
-            untrained, then, now = seen.untrained[name], scored[name], _sample(weights[name])
-            if now != then and (now == untrained or _is_unrelated(now, then)):
+            (now, numbers), then = sample(weights[name]), scored[name]
+            is_new = all(_is_unrelated(numbers, each[1]) for each in (then, seen.best.get(name, then)))
+            if now != then[0] and (now == seen.untrained[name] or is_new):
                 lost += weights[name].numel()
-            elif then != untrained:
+            elif then[0] != seen.untrained[name]:
                 kept += weights[name].numel()
-        if lost > kept:
-            seen.reset_after = self._rows()
+        rows, phase = seen.scored_at
+        if lost > kept and phase and phase == self._phase:
+            seen.in_loop = rows
+        elif lost > kept:
+            seen.between_loops = rows
         own = {id(p) for p in optimised(optimizer) if p.requires_grad}
         training = [name for name, p in weights.items() if id(p) in own]
         for name in sorted(training, key=lambda name: -weights[name].numel())[:_WEIGHTS]:
-            if name not in seen.untrained:
-                seen.untrained[name] = _sample(weights[name])
+            seen.untrained.setdefault(name, sample(weights[name])[0])
 
     def close(self) -> None:
         if self._hook:

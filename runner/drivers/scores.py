@@ -46,7 +46,7 @@ class Scores:
         self._phase_from: int | None = None
         """The rows before this top-level loop, until it is known whether it trains the same model."""
         self.since_best: SinceBest | None = None
-        self.resets = Resets(driver.state.registry, lambda: driver.history.rows)
+        self.resets = Resets(driver)
         self._is_migrated = False
 
     def enter_loop(self, loop: Loop) -> None:
@@ -61,12 +61,17 @@ class Scores:
         driver, depth = self._driver, len(loop.position) // 2
         if self.since_best and depth == self.since_best.depth + 1:
             self.since_best.leave(driver.state.registry, driver.ranks)
-        elif self.since_best and depth <= self.since_best.depth:
-            self.since_best = None
         if depth == 1 and driver.policy.monitor is not None:
             self._phase_from = None
             self._lineage.leave()
-            self.resets.seen.reset_after = 0  # Below the loop, the best of all of its rounds is meant.
+
+    def below_loop(self, loop: Loop) -> None:
+        """Here the best of all rounds is meant. The loop's end is saved first, for a child that has more of them."""
+        depth = len(loop.position) // 2
+        if self.since_best and depth <= self.since_best.depth:
+            self.since_best = None
+        if depth == 1:
+            self.resets.seen.in_loop = 0
 
     @contextlib.contextmanager
     def loading_best(self) -> Iterator[None]:
@@ -74,7 +79,7 @@ class Scores:
         before = digests(registry)
         yield
         self.since_best = SinceBest(depth, before + digests(registry))
-        self.resets.note()
+        self.resets.note(is_best=True, is_loaded=True)
         if not depth:
             self._lineage.restored()
 
@@ -148,13 +153,13 @@ class Scores:
             inexact(_ONE_BEST)
 
     def check_is_since_reset(self, file: str) -> None:
-        driver = self._driver
-        is_older = driver.ranks.rank == 0 and not driver.repeating and _row_of(file) <= self.resets.seen.reset_after
+        driver, reset = self._driver, max(self.resets.seen.in_loop, self.resets.seen.between_loops)
+        is_older = driver.ranks.rank == 0 and not driver.repeating and _row_of(file) <= reset
         if driver.ranks.most("run.load_best", is_older)[0]:
             raise MisuseError(
                 f"The best state, {file}, is from before the model was reset, so it may be an earlier fold's.\n"
                 "  For each fold to have its own best, make a new model in each and give it to run.track.\n"
-                "  For the best of all rounds, call run.load_best below their run.epochs loop."
+                "  For the best of all rounds, make them a run.epochs loop and call run.load_best below it."
             )
 
     def check_is_of_this_model(self, file: str, best: Tracked) -> None:
@@ -178,8 +183,9 @@ class Scores:
         if monitor is not None and row.get(monitor) is not None:
             self._notice_new_weights()
             self._notice_new_round()
-            self.resets.note()
             self._compete(monitor, row[monitor])
+            file = driver.checkpoints.best[0]["file"] if driver.checkpoints.best else None
+            self.resets.note(is_best=file is not None and _row_of(file) == driver.history.rows)
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True
             log.warning("checkpoint.monitor is %s, which is not logged so far. %s", monitor, suggest(monitor, row))

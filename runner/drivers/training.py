@@ -259,6 +259,8 @@ class Training(Driver):
                     self._inherited_step = None
             if how is not Exit.ERROR and not self._resuming:
                 self._save_at_end(loop, how)
+            if how is not Exit.ERROR:
+                self._scores.below_loop(loop)
         finally:
             self.state.registry.leave()
             if top:
