@@ -219,6 +219,29 @@ def test_load_best_goes_back_past_what_is_no_new_fold(project, change, when, giv
     assert f"result: {given}" in project.run("+exp=x").out
 
 
+LAYERWISE = """
+    import torch
+    def main(run):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+        run.track(model=model)
+        for layer in run.epochs(2):
+            optimizer = torch.optim.SGD(model[layer].parameters(), lr=0.01)
+            run.track(optimizer=optimizer)
+            for step in run.steps(2):
+                model(torch.ones(8)).sum().backward()
+                optimizer.step()
+            run.log(val_acc=-layer)
+            if layer:
+                run.load_best()
+        return 1
+"""
+
+
+def test_an_optimizer_for_another_layer_is_no_reset(project):
+    project.experiment("x", LAYERWISE, "checkpoint: {monitor: val_acc}")
+    assert "result: 1" in project.run("+exp=x").out
+
+
 def test_a_child_with_one_more_fold_gives_that_its_own_best(project):
     code = ROUNDS.format(above="model.bias.data.fill_(100 * fold)", inside=INSIDE, scored="", below="")
     code = code.replace("run.epochs(3)", "run.epochs(run.cfg.folds)")

@@ -4,7 +4,6 @@ It compares the largest weights at a monitored row with what they are at the nex
 unrelated is a guess from a few numbers, so this can only refuse `load_best`. It has no say in what is kept.
 """
 
-import functools
 import math
 import operator
 from dataclasses import dataclass, field
@@ -25,14 +24,14 @@ _RELATED = 0.7
 """The cosine below which a weight has little left of what it was."""
 
 Sample = tuple[int, list[float]]
-"""A digest of a whole weight, and a few of its numbers."""
+"""A weight's digest, or 0 if the numbers alone tell it from the untrained one, and a few of its numbers."""
 
 
 @dataclass
 class Seen:
     """A resume skips rounds, so a checkpoint holds this."""
 
-    untrained: dict[str, int] = field(default_factory=dict)
+    untrained: dict[str, Sample] = field(default_factory=dict)
     best: dict[str, Sample] = field(default_factory=dict)
     scored: dict[str, Sample] | None = field(default_factory=dict)
     """None once an optimizer has stepped since."""
@@ -43,9 +42,10 @@ class Seen:
     """How many rows there were at the last reset between top-level loops, and inside the open one."""
 
 
-def _sample(weight: torch.Tensor) -> Sample:
+def _sample(weight: torch.Tensor, untrained: Sample | None = None) -> Sample:
     part = sharded.local(weight).detach()
-    return (digest(part), part.flatten()[:: part.numel() // _NUMBERS + 1].tolist()) if has_values(part) else (0, [])
+    numbers = part.flatten()[:: part.numel() // _NUMBERS + 1].tolist() if has_values(part) else []
+    return digest(part) if numbers and (untrained is None or numbers == untrained[1]) else 0, numbers
 
 
 def _is_unrelated(one: list[float], other: list[float]) -> bool:
@@ -66,16 +66,15 @@ class Resets:
         return self._driver.loops.phases if self._driver.loops.open else 0
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        named = named_weights(self._driver.state.registry).items()
-        usable = ((name, p) for name, p in named if p.layout == torch.strided and not nn.parameter.is_lazy(p))
+        names = {p: name for name, p in reversed(named_weights(self._driver.state.registry).items())}
+        usable = ((n, p) for p, n in names.items() if p.layout == torch.strided and not nn.parameter.is_lazy(p))
         return {f"{name} {tuple(sharded.local(p).shape)}": p for name, p in usable if p.is_floating_point()}
 
     def note(self, is_best: bool, is_loaded: bool = False) -> None:
         """At a monitored row, and after `load_best`. A score of weights that have not trained since hides no reset."""
         seen, is_trained = self.seen, not self.seen.scored
         if self._hook and (is_trained or is_best):
-            sample = functools.cache(_sample)
-            now = {name: sample(p) for name, p in self._weights().items() if name in seen.untrained}
+            now = {n: _sample(p, seen.untrained[n]) for n, p in self._weights().items() if n in seen.untrained}
             seen.best = now if is_best else seen.best
             if is_trained or is_loaded:
                 seen.scored, seen.scored_at = now, (self._driver.history.rows, self._phase)
@@ -87,15 +86,15 @@ class Resets:
     def _compare(self, optimizer: Optimizer) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        seen, weights, sample = self.seen, self._weights(), functools.cache(_sample)
+        seen, weights = self.seen, self._weights()
         scored, seen.scored = seen.scored or {}, None
         lost = kept = 0
         for name in scored.keys() & weights.keys():
-            (now, numbers), then = sample(weights[name]), scored[name]
-            is_new = all(_is_unrelated(numbers, each[1]) for each in (then, seen.best.get(name, then)))
-            if now != then[0] and (now == seen.untrained[name] or is_new):
+            now, then = _sample(weights[name], seen.untrained[name]), scored[name]
+            is_new = now != then and all(_is_unrelated(now[1], each[1]) for each in (then, seen.best.get(name, then)))
+            if is_new or then != now == seen.untrained[name]:
                 lost += weights[name].numel()
-            elif then[0] != seen.untrained[name]:
+            elif then != seen.untrained[name]:
                 kept += weights[name].numel()
         rows, phase = seen.scored_at
         if lost > kept and phase and phase == self._phase:
@@ -105,7 +104,8 @@ class Resets:
         own = {id(p) for p in optimised(optimizer) if p.requires_grad}
         training = [name for name, p in weights.items() if id(p) in own]
         for name in sorted(training, key=lambda name: -weights[name].numel())[:_WEIGHTS]:
-            seen.untrained.setdefault(name, sample(weights[name])[0])
+            if name not in seen.untrained:
+                seen.untrained[name] = _sample(weights[name])
 
     def close(self) -> None:
         if self._hook:
