@@ -94,7 +94,7 @@ def test_a_boundary_that_does_not_come_is_not_waited_for(subject, reference, how
 def test_a_signal_above_the_loop_stops_at_once(project):
     project.experiment(
         "x",
-        "import time\ndef main(run):\n    open('held', 'w')\n    time.sleep(1000)",
+        "import os, time\ndef main(run):\n    os.mkdir('held')\n    time.sleep(1000)",
         "checkpoint: {grace_seconds: 1000}",
     )
     process = project.start("+exp=x")
