@@ -188,6 +188,10 @@ class Manager:
         self._files.delete_unfinished()
         self._prune()
 
+    @property
+    def best_file(self) -> str | None:
+        return self.best[0]["file"] if self.best else None
+
     def rank(self, score: float, step: int, serial: int, keep: bool) -> str | None:
         """Enters a score among the best, and returns the file to write for it. A tie keeps the earlier."""
         if math.isnan(score) or score == (math.inf if self._policy.mode == "min" else -math.inf):
@@ -378,5 +382,5 @@ class Manager:
 
     def _prune(self) -> None:
         self._hold.check()
-        self._files.link(BEST, self.best[0]["file"] if self.best else None)
+        self._files.link(BEST, self.best_file)
         self._files.prune(self.catalog, self._best_files())

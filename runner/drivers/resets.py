@@ -17,9 +17,9 @@ from torch.utils.hooks import RemovableHandle
 
 from runner.drivers.base import Driver
 from runner.state import sharded
-from runner.state.weights import digest, has_values, named_weights, optimised
+from runner.state.weights import digest, few_of, has_values, named_weights, optimised
 
-_WEIGHTS, _NUMBERS = 16, 64
+_WEIGHTS = 16
 _RELATED = 0.7
 """The cosine below which a weight has little left of what it was."""
 
@@ -44,7 +44,7 @@ class Seen:
 
 def _sample(weight: torch.Tensor, untrained: Sample | None = None) -> Sample:
     part = sharded.local(weight).detach()
-    numbers = part.flatten()[:: part.numel() // _NUMBERS + 1].tolist() if has_values(part) else []
+    numbers = few_of(part).tolist() if has_values(part) else []
     return digest(part) if numbers and (untrained is None or numbers == untrained[1]) else 0, numbers
 
 
@@ -103,9 +103,8 @@ class Resets:
             seen.between_loops = rows
         own = {id(p) for p in optimised(optimizer) if p.requires_grad}
         training = [name for name, p in weights.items() if id(p) in own]
-        for name in sorted(training, key=lambda name: -weights[name].numel())[:_WEIGHTS]:
-            if name not in seen.untrained:
-                seen.untrained[name] = _sample(weights[name])
+        largest = sorted(training, key=lambda name: -weights[name].numel())[:_WEIGHTS]
+        seen.untrained = seen.untrained | {n: _sample(weights[n]) for n in largest if n not in seen.untrained}
 
     def close(self) -> None:
         if self._hook:

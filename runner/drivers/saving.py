@@ -132,7 +132,7 @@ class Saving:
             check=self._unsaved(last),
             monitor=[driver.policy.monitor, driver.policy.mode],
             since_best=self._scores.since_best and asdict(self._scores.since_best),
-            resets=asdict(self._scores.resets.seen),
+            resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.
             history=driver.history.state_dict(),
             settings=dict(self._built.settings),
             ranks=shares,

@@ -1,7 +1,6 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
 import contextlib
-import copy
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -144,7 +143,7 @@ class Scores:
         since, self._is_migrated = saved.get("since_best"), saved["format"] < 3
         is_resharded = saved.get("shards") and len(saved["ranks"]) != self._driver.ranks.world_size
         self.since_best = SinceBest(**since) if since and not is_resharded else None
-        self.resets.seen = Seen(**copy.deepcopy(saved.get("resets", {})))
+        self.resets.seen = Seen(**saved.get("resets", {}))
         is_stale, kept = self._is_migrated and self._notice_new_weights(), self._driver.checkpoints.best
         best = [each for each in kept if not each["file"] or _row_of(each["file"]) > self._best_from]
         if best != kept:
@@ -184,7 +183,7 @@ class Scores:
             self._notice_new_weights()
             self._notice_new_round()
             self._compete(monitor, row[monitor])
-            file = driver.checkpoints.best[0]["file"] if driver.checkpoints.best else None
+            file = driver.checkpoints.best_file
             self.resets.note(is_best=file is not None and _row_of(file) == driver.history.rows)
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True

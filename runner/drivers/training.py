@@ -325,7 +325,7 @@ class Training(Driver):
         self._settle()
         self.checkpoints.flush()
         self.ranks.most("run.load_best")
-        name = self.checkpoints.best[0]["file"] if self.checkpoints.best else None
+        name = self.checkpoints.best_file
         if name is not None:
             with self._scores.loading_best():
                 self._restore_best(name)

@@ -19,6 +19,11 @@ _WORDS = {1: torch.int8, 2: torch.int16}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def few_of(weight: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced numbers."""
+    return weight.flatten()[:: weight.numel() // _SAMPLES + 1]
+
+
 def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     """Changes when the tracked parameters do, or None if there are none. Writes through `.data` show in the samples."""
     found: list[Any] = []
@@ -29,7 +34,7 @@ def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     usable = (p for p in found if not nn.parameter.is_lazy(p) and not p.is_inference() and p.layout == torch.strided)
     weights = (p for p in usable if p.requires_grad or isinstance(p, nn.Parameter))
     parts = ((p._version, sharded.local(p).detach()) for p in weights)
-    return [(version, fingerprint(part.flatten()[:: part.numel() // _SAMPLES + 1])) for version, part in parts] or None
+    return [(version, fingerprint(few_of(part))) for version, part in parts] or None
 
 
 def optimised(value: Any) -> list[torch.Tensor]:
