@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import RunnerError
+from runner.process import start as _start  # noqa: F401  # Notes the working directory before a script leaves it.
 
 if TYPE_CHECKING:
     from runner.cli.decorator import main

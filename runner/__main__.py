@@ -1,7 +1,7 @@
 import gc
 import sys
 
-from runner.process.hash_seed import fix_hash_seed
+from runner.process.start import fix_hash_seed
 
 if __name__ == "__main__":
     fix_hash_seed()

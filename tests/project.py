@@ -7,6 +7,7 @@ Importing torch takes seconds, so most processes are forked from a server that h
 import atexit
 import contextlib
 import functools
+import importlib
 import json
 import multiprocessing.forkserver
 import os
@@ -43,6 +44,7 @@ def _forked(folder, arguments, environment, out, err, script):
 
     os.setsid()
     os.chdir(folder)
+    importlib.reload(sys.modules["runner.process.start"])  # The server imported it in another folder.
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, path in ((1, out), (2, err)):
@@ -50,6 +52,7 @@ def _forked(folder, arguments, environment, out, err, script):
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(SUBJECT.parent))]
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     atexit._clear()
     try:
         if script:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from project import LOOPBACK, Project, assert_same_run, free_port, record, run_ranks, wait_for
 
 ADOPTED = Path(__file__).with_name("adopted")
@@ -226,6 +227,25 @@ def test_a_fresh_process_fixes_the_hash_seed_and_spawned_jobs_find_the_script(ad
     adopted.run("runner.name=b", command=[sys.executable, "-m", "train"], env={"PYTHONHASHSEED": 0})
     first, second = (record(folder)["result"] for folder in adopted.runs("conf/runs"))
     assert first == second
+
+
+@pytest.mark.parametrize(
+    "start", [None, *(pytest.param(each, marks=slow) for each in ("-m train", "{project}/train.py"))]
+)
+def test_a_top_that_runs_again_begins_in_the_folder_that_the_command_was_given_in(project, start):
+    head = "os.chdir('conf'); drawn = torch.rand(1).item()"  # The draw has the script loaded again.
+    script(project, "return [os.getcwd(), drawn]", head=head, takes="cfg, run")
+    project.run(command=start and [sys.executable, *(each.format(project=project.dir) for each in start.split())])
+    drawn = torch.rand(1, generator=torch.Generator().manual_seed(0)).item()
+    assert record(project.only_run("conf/runs"))["result"] == [str(project.dir / "conf"), drawn]
+
+
+def test_a_script_that_is_edited_just_after_its_start_runs_as_its_copy_reads(project):
+    edit = "Path(__file__).write_text(Path(__file__).read_text().replace('return ' + '1', 'return 2'))"
+    script(project, "return 1", head=f"time.sleep(0.05); {edit}")
+    project.run()
+    assert "return 2" in (project.only_run() / "code/train.py").read_text()
+    assert record(project.only_run())["result"] == 2
 
 
 @slow

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from runner import cli
 from runner.launch.script import Script, is_reloading, reached
-from runner.process.hash_seed import fix_hash_seed
+from runner.process.start import fix_hash_seed
 
 
 def main(*arguments: Any, **keywords: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra.core
-import psutil
 
 from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource
@@ -38,6 +37,7 @@ from runner.launch.masks import Masks, masks_of
 from runner.launch.plan import Plan, make_plan, scheduler_job
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
+from runner.process.start import started_at
 from runner.snapshot.importer import Importer
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class _Attempt:
             secrets=self._masks.secrets,
             stops_on_nan=diagnostics.get("on_nan") == "stop",
             hang_seconds=diagnostics.get("hang_seconds"),
-            began=job.began if job.quiet else psutil.Process().create_time(),  # A local sweep has one allowance.
+            began=job.began if job.quiet else started_at(),  # A local sweep has one allowance.
             repeats=link["id"] if link.get("same") else None,
             probe=job.probe,
             parent_step=link.get("step", 0),

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from runner.errors import RunnerError
 from runner.launch.preloaded import imported_anew
+from runner.process.start import starting_folder
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
 
@@ -52,6 +53,7 @@ class Script:
     """The file and the package of `__main__`, if that is the project's."""
     function: Callable[..., Any] | None = None
     """None in a process that has not run the script."""
+    started_in: str = dataclasses.field(default_factory=starting_folder)
 
     @classmethod
     def of(cls, function: Callable[..., Any], options: dict[str, Any]) -> "Script":
@@ -96,6 +98,7 @@ class Script:
             vars(module).update({"__builtins__": builtins, _AGAIN: True})
             code, sys.modules["__main__"], sys.argv = importer.compiled("__main__", file), module, list(self.argv)
             try:
+                os.chdir(self.started_in)  # Its top may have left that folder, and will do so again.
                 exec(code, vars(module))
             except _Reached as end:
                 return end.args[0]  # type: ignore[no-any-return]

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import psutil
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -24,6 +23,7 @@ from runner.launch.job import Job, Outcome
 from runner.launch.neighbours import Neighbours
 from runner.launch.script import Script
 from runner.launch.stored_config import read_origin
+from runner.process.start import started_at
 from runner.snapshot.sources import Sources
 
 
@@ -43,7 +43,7 @@ class Task:
 
     def __init__(self, script: Script | None = None) -> None:
         self.script, self.project = script, script.project if script else Path.cwd()
-        self.began: float = psutil.Process().create_time() + 1  # The kernel knows it to about a second.
+        self.began = started_at()
         self.stored: Path | None = None
         self.step: int | None = None
         self.exp: str | None = None

@@ -1,1 +1,1 @@
-"""This process among others: its rank, and the signals that stop it."""
+"""This process among others: its start, its rank, and the signals that stop it."""
