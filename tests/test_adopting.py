@@ -240,6 +240,21 @@ def test_a_top_that_runs_again_begins_in_the_folder_that_the_command_was_given_i
     assert record(project.only_run("conf/runs"))["result"] == [str(project.dir / "conf"), drawn]
 
 
+@slow
+def test_a_spawned_job_of_a_script_that_changes_folder_ends_up_in_the_same_one(project):
+    script(project, "return os.getcwd()", head="os.chdir('conf')")
+    project.run("-m", "lr=1", "hydra.launcher.start_method=spawn", fresh=True)
+    assert record(project.only_run("conf/runs"))["result"] == str(project.dir / "conf")
+
+
+def test_the_printed_command_resumes_a_script_that_changes_folder(project):
+    body = "s = run.state(n=0)\nfor step in run.steps(4):\n    s.n += 1\n    step == 1 and run.stop()\nreturn s.n"
+    script(project, body, head="os.chdir('conf')", takes="cfg, run")
+    stopped = project.run(code=75).err
+    assert "\n  python train.py " in stopped
+    assert "result: 4" in project.run(*printed_command(stopped)).out
+
+
 def test_a_script_that_is_edited_just_after_its_start_runs_as_its_copy_reads(project):
     edit = "Path(__file__).write_text(Path(__file__).read_text().replace('return ' + '1', 'return 2'))"
     script(project, "return 1", head=f"time.sleep(0.05); {edit}")

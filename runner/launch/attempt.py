@@ -83,11 +83,12 @@ class _Attempt:
         self._warnings: list[str] = []
         self._left: list[str] = []
         """Files from an earlier attempt, which someone else's trainer may go on from."""
+        self._cwd = Path.cwd()
         if self.ranks.rank:
             log.setLevel(logging.ERROR)
 
     def run(self) -> Outcome:
-        with contextlib.chdir(os.getcwd()), contextlib.ExitStack() as stack:  # The experiment may leave it.
+        with contextlib.chdir(self._cwd), contextlib.ExitStack() as stack:  # The experiment may leave it.
             start: Any = None
             commands = self.ranks.gather("the start", self.job.overrides)
             if self.ranks.rank == 0:
@@ -288,7 +289,7 @@ class _Attempt:
             return self._outcome("stopped", stopping.exit_status(number))
         stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
         self._mark(status="stopped", **stop.fields())
-        log.error("%s", stop.message(self.job.sources.project, self.ranks))
+        log.error("%s", stop.message(self._cwd, self.ranks))
         if not self.job.quiet:  # The job is a whole sweep's.
             stop.requeue_if_hung()
         return self._outcome("stopped", stop.status)

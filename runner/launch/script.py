@@ -72,7 +72,7 @@ class Script:
             inner.__qualname__,
             "run" in list(inspect.signature(function).parameters)[1:],
             options,
-            f"-m {by_name}" if by_name else shlex.quote(os.path.relpath(started or path)),
+            f"-m {by_name}" if by_name else shlex.quote(os.path.relpath(started or path, starting_folder())),
             list(sys.argv),
             (sources.project / own).parent if own and not by_name else cwd if by_name else root,
             (own, main.__package__) if own else None,

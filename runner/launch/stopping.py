@@ -65,7 +65,8 @@ class Stop:
             with contextlib.suppress(OSError, subprocess.SubprocessError):
                 subprocess.run(["scontrol", "requeue", "_".join(parts) or env["SLURM_JOB_ID"]], timeout=30)
 
-    def message(self, project: Path, ranks: Ranks) -> str:
+    def message(self, cwd: Path, ranks: Ranks) -> str:
+        """`cwd` is the folder from which the command will read a relative path."""
         cause = self._cause
         place = describe(self._saved.loops) if self._saved else f"step {self._step}"
         if self._theirs:
@@ -85,7 +86,7 @@ class Stop:
                 f"This job has been stopped {self._stalls} times in a row without a new checkpoint, so it is not\n"
                 "  requeued again. Give it a longer time limit, or shorter iterations with run.enumerate."
             )
-        shown = self._folder.relative_to(project) if self._folder.is_relative_to(project) else self._folder
+        shown = self._folder.relative_to(cwd) if self._folder.is_relative_to(cwd) else self._folder
         count, one_node = ranks.world_size, ranks.local_size == ranks.world_size
         is_free = self._saved is not None and self._saved.elastic
         program = ["torchrun", f"--nproc-per-node={count}"] if count > 1 and one_node else ["python"]

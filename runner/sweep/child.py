@@ -1,6 +1,8 @@
 """A fresh process for one job."""
 
+import contextlib
 import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ from runner.device.started import driver_started
 from runner.launch.environment import import_torch
 from runner.launch.output import silence
 from runner.process.signals import STOP_SIGNALS, blocked, catchable, die_with_parent
+from runner.process.start import starting_folder
 
 
 def safe_start_method() -> str:
@@ -20,7 +23,8 @@ def safe_start_method() -> str:
     return "spawn" if unsafe else "fork"
 
 
-def _main(pipe: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def _main(pipe: Connection, folder: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    os.chdir(folder)
     for number in catchable():
         signal.signal(number, signal.SIG_DFL)
     die_with_parent(signal.SIGTERM)  # So that it saves.
@@ -38,9 +42,9 @@ class Child:
             resource_tracker.ensure_running()
         context: Any = multiprocessing.get_context(method)
         self.pipe, theirs = context.Pipe(duplex=False)
-        self.process = context.Process(target=_main, args=(theirs, function, arguments))
+        self.process = context.Process(target=_main, args=(theirs, os.getcwd(), function, arguments))
         self.value: Any = None
-        with blocked():
+        with blocked(), contextlib.chdir(starting_folder()):  # A spawned process runs the script's top first.
             self.process.start()
         theirs.close()
 
