@@ -23,6 +23,7 @@ from runner.drivers.context import Context
 from runner.drivers.training import Training
 from runner.errors import MisuseError, RunnerError
 from runner.inexact import marking
+from runner.kernels import stand_in_on
 from runner.loader import Loaders, Request, Seeded
 from runner.loader.cursor import Loader, Pass
 from runner.logger import Logger
@@ -78,6 +79,7 @@ class Run:
         self.rank, self.world_size = self._driver.ranks.rank, self._driver.ranks.world_size
         self._artifacts = RunStore(self._driver.artifact_folders[0])
         (seeding or Exact()).apply(seed)
+        stand_in_on(self.device)
 
     def __enter__(self) -> Self:
         if self._owns_folder:

@@ -95,6 +95,7 @@ def prepared(
     """With a `view`, the run is only read, and the experiment is given that for its folder."""
     import torch
 
+    from runner.kernels import stand_in_on
     from runner.run import Run
 
     home = folder.absolute()  # Before the experiment's module can change the working directory.
@@ -111,6 +112,7 @@ def prepared(
     seeding.apply(settings["seed"])
     ranks.fix_order_of_sums()
     with option.acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
+        stand_in_on(device)
         function, anew = _function(job, settings["entry"], importer, unseeded)
         whole, run = None, None
         if job.hydra is not None:

@@ -1,0 +1,51 @@
+"""Losses and histograms that torch adds up with atomic operations."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.kernels.spreading import exact_enough
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def nll_loss2d(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
+    if reduction == _NONE:
+        return NotImplemented
+    dtype, counts = exact_enough(x.dtype), target != ignore_index
+    loss = torch.ops.aten.nll_loss2d_forward(x, target, weight, _NONE, ignore_index)[0].sum(dtype=dtype)
+    total = counts.sum() if weight is None else torch.where(counts, weight[target * counts], 0).sum(dtype=dtype)
+    return (loss / total if reduction == _MEAN else loss).to(x.dtype), total.to(x.dtype)
+
+
+def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    if not x.is_floating_point() or bins <= 0:
+        return NotImplemented
+    if low == high:
+        low, high = torch.stack(x.aminmax()).tolist()
+    if low == high:
+        low, high = low - 1, high + 1
+    if not (low < high and math.isfinite(high - low)):
+        raise RuntimeError(f"torch.histc: the range [{low}, {high}] is empty or not finite")
+    low, high = torch.tensor([low, high], dtype=x.dtype, device="cpu").tolist()
+    values = x.flatten().to(exact_enough(x.dtype))
+    # Dividing by a number would multiply by its inverse, and move the values that lie on an edge.
+    places = (values - low).mul_(bins).div_(values.new_full((), high - low)).clamp_(max=bins - 1).int()
+    places = torch.where((values >= low) & (values <= high), places, bins)
+    return torch.bincount(places, minlength=bins)[:bins].to(x.dtype)
+
+
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if weights is None or weights.shape != x.shape:
+        return NotImplemented
+    counts = torch.bincount(x, minlength=minlength)
+    # Narrower keys sort in fewer passes.
+    kind = next(
+        kind for kind in (torch.uint8, torch.int16, torch.int32, x.dtype) if len(counts) <= torch.iinfo(kind).max
+    )
+    ordered = weights[x.to(kind).argsort(stable=True)].to(
+        weights.dtype if weights.dtype == torch.float32 else torch.float64
+    )
+    return torch.segment_reduce(ordered, "sum", lengths=counts, unsafe=True)
