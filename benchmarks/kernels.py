@@ -20,7 +20,9 @@ def cases(device: torch.device, small: bool) -> Iterator[Case]:
         return torch.randn(*(min(each, 24) if small else each for each in shape), device=device).requires_grad_()
 
     def resized(mode: str, *size: int, antialias: bool = False) -> Callable[[Tensor], Tensor]:
-        return lambda x: functional.interpolate(x, [min(n, 30) if small else n for n in size], mode=mode, antialias=antialias)
+        return lambda x: functional.interpolate(
+            x, [min(n, 30) if small else n for n in size], mode=mode, antialias=antialias
+        )
 
     def flow(batch: int, *sizes: int) -> Tensor:
         grid = normal(batch, *sizes, len(sizes)).detach()
@@ -41,7 +43,11 @@ def cases(device: torch.device, small: bool) -> Iterator[Case]:
     yield "antialiased, 512 to 224", resized("bilinear", 224, 224, antialias=True), [normal(32, 3, 512, 512)]
     yield "linear, 500 to 2,000", lambda x: aten.upsample_linear1d(x, [2000], False), [normal(16, 256, 500)]
     yield "linear, 8,000 to 32,000", lambda x: aten.upsample_linear1d(x, None, False, [4.0]), [normal(16, 64, 8000)]
-    yield "trilinear, 32 to 64", lambda x: aten.upsample_trilinear3d(x, None, False, [2.0] * 3), [normal(2, 64, 32, 32, 32)]
+    yield (
+        "trilinear, 32 to 64",
+        lambda x: aten.upsample_trilinear3d(x, None, False, [2.0] * 3),
+        [normal(2, 64, 32, 32, 32)],
+    )
     yield "reflection, 16,000 samples", lambda x: functional.pad(x, (7, 7), "reflect"), [normal(16, 128, 16000)]
     yield "grid_sample, 64 channels", sampled, [normal(16, 64, 128, 128), flow(16, 128, 128)]
     yield "grid_sample, 3 channels", sampled, [normal(16, 3, 256, 256), flow(16, 256, 256)]

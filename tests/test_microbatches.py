@@ -195,6 +195,7 @@ def test_state_that_depends_on_the_ranks_is_named(split):
             "for x in batch:\n    model(x).sum().backward()\n    optimizer.step()",
             "optimizer.step\\(\\) after that loop",
         ),
+        ("run.track(norm=torch.nn.SyncBatchNorm(1))\nlist(batch)", "SyncBatchNorm mixes"),
         ("batch['x']", "for microbatch in batch"),
         ("run.parallel(model)", "leave run.parallel out"),
         ("run.loader('other', torch.ones(8, 1), 2, microbatches=4)", "all 4 microbatches together"),

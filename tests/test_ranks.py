@@ -537,11 +537,11 @@ def test_a_resume_under_a_ddp_that_regroups_its_gradients_is_marked(project, wra
 
 @pytest.mark.parametrize(
     ("seeding", "env", "expected"),
-    [("exact", {}, "^NVLS"), ("fast", {}, None), ("warn", {"NCCL_ALGO": "Ring"}, "Ring")],
+    [("exact", {}, "0"), ("fast", {}, None), ("warn", {"NCCL_NVLS_ENABLE": "1"}, "1")],
 )
 def test_nccl_is_kept_off_nvls_before_the_experiment_can_use_it(project, monkeypatch, seeding, env, expected):
-    monkeypatch.delenv("NCCL_ALGO", raising=False)
-    project.experiment("x", "import os\nALGO = os.environ.get('NCCL_ALGO')\ndef main(run):\n    return ALGO")
+    monkeypatch.delenv("NCCL_NVLS_ENABLE", raising=False)
+    project.experiment("x", "import os\nON = os.environ.get('NCCL_NVLS_ENABLE')\ndef main(run):\n    return ON")
     run_ranks(project, 2, "+exp=x", "device=cpu", f"seeding={seeding}", env=env)
     assert record(project.only_run())["result"] == expected
 

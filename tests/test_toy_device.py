@@ -201,17 +201,62 @@ KERNELS = """
 """
 
 
-def test_each_named_rewrite_gets_a_segmentation_model_further(project):
+def test_a_kernel_that_has_no_stand_in_is_named_with_its_line(project):
     project.experiment("x", KERNELS)
     warned = project.run("+exp=x", "device=toy", "seeding=warn").err
     assert warned.count("is not deterministic") == 2
-    said = project.run("+exp=x", "device=toy", code=1).err
-    assert "x.py, line 8: loss = F.cross_entropy" in said and 'reduction="none"' in said
+    assert "x.py, line 8: loss = F.cross_entropy" in project.run("+exp=x", "device=toy", code=1).err
     project.edit("experiments/x.py", "target)", 'target, reduction="none").mean()')
     said = project.run("+exp=x", "device=toy", code=1).err
-    assert "x.py, line 9: loss.backward()" in said and "backward pass" in said and "use AvgPool2d" in said
-    project.edit("experiments/x.py", "adaptive_avg_pool2d", "avg_pool2d")
-    project.run("+exp=x", "device=toy")
+    assert "x.py, line 9: loss.backward()" in said and "backward pass" in said
+
+
+DEFAULT_DEVICE = """
+    import os, signal, torch
+    from torch.utils import data
+
+    class Noisy(data.Dataset):
+        def __len__(self):
+            return 8
+        def __getitem__(self, index):
+            return torch.randn(4) * int(os.environ["NOISE"]) + index
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(Noisy()[index] for index in range(8))
+
+    def main(run):
+        torch.set_default_device(run.device)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, foreach=False)
+        loaders = [
+            run.loader("shuffled", Noisy(), 2, True, num_workers=int(os.environ.get("WORKERS", 0))),
+            run.loader("sampled", Noisy(), 2, sampler=data.RandomSampler(range(8)), num_workers=0),
+            run.loader("stream", Stream(), 2),
+        ]
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(6):
+            loss = sum(model(loader.next() + torch.ones(4)).square().mean() for loader in loaders)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.average(loss=loss)
+            run.log(score=-abs(step - 3))
+            if str(step) == os.environ.get("STOP_AT"):
+                os.kill(os.getpid(), signal.SIGTERM)
+        run.load_best()
+"""
+
+
+@pytest.mark.parametrize(("loader", "workers"), [("seeded", 1), ("plain", 0)])
+def test_a_default_device_leaves_loading_and_saving_on_the_cpu(project, monkeypatch, loader, workers):
+    monkeypatch.setenv("NOISE", str(int(loader == "seeded")))
+    project.experiment("x", DEFAULT_DEVICE, BEST)
+    command = "+exp=x", "device=toy", f"loader={loader}"
+    project.run(*command, "directory.root=unstopped")
+    project.run(*command, env={"STOP_AT": 2, "WORKERS": workers}, code=143)
+    project.run(*command)
+    assert_same_run(project.only_run(), project.only_run("unstopped"))
 
 
 WHERE = """

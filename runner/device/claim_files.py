@@ -106,6 +106,12 @@ class Claims:
         # Unlike a classic POSIX lock, this kind survives the closing of the process's other descriptors.
         fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, lock)
 
+    def drop(self, key: str) -> None:
+        if self._descriptor is not None:
+            fcntl.fcntl(
+                self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, _base(key), _SPAN, 0)
+            )
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Lets one process at a time count and claim. Goes ahead when the one in front seems suspended."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from runner.device import accelerator, cuda
 from runner.device.choice import Gpus, narrow, parse_gpus
+from runner.device.layout import Peers
 from runner.device.reserve import claim, usable_gpu_count
 from runner.errors import RunnerError, require_integer, require_number, suggest
 
@@ -46,6 +47,7 @@ class _Option:
         self._gpus = parse_gpus(gpus)
         self._min_free_gb = min_free_gb
         self._recorded = recorded
+        self.peers: Peers | None = None
 
 
 class Cpu(_Option):
@@ -87,7 +89,9 @@ class Cuda(_Option):
                 f"device=cuda needs a GPU that torch can use: {problem}.\n"
                 "  device=auto falls back to the CPU; `python -m runner gpus` lists the cards."
             )
-        held = claim(lambda: narrow(cuda.cards(), self._gpus), self._min_free_gb, local_rank, self._recorded)
+        held = claim(
+            lambda: narrow(cuda.cards(), self._gpus), self._min_free_gb, local_rank, self._recorded, self.peers
+        )
         with held as (card, reason):
             # Otherwise pinned memory and a bare "cuda" would create a context on card 0.
             torch.cuda.set_device(card.index)
@@ -109,6 +113,7 @@ class Auto(_Option):
             yield torch.device("cpu"), f"where the run began; {mover} moves it"
         elif problem is None:
             option = Cuda(gpus=self._gpus, min_free_gb=self._min_free_gb, recorded=self._recorded)
+            option.peers = self.peers
             with option.acquire(local_rank) as taken:
                 yield taken
         elif kind and local_rank is not None and not accelerator.serves_ranks(kind):
@@ -120,7 +125,7 @@ class Auto(_Option):
             yield torch.device("cpu"), f"{kind} cannot serve several ranks"
         elif kind:
             offered = narrow(accelerator.cards(kind), self._gpus)
-            with claim(lambda: offered, self._min_free_gb, local_rank, self._recorded) as (card, reason):
+            with claim(lambda: offered, self._min_free_gb, local_rank, self._recorded, self.peers) as (card, reason):
                 torch.accelerator.set_device_index(card.index)
                 yield torch.device(kind, card.index), reason
         elif self._gpus is not None and not usable_gpu_count(self._gpus):

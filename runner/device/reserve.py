@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from runner.device import nvml
 from runner.device.choice import Gpus, explain, least_loaded, narrow, of_model, parse_gpus
 from runner.device.claim_files import Claims
+from runner.device.layout import Peers
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError, require_number
 
@@ -68,21 +69,27 @@ def _worth_waiting_for(cards: list[Card], min_free_gb: float) -> list[Card]:
 
 @contextlib.contextmanager
 def claim(
-    survey: Callable[[], list[Card]], min_free_gb: float, local_rank: int | None = None, model: str | None = None
+    survey: Callable[[], list[Card]],
+    min_free_gb: float,
+    local_rank: int | None = None,
+    model: str | None = None,
+    peers: Peers | None = None,
 ) -> Iterator[tuple[Card, str]]:
     """Holds the least-loaded of the cards that `survey` reads, and gives it with the reason.
 
-    If there are cards of `model`, it waits for one of them rather than take another.
+    If there are cards of `model`, it waits for one of them rather than take another. So it does for the card that
+    this rank had before.
     """
     with contextlib.closing(Claims()) as claims:
         waiting = False
         settles: dict[tuple[str, int], float] = {}
         while True:
-            cards = _worth_waiting_for(survey(), min_free_gb)  # NVML can be slow: not while others queue.
+            offered = cards = _worth_waiting_for(survey(), min_free_gb)  # NVML can be slow: not while others queue.
             with claims.turn():
                 if local_rank is not None:
                     cards = _left_for_rank(cards, claims, local_rank)
                 others, cards = len(cards), of_model(cards, model, min_free_gb)
+                cards = [card for card in cards if peers and card.index == peers.before] or cards
                 holders = {card.uuid: claims.holders(card.uuid) for card in cards}
                 # The room that a newcomer has taken shows only once it allocates. Without a pause, every
                 # waiting run would rush into that same room.
@@ -99,13 +106,19 @@ def claim(
             if not waiting:
                 wanted = f"with {min_free_gb:g} GiB free" if min_free_gb else "in exclusive mode to fall idle"
                 if len(cards) < others:
-                    wanted += f", of the model that the run began on ({model}; device.gpus can name another)"
+                    wanted += f", like the one that the run began on ({model}; device.gpus can name another)"
                 logging.getLogger("runner").warning(
                     "Waiting for a GPU %s. `python -m runner gpus` shows who is using them.", wanted
                 )
                 waiting = True
             time.sleep(POLL_SECONDS)
-        yield card, explain(card, len(holders[card.uuid]), len(cards))
+        shared = len(holders[card.uuid])
+        if peers and (dealt := peers.in_order(card, offered)).uuid != card.uuid:
+            with claims.turn():
+                claims.add(dealt.uuid)
+                claims.drop(card.uuid)
+            card, shared = dealt, len(holders.get(dealt.uuid, ()))
+        yield card, explain(card, shared, len(cards))
 
 
 @contextlib.contextmanager

@@ -6,14 +6,15 @@ import glob
 import os
 import sys
 
+from runner.device import driver
+
 _NOT_INITIALIZED = 3
 
 
 def _cuda_driver() -> bool:
     # `torch.cuda.is_available()` starts the driver and leaves `is_initialized()` false, so only the driver knows.
     try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+        return bool(driver.loaded().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
     except (OSError, AttributeError):
         return False
 

@@ -19,8 +19,8 @@ from runner.config.keys import Config, ours
 from runner.config.resolving import REGISTER_EARLIER, place, resolve, stored_form, variables_hidden
 from runner.config.schemas import typed
 from runner.config.template import literal
-from runner.device import available_cpus
-from runner.device.options import like_before
+from runner.device import available_cpus, layout
+from runner.device.options import Auto, Cuda, like_before
 from runner.device.strays import watching_other_cards
 from runner.directory.manifest import HYDRAS
 from runner.directory.store import RunStore
@@ -104,6 +104,12 @@ def prepared(
     settings, secrets = ours(masked), variables_hidden(template)[0]
     seeding = pieces.build("seeding", settings["seeding"])
     option = pieces.build("device", like_before(settings["device"], record.get("hardware")))
+    gather, cards = (
+        functools.partial(ranks.gather, "the choice of cards"),
+        layout.that_matters(record, ranks.world_size),
+    )
+    if isinstance(option, Auto | Cuda) and ranks.world_size > 1:
+        option.peers = layout.Peers(ranks.rank, gather, cards[ranks.rank][1] if cards else None)
     cpus = max((context.cpus or available_cpus()) // max(ranks.local_size, 1), 1)
     recorded = (record.get("hardware") or {}).get("threads")
     environment.set_threads(settings["device"].get("threads"), recorded, cpus)
@@ -125,6 +131,8 @@ def prepared(
         drivers: list[Driven] = []
 
         described = environment.describe(device, ranks.world_size)
+        if ranks.world_size > 1 and device.index is not None:
+            described["hardware"]["layout"] = layout.describe(device.index, gather)
 
         def use_one_thread() -> None:
             is_free = settings["device"].get("threads", "auto") == "auto" and recorded is None

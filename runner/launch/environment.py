@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runner
-from runner.device import accelerator
+from runner.device import accelerator, layout
 from runner.inexact import inexact
 
 if TYPE_CHECKING:
@@ -88,11 +88,12 @@ def mark_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> None
     before = record.get("hardware") or {}
     if before.get("device") not in (None, "cpu", "cuda") and before.get("model") == _processor():
         record = record | {"hardware": before | {"model": now["hardware"]["model"]}}  # Its own was not recorded.
+    harmless = ["world_size", "runner"] + ["layout"] * (not layout.that_matters(record, now["hardware"]["world_size"]))
     changes = [
         f"{key} {record[part][key]} -> {value}"
         for part, values in now.items()
         for key, value in values.items()
-        if (record.get(part) or {}).get(key, value) != value and key not in ("world_size", "runner")
+        if (record.get(part) or {}).get(key, value) != value and key not in harmless
     ]
     if changes:
         inexact(f"These have changed since the run began: {'; '.join(changes)}.")

@@ -8,9 +8,11 @@ from typing import Any
 from runner.errors import MisuseError, RunnerError
 from runner.inexact import inexact
 from runner.loader.accumulation import is_accumulating, lost_update
+from runner.loader.pinning import pinned
 from runner.loader.source import Failed, Loaders, Parts, Request, Source
+from runner.loader.workers import on_the_cpu
 from runner.process.ranks import Ranks
-from runner.tensors import map_tensors, to_device
+from runner.tensors import to_device
 
 Reader = Iterator[tuple[Any, bool]]
 
@@ -78,7 +80,8 @@ class Loader:
         self._first_length = self._shape()[0]
 
     def __len__(self) -> int:
-        return len(self._source)
+        with on_the_cpu():
+            return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
         return _Iterator(self)
@@ -97,8 +100,9 @@ class Loader:
     def _advance(self, place: _Place) -> Any:
         """The pass's next batch, or `place` itself when it has no more. A batch that raises is consumed."""
         began, usage = perf_counter(), self._usage
-        reader, place.reader = place.reader or self._open(place), None
-        taken = next(reader, None)
+        with on_the_cpu():
+            reader, place.reader = place.reader or self._open(place), None
+            taken = next(reader, None)
         if taken is None:
             if place.index == 0 and place is self._running:
                 raise RunnerError(f"Loader {self._request.name!r}: the dataset is empty. Check its source.")
@@ -132,8 +136,8 @@ class Loader:
 
     def _move(self, batch: Any) -> Any:
         device = self._request.device
-        if device.type == "cuda" and self._request.options.get("pin_memory", True):
-            batch = map_tensors(lambda t: t.pin_memory() if t.is_cpu and not t.is_sparse else t, batch)
+        if device.type == "cuda":
+            batch = pinned(batch, self._request.options.get("pin_memory", True))
         return to_device(batch, device, non_blocking=device.type == "cuda")
 
     def _shape(self) -> list[int | None]:

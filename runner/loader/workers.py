@@ -22,12 +22,18 @@ from torch.utils.data import DataLoader
 
 from runner.diagnostics import stacks
 from runner.loader.options import Options
+from runner.loader.pinning import Unpinned
 from runner.loader.portable import check_sendable
 from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
 from runner.seeding.generators import Borrowed, seed_cpu
 
 _BY_VALUE_BYTES = 2**15
 _DESCRIPTORS = "/proc/self/fd"
+
+
+def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `torch.set_default_device` for loading: a worker cannot use a card, and a batch's seed is the CPU's."""
+    return torch.device("cpu") if torch._C._len_torch_function_stack() else contextlib.nullcontext()
 
 
 def like_a_worker(seed: int, load: Callable[..., Any], *arguments: Any) -> Any:
@@ -76,15 +82,15 @@ def for_sending(batch: Any, most_bytes: int = _BY_VALUE_BYTES) -> Any:
 class _Collate:
     """A worker's `collate_fn`. With `checks`, its first batch raises if it could not be sent."""
 
-    def __init__(self, collate: Callable[[Any], Any], checks: bool) -> None:
-        self._collate, self._checks = collate, checks
+    def __init__(self, collate: Callable[[Any], Any], checks: bool, pins: bool) -> None:
+        self._collate, self._checks, self._pins = collate, checks, pins
 
     def __call__(self, samples: Any) -> Any:
         batch = self._collate(samples)
         if self._checks:
             check_sendable(batch)
             self._checks = False
-        return for_sending(batch)
+        return Unpinned(for_sending(batch)) if self._pins else for_sending(batch)
 
 
 def may_be_the_workers(error: Exception, options: Options) -> bool:
@@ -200,7 +206,7 @@ class Pool:
             self._loader = DataLoader(
                 dataset,
                 num_workers=options.num_workers,
-                collate_fn=_Collate(options.collate_fn, options.optional_workers),
+                collate_fn=_Collate(options.collate_fn, options.optional_workers, options.pin_memory),
                 pin_memory=options.pin_memory,
                 timeout=options.timeout,
                 prefetch_factor=options.prefetch_factor,

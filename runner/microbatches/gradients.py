@@ -22,6 +22,14 @@ def _add(left: Gradients, right: Gradients) -> Gradients:
     return right | left
 
 
+@torch.no_grad()
+def _copied(gradients: Gradients) -> Gradients:
+    """For those that must outlast a backward pass: one in a CUDA graph writes to the same memory each time."""
+    for number, gradient in gradients.items():
+        gradients[number] = gradient.clone()
+    return gradients
+
+
 @dataclass
 class Habit:
     """What the steps so far have shown of one loop over a loader's microbatches."""
@@ -65,7 +73,7 @@ class Summation:
         self._parameters, self._sizes, self._habit, self._ranks, self._group = parameters, sizes, habit, ranks, group
         self._fold = Fold[Gradients](len(sizes), _add)
         self.scale = max(sizes) / sum(sizes)
-        self._earlier = self._take()
+        self._earlier = _copied(self._take())
         self._sent: list[dict[int, tuple[Tensor, int]]] = []
         """For each bucket that has gone, the gradients that it was made of, with their versions."""
         self._hooks = contextlib.ExitStack()
@@ -86,7 +94,10 @@ class Summation:
     def add(self, number: int) -> None:
         """After a microbatch other than this rank's last."""
         with torch.no_grad():
-            self._fold.push((number, number + 1), self._weighted(number, self._take()))
+            taken = self._take()
+            self._fold.push((number, number + 1), self._weighted(number, taken))
+            kept = self._fold.sums[-1][1]
+            kept |= _copied({key: gradient for key, gradient in kept.items() if gradient is taken.get(key)})
 
     def begin_last(self, held: range, number: int | None) -> None:
         """`number` is this rank's last microbatch that has samples."""

@@ -66,6 +66,7 @@ class Stepping:
         self.current: Means | None = None
         self.parameters: list[torch.Tensor] = []
         self._registry, self._ranks, self._device = registry, ranks, device
+        self._synced: list[nn.SyncBatchNorm] = []
         self._surveyed: tuple[Any, int] = None, 0
         self._habits: dict[tuple[str, int], Habit] = defaultdict(Habit)
         self._is_ignored, self._buffers, self._group = is_ignored, Buffers([], is_ignored), None
@@ -73,11 +74,8 @@ class Stepping:
 
     def begin(self) -> None:
         self.used = True
-        if self._ranks.world_size > 1 and self._device.type == "cpu":
-            self._group = self._ranks.private_group("gradients")
-        elif self._ranks.world_size > 1:
-            self._ranks.make_default_group()
-            self._group = torch.distributed.new_group()
+        if self._ranks.world_size > 1:
+            self._group = self._ranks.group_for(self._device.type)
 
     def refuse(self, what: str) -> NoReturn:
         raise MisuseError(
@@ -111,6 +109,7 @@ class Stepping:
             raise MisuseError("Microbatches sum the gradients themselves, so the model cannot be under DDP or FSDP.")
         if any(map(nn.parameter.is_lazy, parameters)):
             raise MisuseError("A lazy module would be made anew on each rank. Call the model once before the loop.")
+        self._synced = [each for each in parts if isinstance(each, nn.SyncBatchNorm)]
         self._buffers = Buffers([(each, names[id(each)] or [type(each).__name__]) for each in parts], self._is_ignored)
         if list(map(id, parameters)) != list(map(id, self.parameters)):
             self.parameters, self._habits = parameters, defaultdict(Habit)
@@ -134,6 +133,11 @@ class Stepping:
         if self.open is not None:
             self.refuse("Another loop over microbatches began")
         self._look()
+        if any(each.training for each in self._synced):
+            raise MisuseError(
+                "SyncBatchNorm mixes the microbatches that the ranks hold at one time, so the result would depend on\n"
+                "  the number of ranks. Use BatchNorm or GroupNorm, or run.parallel(model) with no microbatches."
+            )
         ranks, count, own = self._ranks, len(parts.sizes), list(parts.own)
         held = held_by(ranks.rank, ranks.world_size, count)
         summation = Summation(self.parameters, parts.sizes, self._habits[name, round_], ranks, self._group)

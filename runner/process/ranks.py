@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from runner.device import cuda
 from runner.errors import MisuseError, RunnerError
 
 _PATIENCE = datetime.timedelta(days=7)  # Rank 0 may work alone for long, and a dead rank is noticed at once.
@@ -46,11 +47,13 @@ def _meeting_place() -> dict[str, str]:
     return {"MASTER_ADDR": address, "MASTER_PORT": str(15000 + zlib.crc32(job.encode()) % 15000)}
 
 
-def _other_backend() -> str:
-    """gloo, with the library of an accelerator such as XPU if this torch has it."""
+def _backend() -> str:
+    """gloo, with the library of the accelerator if there is one that torch can use."""
     import torch
     import torch.distributed as dist
 
+    if dist.is_nccl_available():
+        return "gloo" if cuda.why_unavailable() else "cpu:gloo,cuda:nccl"
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     library = dist.Backend.default_device_backend_map.get(device.type, "gloo") if device else "gloo"
     if device is None or library == "gloo" or not dist.is_backend_available(library):
@@ -97,6 +100,7 @@ class Ranks:
         import torch.distributed as dist
 
         self._store = self._meet()
+        self._store.set_timeout(_PATIENCE)  # NCCL's first use waits there for rank 0.
         # A group of its own keeps the runner's messages off the GPU and out of the gradients' order. It is unknown
         # to torch.distributed, so it does not matter when the experiment makes or destroys the default one.
         self._group = self.private_group("messages")
@@ -127,14 +131,20 @@ class Ranks:
         return group
 
     def make_default_group(self) -> None:
-        import torch
         import torch.distributed as dist
 
         if self.world_size > 1 and not dist.is_initialized():
             # NCCL connects at its first use, by which time each rank has taken its card.
-            nccl = dist.is_nccl_available() and torch.cuda.device_count() > 0
-            backend = "cpu:gloo,cuda:nccl" if nccl else _other_backend()
-            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size)
+            dist.init_process_group(_backend(), None, _PATIENCE, self.world_size, self.rank, self._store)
+
+    def group_for(self, device_type: str) -> Any:
+        """A new group of all ranks, for tensors on such a device and on the CPU, whatever the experiment's own is."""
+        import torch.distributed as dist
+
+        if device_type == "cpu":
+            return self.private_group("gradients")
+        self.make_default_group()
+        return dist.new_group(timeout=_PATIENCE, backend=_backend())
 
     def make_group_of_one(self) -> None:
         """For code that shards its model whatever the number of ranks. A launcher's variables let it make its own."""
@@ -144,14 +154,11 @@ class Ranks:
             dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 
     def fix_order_of_sums(self) -> None:
-        """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use.
-
-        torch does this only for a group that is made in that mode. Ours is made before the config is agreed on.
-        """
+        """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use."""
         import torch
 
         if self.world_size > 1 and torch.are_deterministic_algorithms_enabled():
-            os.environ.setdefault("NCCL_ALGO", "^NVLS")
+            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
 
     def _meet(self) -> Any:
         import torch.distributed as dist

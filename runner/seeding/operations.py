@@ -18,20 +18,7 @@ _COMPLAINT = re.compile(
 )
 # By a part of the kernel's name. The first that fits is given.
 _REWRITES = {
-    "nll_loss": 'call the loss with reduction="none" and reduce it yourself: .mean(), or with ignore_index or class\n'
-    "    weights, .sum() over the count or the weights of the targets that are not ignored",
-    "adaptive_avg_pool": "use AvgPool2d of a fixed size, or x.mean((-2, -1)) for one output. Where the input has the\n"
-    "    output's size already, as in VGG at 224 pixels, use nn.Identity()",
-    "adaptive_max_pool": "use MaxPool2d of a fixed size, or x.amax((-2, -1)) for one output",
     "avg_pool3d": "reshape each window into dimensions of its own, and take their mean",
-    "upsample": 'interpolate with mode="nearest", or on the CPU: F.interpolate(x.cpu(), ...).to(x.device).\n'
-    "    For position embeddings, as in DINOv2, freezing them is enough",
-    "reflection_pad": "pad with zeros, or torch.cat the flipped edges",
-    "ctc_loss": "compute the loss on the CPU: F.ctc_loss(log_probs.cpu(), ...)",
-    "grid_sampler": "sample on the CPU, or detach the input and the grid if they need no gradient",
-    "cumsum": "sum integers, or sum on the CPU: x.cpu().cumsum(dim).to(x.device)",
-    "histc": "count on the CPU: torch.histc(x.cpu())",
-    "bincount": "use index_add_ on a tensor of zeros",
     "median": "take the middle of x.sort(dim, stable=True)",
     "put_": "use index_put_, or assign to x.view(-1)[index]",
     "attention": "call it inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or use seeding=exact",

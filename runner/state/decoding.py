@@ -189,8 +189,13 @@ class Decoder:
     def _load_optimizer(self, live: Optimizer, state: dict[str, Any], address: Address, note: dict[str, Any]) -> None:
         groups, table = live.param_groups, live.state
         before = [(group, dict(group)) for group in groups]
-        table.clear()
         parameters = [p for group in groups for p in group["params"]]
+        is_usual = note["kinds"] == optimizer_kinds(live)
+        for (index, key), tensor in self._in_place(live, note).items() if is_usual else ():
+            if _fits(tensor, (own := state.get("state", {}).get(index, {})).get(key)):
+                _write_tensor(tensor, own[key])
+                own[key] = tensor
+        table.clear()
         for index, parameter in enumerate(parameters):
             if sharded.is_sharded(parameter) and (own := state.get("state", {}).get(index)):
                 own.update({key: sharded.like(parameter, item) for key, item in own.items()})
@@ -208,20 +213,35 @@ class Decoder:
         with contextlib.suppress(AttributeError):  # A wrapper's are properties.
             live.param_groups, live.state = groups, table
         # torch casts each state tensor to its parameter's dtype and device, whatever it was before.
-        for index, parameter in enumerate(parameters if note["kinds"] == optimizer_kinds(live) else ()):
+        for index, parameter in enumerate(parameters if is_usual else ()):
             for key, saved in state.get("state", {}).get(index, {}).items():
                 loaded, moved = live.state.get(parameter, {}).get(key), (*address, "state", index, key) in self._tags
                 both = isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor)
                 if both and not sharded.is_sharded(saved) and (saved.dtype != loaded.dtype or moved == loaded.is_cpu):
                     live.state[parameter][key] = saved.to(self._device) if moved else saved
 
+    def _in_place(self, live: Any, note: dict[str, Any]) -> dict[Any, torch.Tensor]:
+        """The moments or gradients that the loop has written to and not replaced. A CUDA graph knows their address."""
+        keys = set(note.get("in_place", ()))
+        return {key: each for key, each in self._survey.unmoved(live).items() if key in keys} if keys else {}
+
     def _set_gradients(self, live: Any, note: dict[str, Any]) -> None:
+        in_place = self._in_place(live, note)
         for key, parameter in modules.parameters_of(live).items() if "gradients" in note else ():
             usual = self._baseline.trainable.get(id(parameter), parameter.requires_grad)
             if (wanted := note["trainable"].get(key, usual)) != parameter.requires_grad:
                 parameter.requires_grad = wanted
-            gradient, parameter.grad = note["gradients"].get(key), None
-            parameter.grad = None if gradient is None else sharded.like(parameter, gradient).to(parameter.device)
+            gradient = note["gradients"].get(key)
+            if _fits(in_place.get(key), gradient):
+                _write_tensor(in_place[key], gradient)
+            else:
+                parameter.grad = None
+                parameter.grad = None if gradient is None else sharded.like(parameter, gradient).to(parameter.device)
+
+
+def _fits(live: Any, saved: Any) -> bool:
+    ours, theirs = modules.memory_of(live), modules.memory_of(saved)
+    return ours is not None and theirs is not None and ours[2:] == theirs[2:]
 
 
 def _boxed(item: Any) -> np.ndarray:

@@ -286,6 +286,7 @@ class Encoder:
         note, shapes = self.notes[address], self._baseline.shapes.get(id(value if origin else before))
         if isinstance(value, Optimizer):
             note.update(optimizer=type(value).__name__, kinds=optimizer_kinds(value))
+            self._note_unmoved(value, address)
             if shapes and len(value.param_groups) != shapes["groups"] and self._complete:
                 raise MisuseError(
                     f"{self.spell(address)} gained a parameter group inside the loop, which a resume could not\n"
@@ -337,9 +338,14 @@ class Encoder:
             )
         self.notes[address]["refit"] = [key for key in now if before.get(key) not in (None, now[key])]
 
+    def _note_unmoved(self, value: Any, address: Address) -> None:
+        if keys := [key for key in self._survey.unmoved(value) if type(key) is str or type(key[1]) in kinds.SCALARS]:
+            self.notes[address]["in_place"] = keys
+
     def _note_parameters(self, value: Any, address: Address) -> None:
         parameters, usual = modules.parameters_of(value), self._baseline.trainable
         if parameters:
+            self._note_unmoved(value, address)
             gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None}
             self.notes[address].update(
                 gradients={

@@ -62,7 +62,11 @@ def base_weights(module: nn.Module, weights: Mapping[str, Any]) -> Weights:
         )
         placed = {key: value for key, value in twin.state_dict().items() if key not in report["missing_keys"]}
         misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report["mismatched_keys"]}
-        return placed | misfits | {key: weights.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
+        return (
+            placed
+            | misfits
+            | {key: weights.get(key, torch.empty(0, device="cpu")) for key in report["unexpected_keys"]}
+        )
     return {}
 
 

@@ -33,7 +33,7 @@ def fingerprint(value: Any, crc: int = 0) -> int:
     if isinstance(value, torch.Tensor):
         tensor = sharded.local(value).detach().cpu()
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
+        flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1)
         crc = zlib.crc32(f"{value.dtype}{tuple(value.shape)}".encode(), crc)
         return zlib.crc32(flat.view(torch.uint8).numpy().data, crc) if flat.numel() else crc
     if isinstance(value, np.ndarray):

@@ -1,6 +1,5 @@
 """Parts of every run's state that are nobody's object."""
 
-import contextlib
 import warnings
 from typing import Any, Protocol
 
@@ -39,8 +38,7 @@ def _use_up_ddp_warning() -> None:
             model(torch.zeros(1))
         return number
 
-    with warnings.catch_warnings(), contextlib.suppress(TypeError):  # An older torch has no `init_sync`.
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         torch.zeros(1, device="cpu").apply_(provoke)
 
 

@@ -156,9 +156,13 @@ def _is_first_copy(tensor: Any) -> bool:
 
 
 def _empty(shape: Any, dtype: torch.dtype, model: Any) -> Tensor:
+    """With its part where `model` has its own, which is the host if FSDP offloads it."""
     from torch.distributed.tensor import empty
 
-    return empty(torch.Size(shape), dtype=dtype, device_mesh=model.device_mesh, placements=model.placements)
+    if model.shape == torch.Size(shape):
+        return torch.empty_like(model, dtype=dtype, device=local(model).device)
+    made = empty(torch.Size(shape), dtype=dtype, device_mesh=model.device_mesh, placements=model.placements)
+    return made.to(local(model).device)
 
 
 def _fill(targets: dict[str, Tensor], chunks: Mapping[str, list[tuple[list[int], Tensor]]]) -> None:
@@ -201,7 +205,7 @@ def filled(value: Any, stored: Stored, live: Iterable[Any]) -> Any:
             return {key: state for file in stored.files for key, state in file["partitions"][path].items()}
         shape, dtype, layout = about["shape"], about["dtype"], about["layout"]
         model = next((models[key] for key in map(repr, ([shape, layout], shape, layout)) if key in models), None)
-        targets[path] = torch.empty(shape, dtype=dtype) if model is None else _empty(shape, dtype, model)
+        targets[path] = torch.empty(shape, dtype=dtype, device="cpu") if model is None else _empty(shape, dtype, model)
         return targets[path]
 
     result = _mapped(place, value, "")

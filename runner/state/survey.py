@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from runner.state import kinds, modules
 from runner.state.kinds import Address
@@ -44,6 +45,17 @@ def loose_parts(value: Any) -> dict[str, Any]:
     }
 
 
+def _working_tensors(value: Any) -> dict[Any, torch.Tensor]:
+    """An optimizer's state by the parameter's number and the key, or else gradients by the parameter's name."""
+    found: dict[Any, Any]
+    if isinstance(value, torch.optim.Optimizer):
+        states = (value.state.get(p) for group in value.param_groups for p in group["params"])
+        found = {(n, key): each for n, own in enumerate(states) if isinstance(own, dict) for key, each in own.items()}
+    else:
+        found = {key: parameter.grad for key, parameter in modules.parameters_of(value).items()}
+    return {key: each for key, each in found.items() if type(each) is torch.Tensor and each.layout == torch.strided}
+
+
 class Survey:
     def __init__(self) -> None:
         self.at: dict[Address, Any] = {}
@@ -51,6 +63,7 @@ class Survey:
         """For a tracked name and an object's id, where that object stood first."""
         self.shared: set[int] = set()
         """The ids of those that stood in several places."""
+        self._memory: dict[int, dict[Any, StorageWeakRef]] = {}
 
     def add(self, name: str, value: Any, roots: set[int], quick: bool = False) -> None:
         """Other `roots` are not entered. A `quick` one looks only at the newest items of a long container."""
@@ -65,7 +78,19 @@ class Survey:
                 if known or (len(address) > 1 and id(value) in roots):
                     self.shared.add(id(value))
                     continue
+                if tensors := _working_tensors(value):
+                    self._memory[id(value)] = {key: StorageWeakRef(t.untyped_storage()) for key, t in tensors.items()}
             waiting += reversed([((*address, key), item) for key, item in self._parts(value, quick)])
+
+    def unmoved(self, value: Any) -> dict[Any, torch.Tensor]:
+        """The moments or gradients that still lie where they did."""
+        before = self._memory.get(id(value))
+        now = _working_tensors(value) if before else {}
+        return {
+            key: t
+            for key, t in now.items()
+            if before and key in before and before[key].cdata == t.untyped_storage()._cdata
+        }
 
     def _parts(self, value: Any, quick: bool) -> list[tuple[Any, Any]]:
         if kinds.saves_only_changes(value) and (isinstance(value, nn.Module) or not kinds.has_state(value)):
