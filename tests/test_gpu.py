@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from project import assert_same_run, record, rows, wait_for
+from project import assert_same_run, record, rows, run_ranks, wait_for
 
 # Unlike is_available(), this does not start CUDA in the tests' own process.
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a CUDA card")
@@ -117,3 +117,149 @@ def test_frozen_weights_on_a_card_are_left_out_and_the_resume_is_exact(project):
     )
     project.edit("experiments/x.py", "lstm=lstm,", "lstm=lstm, base=base,")
     assert "Exact: " in project.run("verify", "+exp=x", "device=cuda", "checkpoint.frozen=skip", fresh=True).out
+
+
+CAPTURED = """
+    import os, torch
+
+    def main(run):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1)).to(run.device)
+        optimizer, x = torch.optim.Adam(model.parameters(), capturable=True), torch.ones(4, 8, device=run.device)
+
+        def update():
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            update()
+        optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            update()
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(6):
+            x.normal_()
+            graph.replay()
+            if str(step) == os.environ.get("STOP_AT"):
+                run.stop()
+"""
+
+
+def test_a_step_that_is_one_graph_resumes_exactly(project):
+    project.experiment("x", CAPTURED)
+    project.run("+exp=x", "device=cuda", "directory.root=unstopped")
+    project.run("+exp=x", "device=cuda", env={"STOP_AT": 2}, code=75)
+    project.run("+exp=x", "device=cuda")
+    assert_same_run(project.only_run(), project.only_run("unstopped"))
+
+
+GRAPHED_BACKWARD = """
+    import copy, torch
+
+    def main(run):
+        plain, data = torch.nn.Linear(8, 8).to(run.device), torch.randn(20, 8)
+        model = torch.cuda.make_graphed_callables(copy.deepcopy(plain), (torch.ones(4, 8, device=run.device),))
+        run.track(model=model)
+        for _, batch in run.enumerate(run.loader("train", data, 20, microbatches=5)):
+            for x in batch:
+                model(x).square().mean().backward()
+        plain(data.to(run.device)).square().mean().backward()
+        torch.testing.assert_close(model.weight.grad, plain.weight.grad)
+"""
+BATCHES = """
+    import torch
+
+    class Refilled(torch.utils.data.Dataset):
+        def __init__(self, pins):
+            self.buffer = torch.zeros(1024, pin_memory=pins)
+        def __len__(self):
+            return 6
+        def __getitem__(self, index):
+            return self.buffer.fill_(index), torch.tensor([index]).expand(3, 2**14)
+
+    def main(run):
+        for number, keys in enumerate([{"num_workers": 0}, {"num_workers": 0, "pin_memory": False}, {"num_workers": 1}]):
+            loader = run.loader(f"train{number}", Refilled(not keys["num_workers"]), None, **keys)
+            torch.cuda._sleep(10**9)  # The copies wait behind this.
+            for index, (filled, expanded) in enumerate(list(loader)):
+                assert expanded.unique().tolist() == [index] and (keys["num_workers"] or filled.unique().tolist() == [index])
+"""
+DEFAULT_DEVICE = """
+    import torch
+
+    def main(run):
+        torch.set_default_device(run.device)
+        model = torch.nn.Linear(4, 1)
+        optimizer, train = torch.optim.Adam(model.parameters()), run.loader("train", [1.0, 2, 3, 4] * 2, 4, True)
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(4):
+            model(train.next().float() + torch.randn(4)).sum().backward()
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("code", [GRAPHED_BACKWARD, BATCHES], ids=["a graphed backward", "reused and expanded batches"])
+def test_what_would_be_overwritten_is_copied_first(project, code):
+    project.experiment("x", code)
+    project.run("+exp=x", "device=cuda")
+    assert record(project.only_run())["status"] == "finished"
+
+
+def test_a_run_whose_default_device_is_the_card_resumes_exactly(project):
+    project.experiment("x", DEFAULT_DEVICE)
+    assert "Exact: " in project.run("verify", "+exp=x", "device=cuda", "--steps=2", fresh=True).out
+
+
+ONE_CARD = """
+    import contextlib, os, torch
+
+    class Shared:
+        def __init__(self, **keys): ...
+
+        @contextlib.contextmanager
+        def acquire(self, local_rank=None):
+            yield torch.device("cuda", 0), "one card for all ranks"
+
+    os.environ["NCCL_HOSTID"] = f"rank{os.environ['RANK']}"  # NCCL refuses two ranks of one host on a card.
+"""
+OVER_NCCL = """
+    import os, torch, torch.distributed as dist, runner
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    @runner.main(version_base=None)
+    def main(cfg, run):
+        dist.init_process_group("nccl" if cfg.kind == "microbatches" else "cpu:gloo,cuda:nccl")
+        model = torch.nn.Sequential(torch.nn.Linear(2048, 4096), torch.nn.Linear(4096, 1))
+        if cfg.kind == "offload":
+            fully_shard(model, offload_policy=CPUOffloadPolicy())
+        else:
+            model.to(run.device).register_buffer("on_the_cpu", torch.ones(1))
+        scale = torch.ones((), requires_grad=True)
+        optimizer = torch.optim.Adam([*model.parameters(), scale], foreach=False)
+        parts = {"microbatches": 2} if cfg.kind == "microbatches" else {}
+        train = run.loader("train", torch.randn(24, 2048), 4, True, **parts)
+        run.track(model=model, optimizer=optimizer, scale=scale)
+        torch.cuda.reset_peak_memory_stats()
+        for step in run.steps(4):
+            if step == 2 and "RESUMED" in os.environ and cfg.kind == "offload":
+                assert torch.cuda.max_memory_allocated() < 2**20
+            for x in train.next() if parts else [train.next()]:
+                (model(x).square().mean() * (scale if parts else 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.log(total=sum(getattr(p, "to_local", p.detach)().double().sum().item() for p in model.parameters()))
+            if str(step) == os.environ.get("STOP_AT"):
+                run.stop()
+    main()
+"""
+
+
+@pytest.mark.parametrize("kind", ["microbatches", "offload"])
+def test_two_ranks_on_one_card_resume_over_a_group_of_their_own(project, kind):
+    project.write("train.py", OVER_NCCL)
+    project.write("one_card.py", ONE_CARD)
+    project.script, env = "train.py", {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    command = f"+kind={kind}", "runner.device._target_=one_card.Shared"
+    run_ranks(project, 2, *command, "runner.directory.root=unstopped", env=env)
+    run_ranks(project, 2, *command, env=env | {"STOP_AT": 1}, codes=75)
+    run_ranks(project, 2, *command, env=env | {"RESUMED": 1})
+    assert rows(project.only_run()) == rows(project.only_run("unstopped"))

@@ -86,6 +86,6 @@ def measure(device: torch.device, small: bool) -> Iterator[tuple[str, float, flo
         native = milliseconds(device, function, inputs, calls)
         torch.set_deterministic_debug_mode("error")
         library = kernels.register(kernels.STAND_INS, device.type.upper())
-        yield name, native, milliseconds(device, function, inputs, calls)
+        yield f"stand-in: {name}", native, milliseconds(device, function, inputs, calls)
         library._destroy()
     torch.set_deterministic_debug_mode(mode)

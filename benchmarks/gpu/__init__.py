@@ -1,0 +1,1 @@
+"""`make test-gpu`: what only a card can show, as one table."""
