@@ -19,7 +19,6 @@ from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.files import CheckpointFiles
 from runner.checkpoint.policy import Checkpoints, anchors, kept
 from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, shard_names
-from runner.checkpoint.staging import Staged
 from runner.checkpoint.storage import Payload, Storage
 from runner.checkpoint.writer import Writer
 from runner.directory.hold import Hold
@@ -60,8 +59,6 @@ class Manager:
         """The top scores, best first: `score`, `step` and `file`."""
         self.cost = 0.0
         """Seconds that the last save took, in the loop and behind it."""
-        self.missed = False
-        """Whether training overtook the copy of the last save, so that nothing was written."""
         self.catalog: Catalog = {}
         self.writer = Writer(folder, hold)
         self._policy, self._storage, self._writes, self._hold = policy, storage, writes, hold
@@ -272,29 +269,27 @@ class Manager:
             raise self.writer.failure("a best checkpoint")
         self._newest_best, self._again = name, None
         if not self.writer.insist(
-            lambda staged: self._commit(path, staged.payload["draft"], after), self._prepared(path, draft)
+            lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)
         ):
             raise self.writer.failure("the best checkpoint")
 
-    def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks, last: bool) -> None:
-        """Writes a step in the background. Unless it is `lasting` or the `last`, it may be `missed`."""
+    def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks) -> None:
+        """Writes a step in the background."""
         self._owes_lasting = lasting = lasting or self._owes_lasting
         if not self._retry_best():
             return  # This step would name a best file that does not exist.
         self._mend(last=False)
-        self._again, self.missed = None, False
+        self._again = None
         if self.catalog and self._writes and self._files.was_written_over(f"step-{max(self.catalog)}.pt"):
             del self.catalog[max(self.catalog)]
         began, (step, position) = time.monotonic(), (draft.payload["_runner"][key] for key in ("step", "position"))
         path, best, best_files = step_file(self.folder, step), self.best, self._best_files()
 
-        def write(staged: Staged) -> None:
-            draft: Draft = staged.payload["draft"]
-            own = staged.is_whole, draft.nonfinite()
-            whole, found = zip(*[own] if draft.own is None else self._shards.behind.gather("a write", own), strict=True)
-            if not all(whole):
-                self.missed = True
-                return
+        def write(staged: Payload) -> None:
+            draft: Draft = staged["draft"]
+            found = (
+                [draft.nonfinite()] if draft.own is None else self._shards.behind.gather("a write", draft.nonfinite())
+            )
             nonfinite = hooks.nonfinite(next(filter(None, found), None))
             if not hooks.admits():
                 return
@@ -315,7 +310,7 @@ class Manager:
             self.cost = time.monotonic() - began
 
         instead = "The next checkpoint that can be written is kept for good in its place."
-        self.writer.write(write, self._prepared(path, draft), not (lasting or last), *[instead] * lasting)
+        self.writer.write(write, self._prepared(path, draft), *[instead] * lasting)
 
     def keep_newest(self) -> int | None:
         """Keeps the newest checkpoint for good, and gives its step. Not while another thread writes."""
@@ -329,7 +324,7 @@ class Manager:
         """A state that no run may go on from."""
         self.flush()
         self._again = None
-        self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, Draft(staged.payload)), payload)
+        self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, Draft(staged)), payload)
 
     def flush(self, last: bool = False) -> None:
         """Returns once the best state is on disk, and at the `last` call the newest too."""
@@ -354,7 +349,7 @@ class Manager:
         self._prune()
 
     def close(self) -> None:
-        self.writer.close()
+        self.writer.wait()
         if self._remade and not self._hold.loss():  # The replay did not arrive, and leaves the folder as it was.
             self._files.delete(path.name for path in self._remade)
 

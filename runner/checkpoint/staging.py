@@ -2,18 +2,15 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
 
-from runner.checkpoint.drain import Drain
 from runner.tensors import map_tensors
 
 _ALWAYS_AFFORDABLE = 32 * 2**20
-Sources = dict[tuple[Any, ...], torch.Tensor]
 
 
 def available_memory() -> int:
@@ -38,93 +35,63 @@ def available_memory() -> int:
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout != torch.strided or tensor.is_quantized:
         return (id(tensor),)
     return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def _affordable(needed: int) -> bool:
+def _cost(tensor: torch.Tensor, pinned: bool) -> int:
+    """The bytes that a copy takes. torch rounds each pinned block up to a power of two."""
+    size = tensor.numel() * tensor.element_size()
+    return 1 << (size - 1).bit_length() if pinned and tensor.is_cuda and size else size
+
+
+def _affordable(tensors: list[torch.Tensor], pinned: bool) -> bool:
+    needed = sum(_cost(tensor, pinned) for tensor in tensors)
     return needed <= _ALWAYS_AFFORDABLE or 2 * needed <= available_memory()
-
-
-class Staged(NamedTuple):
-    payload: dict[str, Any]
-    is_whole: bool = True
-    """False if training has written to a tensor before it was copied."""
 
 
 class Staging:
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-        self._drains: dict[torch.device, Drain] = {}
 
-    def copy(
-        self, payload: dict[str, Any], complete: bool, may_fail: bool = False, rehearsal: bool = False
-    ) -> Callable[[], Staged] | None:
-        """Gives the function that waits for `payload` on copies of its tensors, or None when memory is too short.
+    def copy(self, payload: dict[str, Any], complete: bool, rehearsal: bool = False) -> dict[str, Any] | None:
+        """`payload` on copies of its tensors, or None when memory is too short for them.
 
         A `complete` payload is the whole state, so buffers that it has no use for are let go.
         A `rehearsal` only makes the buffers: first touching their pages takes far longer than a copy.
         """
-        sources: Sources = {}  # Tied weights share an entry, and stay tied.
-        keys: list[tuple[Any, ...]] = []
-
-        def note(tensor: torch.Tensor) -> None:
-            keys.append(key := _identity(tensor))
-            sources[key] = tensor
-
-        map_tensors(note, payload)
-        cards: dict[torch.device, Sources] = defaultdict(dict)
-        for key, tensor in sources.items():
-            if tensor.is_cuda and key[2:] and tensor.numel():
-                cards[key[0]][key] = tensor
-        arrivals, copies = [], {}
-        try:
-            with torch.inference_mode(False), torch.no_grad():  # Such a buffer could not be reused outside that mode.
-                for device, own in list(cards.items()):
-                    drain = self._drains[device] = self._drains.get(device) or Drain(device)
-                    if (made := drain.prepare(list(own.values()), _affordable)) is None:
-                        del cards[device]
-                    else:
-                        copies.update(zip(own, made, strict=True))
-                buffers = self._buffers_for(
-                    {key: t for key, t in sources.items() if key[2:] and key not in copies}, complete
-                )
-                if buffers is None:
-                    return None
-                if rehearsal:
-                    for buffer in buffers.values():
-                        buffer.zero_()
-                    return None
-                copies |= buffers | {key: t.to("cpu", copy=True) for key, t in sources.items() if not key[2:]}
-                in_order = map(copies.__getitem__, keys)
-                staged = dict(map_tensors(lambda _: next(in_order), payload))
-                # Up to here the card has had the last step's work to do.
-                for device, own in cards.items():
-                    arrivals.append(self._drains[device].start(list(own.values()), may_fail))
-                for key, buffer in buffers.items():
-                    buffer.copy_(sources[key])
-        except (RuntimeError, MemoryError):
-            for arrive in arrivals:
-                arrive()
-            return None
-        return lambda: Staged(staged, all([arrive() for arrive in arrivals]))  # noqa: C419  Each must be waited for.
-
-    def _buffers_for(self, sources: Sources, complete: bool) -> Sources | None:
+        sources: dict[tuple[Any, ...], torch.Tensor] = {}  # Tied weights share an entry, and stay tied.
+        map_tensors(lambda tensor: sources.setdefault(_identity(tensor), tensor), payload)
+        used: dict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
         spare = {shape: list(buffers) for shape, buffers in self._buffers.items()}
-        found = {key: spare[key[2:]].pop() for key in sources if spare.get(key[2:])}
+        copies = {key: spare[key[2:]].pop() for key in sources if spare.get(key[2:])}
         self._buffers = {}
         if complete:
             spare.clear()
-        missing = {key: tensor for key, tensor in sources.items() if key not in found}
-        if not _affordable(sum(tensor.nbytes for tensor in missing.values())):
+        missing = [tensor for key, tensor in sources.items() if key not in copies and key[2:]]
+        pinned = _affordable(missing, pinned=True)
+        if not pinned and not _affordable(missing, pinned=False):
             return None
-        found |= {key: torch.empty_like(tensor, device="cpu") for key, tensor in missing.items()}
-        for key, buffer in found.items():
-            spare.setdefault(key[2:], []).append(buffer)
-        self._buffers = spare
-        return found
-
-    def close(self) -> None:
-        for drain in self._drains.values():
-            drain.close()
+        cards = {tensor.device for tensor in sources.values() if tensor.is_cuda and not rehearsal}
+        for device in cards:  # A model may lie on more cards than the run's own.
+            torch.cuda.synchronize(device)
+        try:
+            with torch.inference_mode(False):  # A buffer made in inference mode could not be reused outside it.
+                for key, tensor in sources.items():
+                    if not key[2:]:
+                        copies[key] = tensor if rehearsal else tensor.to("cpu", copy=True)
+                        continue
+                    if key not in copies:
+                        copies[key] = torch.empty_like(tensor, device="cpu", pin_memory=pinned and tensor.is_cuda)
+                    used[key[2:]].append(copies[key])
+                    if rehearsal:
+                        copies[key].zero_()
+                    else:
+                        copies[key].copy_(tensor, non_blocking=tensor.is_cuda)
+        except (RuntimeError, MemoryError):
+            return None
+        for device in cards:
+            torch.cuda.synchronize(device)
+        self._buffers = {shape: used[shape] + spare.get(shape, []) for shape in {*used, *spare}}
+        return None if rehearsal else dict(map_tensors(lambda tensor: copies[_identity(tensor)], payload))

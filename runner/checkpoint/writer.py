@@ -5,14 +5,14 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.checkpoint.staging import Staged, Staging
+from runner.checkpoint.staging import Staging
 from runner.checkpoint.storage import Payload
 from runner.device.driver import spare_captures
 from runner.directory.hold import Hold
 from runner.errors import SaveError
 
 log = logging.getLogger("runner")
-Write = Callable[[Staged], None]
+Write = Callable[[Payload], None]
 
 
 class Writer:
@@ -26,29 +26,24 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._owed: Callable[[], None] | None = None
 
-    def write(
-        self, write: Write, payload: Payload, may_fail: bool = False, instead: str = "The next save takes its place."
-    ) -> None:
-        """Writes the whole state. If that fails, the user is told what happens `instead`.
-
-        Only if it `may_fail` can `write` be given a copy that is not whole.
-        """
-        staged = self._staging.copy(payload, complete=True, may_fail=may_fail)
+    def write(self, write: Write, payload: Payload, instead: str = "The next save takes its place.") -> None:
+        """Writes the whole state. If that fails, the user is told what happens `instead`."""
+        staged = self._staging.copy(payload, complete=True)
         self.has_copy = staged is not None
         if staged is None:
-            self._attempt(lambda: write(Staged(payload)), instead)
+            self._attempt(lambda: write(payload), instead)
         else:
-            self._start(lambda: self._attempt(lambda: write(staged()), instead))
+            self._start(lambda: self._attempt(lambda: write(staged), instead))
 
     def insist(self, write: Write, payload: Payload) -> bool:
         """Writes a state that will not come again, and holds it for `settle` until that works."""
         staged = self._staging.copy(payload, complete=False)
         self.has_copy = staged is not None
         if staged is None:
-            return self._attempt(lambda: write(Staged(payload)), "Memory is too short to hold it for a second try.")
+            return self._attempt(lambda: write(payload), "Memory is too short to hold it for a second try.")
 
         def owed() -> None:
-            write(staged())
+            write(staged)
             self._owed = None
 
         self._owed = owed
@@ -65,10 +60,6 @@ class Writer:
         if self._thread is not None:
             self._thread.join()
             self._thread = None
-
-    def close(self) -> None:
-        self.wait()
-        self._staging.close()
 
     def settle(self, still_wanted: bool) -> bool:
         """Waits, and tries again what `insist` could not write. Says whether the buffers are free."""

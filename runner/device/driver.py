@@ -3,10 +3,6 @@
 import contextlib
 import ctypes
 import os
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import torch
 
 _RELAXED = 2
 
@@ -20,15 +16,3 @@ def spare_captures() -> None:
     """Lets this thread pin memory and wait for copies while another captures a CUDA graph, which that would ruin."""
     with contextlib.suppress(OSError):
         loaded().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
-
-
-def after_all_streams(device: "torch.device") -> None:
-    """Makes the current stream wait for what any stream has been given so far. Before CUDA 12.5, the host waits."""
-    import torch
-
-    with torch.cuda.device(device), contextlib.suppress(OSError, AttributeError):
-        event, context, driver = torch.cuda.current_stream().record_event(), ctypes.c_void_p(), loaded()
-        driver.cuCtxGetCurrent(ctypes.byref(context))
-        if driver.cuCtxRecordEvent(context, ctypes.c_void_p(event.cuda_event)) == 0:
-            return event.wait()
-    torch.cuda.synchronize(device)

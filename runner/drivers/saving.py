@@ -85,8 +85,9 @@ class Saving:
 
     def is_due(self, loop: Loop) -> bool:
         now, cost = monotonic(), self._checkpoints.cost
-        is_owed = self._checkpoints.missed or (self._keep_every and self._lasts())
-        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or is_owed:
+        if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (
+            self._keep_every and self._lasts()
+        ):
             return self.enabled
         # A resume passes here on its way into the next iteration, or to run the last one again.
         passed = loop.count + 1 == loop.total or (loop.outer_at and loop.more and loop.expects_loops)
@@ -161,7 +162,7 @@ class Saving:
 
         found = functools.partial(self._divergence.found, saved.step)
         hooks = Hooks(found, lambda: not self._divergence.fatal, before, committed)
-        self._checkpoints.save(Draft.of(payload, split, learnt(self._registry)), self.way(), self._lasts(), hooks, last)
+        self._checkpoints.save(Draft.of(payload, split, learnt(self._registry)), self.way(), self._lasts(), hooks)
 
     def save_now(self) -> None:
         """Returns once the state is on disk."""

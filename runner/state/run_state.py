@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.device.driver import after_all_streams
 from runner.outputs.history import History
 from runner.outputs.means import Means, total
 from runner.process.ranks import Ranks
@@ -56,8 +55,8 @@ class RunState:
 
     def objects(self, complete: bool = True) -> tuple[Tracked, sharded.Split | None]:
         """This rank's tracked objects, less what is frozen or sharded."""
-        if self._device.type == "cuda":
-            after_all_streams(self._device)
+        if self._device.type != "cpu":  # Any stream may still be writing, as one that updates an average does.
+            torch.accelerator.synchronize(self._device)
         tracked = self.registry.capture(complete)
         self.frozen.leave_out(tracked)
         split = sharded.split(tracked, self._ranks.world_size)
