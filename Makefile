@@ -4,7 +4,8 @@ ARGS ?= +exp=foo
 # On two cores a third worker runs while the others wait for a disk, a signal or a clock.
 WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
-CORE := run nesting passes tracking check resume releases verify
+CORE := run nesting passes tracking check resume releases verify stand_ins rank_devices
+OLDEST_TORCH := 2.9
 
 .PHONY: run test test-all test-python313 test-gpu test-slurm lint bench
 
@@ -18,11 +19,12 @@ test: .venv/installed-test
 test-all: .venv/installed-test
 	$(BIN)/python $(PYTEST) -m '$(if $(ONLY),$(ONLY) and )not slurm'
 
-# The core tests on Python 3.13, whose frames and bytecode differ. It needs micromamba, for conda-forge's CPU torch.
+# The core tests on Python 3.13, whose frames and bytecode differ, with the oldest torch that pyproject.toml allows.
+# It needs micromamba, for conda-forge's CPU build.
 test-python313: .venv313/installed
 	.venv313/bin/python $(PYTEST) $(CORE:%=tests/test_%.py) -m 'not slow and not slurm'
 
-test-gpu: .venv/installed-dqn
+test-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
 
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.
@@ -48,7 +50,7 @@ $(BIN)/python:
 	touch $@
 
 .venv313/bin/python:
-	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=*=cpu*' pip
+	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=$(OLDEST_TORCH).*=cpu*' pip
 
 .venv313/installed: pyproject.toml | .venv313/bin/python
 	.venv313/bin/python -m pip install -q -e '.[dqn]' hypothesis pandas pytest pytest-timeout pytest-xdist torchmetrics

@@ -23,8 +23,8 @@ def test_without_a_card_it_says_so_fails_and_gives_no_figure():
 
 @pytest.mark.timeout(600)
 def test_the_same_code_runs_on_the_cpu():
-    done = command("--cpu", "--only", "float16")  # test_experiments.py verifies them in float32.
+    done = command("--cpu", "--only", "bfloat16")  # test_experiments.py verifies them in float32.
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" exact\n") == 7
-    for part in ("none of this is a GPU's figure", "hand-written", "conv net", "transformer", "Pause"):
+    assert done.stdout.count("| exact") == 6 and "exact, 13 of 13" in done.stdout
+    for part in ("none of this is a GPU's figure", "stand-in: CTC", "beside a plain loop", "with a save"):
         assert part in done.stdout

@@ -102,9 +102,9 @@ def needed_on(device: torch.device) -> list[StandIn]:
             return True
         try:
             stand_in.operator(*stand_in.example(functools.partial(torch.ones, device=device, dtype=torch.float32)))
-        except RuntimeError as error:
-            if "deterministic" not in str(error):
-                raise
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except RuntimeError:
             return True
         return False
 

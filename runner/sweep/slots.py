@@ -19,9 +19,7 @@ def _built_for_a_device() -> bool:
 
     if torch.backends.cuda.is_built() or getattr(torch.version, "xpu", None):
         return True
-    with contextlib.suppress(RuntimeError):  # torch 2.6 raises when there is none.
-        return torch.accelerator.current_accelerator() is not None
-    return False
+    return torch.accelerator.current_accelerator() is not None
 
 
 def _ask_torch(gpus: Gpus) -> tuple[int, str | None]:
