@@ -263,3 +263,19 @@ def test_two_ranks_on_one_card_resume_over_a_group_of_their_own(project, kind):
     run_ranks(project, 2, *command, env=env | {"STOP_AT": 1}, codes=75)
     run_ranks(project, 2, *command, env=env | {"RESUMED": 1})
     assert rows(project.only_run()) == rows(project.only_run("unstopped"))
+
+
+RUNNING_SUM = """
+    import torch
+
+    def main(run):
+        x = torch.randn(2**24, device=run.device)
+        for summed in (torch.cumsum, torch.compile(lambda x, dim: x.cumsum(dim))):
+            assert all(torch.equal(summed(x, 0), x.cumsum(0)) for _ in range(20))
+"""
+
+
+def test_a_long_cumsum_has_the_same_bits_each_time_also_when_compiled(project):
+    project.experiment("x", RUNNING_SUM)
+    project.run("+exp=x", "device=cuda", fresh=True)
+    assert record(project.only_run())["status"] == "finished"

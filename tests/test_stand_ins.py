@@ -85,7 +85,7 @@ def agree(device, function, *inputs, last=False, looser=1):
         expected = outcome([each.to(torch.promote_types(dtype, torch.float32)) for each in inputs])
     with standing_in(device) as answered:
         found, again = outcome(inputs), outcome(inputs)
-        with AsTheCompilerExpects() if device == "cuda" or not last else contextlib.nullcontext():
+        with AsTheCompilerExpects():
             outcome(inputs)
     assert answered
     for ours, second, theirs in zip(found, again, expected, strict=True):

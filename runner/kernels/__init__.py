@@ -25,19 +25,34 @@ class StandIn(NamedTuple):
     """Arguments that make torch's kernel raise if it is not deterministic. None for one that fails to say so."""
 
 
+def _laid_out(operator: Any, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Compiled code checks that a result has the strides of the operator's meta kernel, which differ by release."""
+
+    def laid_out(*arguments: Any) -> torch.Tensor:
+        result = function(*arguments)
+        if all(each.is_contiguous() for each in arguments if isinstance(each, torch.Tensor)):
+            return result.contiguous()
+        planned = operator(*(each.to("meta") if isinstance(each, torch.Tensor) else each for each in arguments))
+        if result.stride() == planned.stride():
+            return result
+        return result.new_empty_strided(planned.shape, planned.stride()).copy_(result)
+
+    return laid_out
+
+
 def _resize(operator: Any, forward: Any, axes: int) -> StandIn:
-    function = functools.partial(resizing.backward, forward)
+    function = _laid_out(operator, functools.partial(resizing.backward, forward))
     return StandIn(operator, function, lambda ones: (ones(1, 1, *[3] * axes), [3] * axes, [1, 1, *[2] * axes], False))
 
 
 def _average(operator: Any, axes: int) -> StandIn:
-    function = functools.partial(pooling.average_backward, axes)
+    function = _laid_out(operator, functools.partial(pooling.average_backward, axes))
     return StandIn(operator, function, lambda ones: (ones(1, 1, *[2] * axes), ones(1, 1, *[3] * axes)))
 
 
 def _maximum(operator: Any, axes: int) -> StandIn:
     small, large = (1, 1, *[2] * axes), (1, 1, *[3] * axes)
-    function = functools.partial(pooling.max_backward, axes)
+    function = _laid_out(operator, functools.partial(pooling.max_backward, axes))
     return StandIn(operator, function, lambda ones: (ones(*small), ones(*large), ones(*small, dtype=torch.long)))
 
 
@@ -92,6 +107,20 @@ def stand_in_on(device: torch.device) -> None:
     """In deterministic mode, registers those that this torch needs, for the rest of the process."""
     if device.type == "cuda" and torch.are_deterministic_algorithms_enabled() and not _registered:
         _registered.append(register(needed_on(device), "CUDA"))
+        if torch.__version__ < "2.14":
+            keep_cumsum_from_the_compiler()
+
+
+def keep_cumsum_from_the_compiler() -> None:
+    """torch's own kernel is deterministic. The compiler's splits a long row among blocks that add up as they finish."""
+    from torch._dynamo import on_compile_start
+
+    def leave_to_torch(_: object) -> None:
+        from torch._inductor import lowering
+
+        lowering.lowerings[aten.cumsum.default] = lowering.fallback_cumsum
+
+    on_compile_start(leave_to_torch)
 
 
 def needed_on(device: torch.device) -> list[StandIn]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from runner.kernels.spreading import Taps, laid_out, transposed
+from runner.kernels.spreading import Taps, transposed
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ def average_backward(axes: int, grad: Tensor, x: Tensor) -> Tensor:
         index = starts + torch.arange(math.ceil(size / length) + 1, device=x.device)
         return index.clamp(max=size - 1), (index < stops).to(dtype) / (stops - starts)
 
-    return laid_out(transposed(grad, sizes, forward, taps), x if axes == 2 else None)
+    return transposed(grad, sizes, forward, taps)
 
 
 def max_backward(axes: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
@@ -37,4 +37,4 @@ def max_backward(axes: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
         window = [size - (length - 1) * stride for size, length, stride in zip(sizes, lengths, strides, strict=True)]
         return aten.max_pool2d_with_indices_backward(grad, x, window, strides, [0, 0], [1, 1], False, indices)
     planes = x.new_zeros(x.shape).flatten(-axes).scatter_add_(-1, indices.flatten(-axes), grad.flatten(-axes))
-    return laid_out(planes.view(x.shape), x if axes == 2 else None)
+    return planes.view(x.shape)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.kernels.spreading import Taps, laid_out, transposed
+from runner.kernels.spreading import Taps, transposed
 
 _ANTIALIASED = (torch.ops.aten._upsample_bilinear2d_aa, torch.ops.aten._upsample_bicubic2d_aa)
 
@@ -38,8 +38,7 @@ def backward(
         index = teeth + period * ((read[:, :1] - teeth) / period).round().long()
         return index.clamp_(0, sizes[axis] - 1), read[:, 1:]
 
-    keeps_layout = len(sizes) == 2 and resize is not torch.ops.aten.upsample_bicubic2d
-    return laid_out(transposed(grad, sizes, forward, taps), grad if keeps_layout else None)
+    return transposed(grad, sizes, forward, taps)
 
 
 def reflection_backward(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:

@@ -60,8 +60,3 @@ def transposed(
         result = blocks.view(*shape[:at], size, *shape[at + 1 :])
     result = result.permute([order.index(axis) for axis in range(grad.ndim)])
     return result.clone() if result.data_ptr() == grad.data_ptr() else result
-
-
-def laid_out(result: Tensor, like: Tensor | None) -> Tensor:
-    """Compiled code checks that a kernel gives the strides that torch's would."""
-    return result.contiguous(memory_format=torch.contiguous_format if like is None else suggest_memory_format(like))

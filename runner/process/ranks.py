@@ -61,6 +61,19 @@ def _backend() -> str:
     return f"cpu:gloo,{device.type}:{library}"
 
 
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    """In torch 2.9 and 2.10 gloo announces each new group there, which would spoil `eval --json`."""
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 @dataclass
 class Ranks:
     rank: int = 0
@@ -103,9 +116,10 @@ class Ranks:
         self._store.set_timeout(_PATIENCE)  # NCCL's first use waits there for rank 0.
         # A group of its own keeps the runner's messages off the GPU and out of the gradients' order. It is unknown
         # to torch.distributed, so it does not matter when the experiment makes or destroys the default one.
-        self._group = self.private_group("messages")
-        if default_group:
-            self.make_default_group()
+        with _without_stdout():
+            self._group = self.private_group("messages")
+            if default_group:
+                self.make_default_group()
         try:
             yield
         finally:
