@@ -165,7 +165,8 @@ class Ranks:
         import torch.distributed as dist
 
         if self.world_size == 1 and not dist.is_initialized() and "MASTER_ADDR" not in os.environ:
-            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+            with _without_stdout():
+                dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 
     def fix_order_of_sums(self) -> None:
         """In deterministic mode, keeps NCCL off NVLS, which sums in no fixed order. Call it before NCCL's first use."""
