@@ -62,3 +62,33 @@ def test_microbatches_sum_gradients_that_each_backward_pass_writes_to_the_same_m
                     Graphed.apply(weight, x).backward()
                     assert weight.grad.data_ptr() == static.data_ptr()
     torch.testing.assert_close(weight.grad, 2 * data.mean(0))
+
+
+def test_microbatches_add_into_the_tensor_that_grad_is(tmp_path):
+    data, weight, flat = torch.randn(4, 3), torch.zeros(3, requires_grad=True), torch.ones(5)
+    weight.grad = flat[:3]
+    with Run(tmp_path) as run:
+        run.track(weight=weight, flat=flat)
+        for _, batch in run.enumerate(run.loader("train", data, 4, microbatches=2)):
+            for x in batch:
+                (x @ weight).mean().backward()
+    torch.testing.assert_close(flat[:3], 1 + data.mean(0))
+    assert weight.grad.data_ptr() == flat.data_ptr()
+
+
+def test_a_sparse_gradient_that_was_emptied_grows_again_after_a_resume(tmp_path):
+    def train(folder, stop):
+        with Run(tmp_path / folder) as run:
+            model = torch.nn.Embedding(9, 3, sparse=True)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+            run.track(model=model, optimizer=optimizer)
+            for step in run.steps(4):
+                model(torch.randint(9, (4,))).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+                if step == stop:
+                    run.stop()
+        return model.weight
+
+    train("stopped", 1)
+    assert torch.equal(train("stopped", None), train("unstopped", None))

@@ -266,3 +266,9 @@ def test_a_backward_pass_under_autocast_keeps_its_precision(device):
         loss = functional.adaptive_avg_pool2d(x, 4).square().sum()
         with torch.autocast(device, torch.bfloat16):
             assert torch.equal(torch.autograd.grad(loss, x)[0], plain)
+
+
+@pytest.mark.parametrize(("values", "counts"), [([2e7, 2e7], [0, 0, 2, 0]), ([-3e38, 0, 3e38], [1, 0, 1, 1])])
+def test_histc_counts_values_whose_range_float32_cannot_hold(device, values, counts):
+    with standing_in(device):
+        assert torch.histc(torch.tensor(values, device=device), 4).tolist() == counts

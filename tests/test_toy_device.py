@@ -223,7 +223,14 @@ DEFAULT_DEVICE = """
 
     class Stream(data.IterableDataset):
         def __iter__(self):
-            return iter(Noisy()[index] for index in range(8))
+            for index in range(8):
+                assert torch.ones(1).is_cpu
+                yield Noisy()[index]
+
+    class Sampler(data.RandomSampler):
+        def __iter__(self):
+            assert torch.ones(1).is_cpu
+            return super().__iter__()
 
     def main(run):
         torch.set_default_device(run.device)
@@ -231,7 +238,7 @@ DEFAULT_DEVICE = """
         optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, foreach=False)
         loaders = [
             run.loader("shuffled", Noisy(), 2, True, num_workers=int(os.environ.get("WORKERS", 0))),
-            run.loader("sampled", Noisy(), 2, sampler=data.RandomSampler(range(8)), num_workers=0),
+            run.loader("sampled", Noisy(), 2, sampler=Sampler(range(8)), num_workers=0),
             run.loader("stream", Stream(), 2),
         ]
         run.track(model=model, optimizer=optimizer)
@@ -256,6 +263,38 @@ def test_a_default_device_leaves_loading_and_saving_on_the_cpu(project, monkeypa
     project.run(*command, "directory.root=unstopped")
     project.run(*command, env={"STOP_AT": 2, "WORKERS": workers}, code=143)
     project.run(*command)
+    assert_same_run(project.only_run(), project.only_run("unstopped"))
+
+
+ALIASES = """
+    import os, torch
+
+    def main(run):
+        model = torch.nn.Linear(4, 1).to(run.device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+        def update():
+            model(torch.randn(6, 4).to(run.device)).square().mean().backward()
+            optimizer.step()
+        if run.cfg.warm:
+            update()
+        s = run.state(held=None)
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(5):
+            update()
+            s.held = s.held or [model.weight.grad, model.bias.grad, optimizer.state[model.weight]["momentum_buffer"]]
+            for each in s.held:
+                each.mul_(0.5)
+            if str(step) == os.environ.get("STOP_AT"):
+                run.stop()
+"""
+
+
+@pytest.mark.parametrize(("device", "warm"), [("toy", True), ("toy", False), ("cpu", True)])
+def test_a_gradient_or_a_moment_that_the_loop_has_kept_is_still_the_one_in_use(project, device, warm):
+    project.experiment("x", ALIASES, f"warm: {warm}")
+    project.run("+exp=x", f"device={device}", "directory.root=unstopped")
+    project.run("+exp=x", f"device={device}", env={"STOP_AT": 2}, code=75)
+    project.run("+exp=x", f"device={device}")
     assert_same_run(project.only_run(), project.only_run("unstopped"))
 
 

@@ -25,12 +25,13 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
         return NotImplemented
     if low == high:
         low, high = torch.stack(x.aminmax()).tolist()
-    if low == high:
-        low, high = low - 1, high + 1
+        if low == high and math.isfinite(low):
+            return (torch.arange(bins, device=x.device) == bins // 2).to(x.dtype) * x.numel()
+    low, high = torch.tensor([low, high], dtype=x.dtype, device="cpu").tolist()
     if not (low < high and math.isfinite(high - low)):
         raise RuntimeError(f"torch.histc: the range [{low}, {high}] is empty or not finite")
-    low, high = torch.tensor([low, high], dtype=x.dtype, device="cpu").tolist()
-    values = x.flatten().to(exact_enough(x.dtype))
+    overflows = (high - low) * bins > torch.finfo(torch.float32).max
+    values = x.flatten().to(torch.float64 if overflows else exact_enough(x.dtype))
     # Dividing by a number would multiply by its inverse, and move the values that lie on an edge.
     places = (values - low).mul_(bins).div_(values.new_full((), high - low)).clamp_(max=bins - 1).int()
     places = torch.where((values >= low) & (values <= high), places, bins)

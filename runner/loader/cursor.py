@@ -172,9 +172,11 @@ class Loader:
                 inexact(f"Loader {self._request.name!r} had {was}, and now has {now}. It begins a new pass.")
             self._begin_again()
         elif "sources" in state and (self._request.options.get("microbatches") or not state["alike"]):
-            self._take_over(state["sources"])
+            with on_the_cpu():
+                self._take_over(state["sources"])
         elif hasattr(self._source, "load_state_dict"):
-            self._source.load_state_dict(state["source"])
+            with on_the_cpu():
+                self._source.load_state_dict(state["source"])
         for rule in () if "revision" in state else getattr(self._source, "rules", list)():
             inexact(f"Loader {self._request.name!r} now {rule}, unlike in the release that saved the run.")
 

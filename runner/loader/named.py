@@ -6,6 +6,7 @@ from typing import Any
 from runner.errors import MisuseError, RunnerError
 from runner.loader.cursor import Loader, Usage, make_whole, whole
 from runner.loader.source import Loaders, Request
+from runner.loader.workers import on_the_cpu
 from runner.position import Position
 
 
@@ -30,7 +31,8 @@ class NamedLoaders:
             raise MisuseError(f"There is already a loader named {name!r}. Each needs its own name, which seeds it.")
         self._check_unused(name, clock)
         request = whole(request) if self._alike and not request.options.get("microbatches") else request
-        source, passes = self._option.source(request), 0
+        with on_the_cpu():
+            source, passes = self._option.source(request), 0
         # One that is made anew in each iteration counts its passes on, or it would shuffle alike each time.
         if name in self.loaders:
             passes = self.loaders[name].state_dict()["passes"]

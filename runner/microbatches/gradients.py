@@ -73,7 +73,9 @@ class Summation:
         self._parameters, self._sizes, self._habit, self._ranks, self._group = parameters, sizes, habit, ranks, group
         self._fold = Fold[Gradients](len(sizes), _add)
         self.scale = max(sizes) / sum(sizes)
-        self._earlier = _copied(self._take())
+        self._homes = self._take()
+        """The tensors that `.grad` was. The sums go back there, as torch's would, for code that holds on to them."""
+        self._earlier = _copied(dict(self._homes))
         self._sent: list[dict[int, tuple[Tensor, int]]] = []
         """For each bucket that has gone, the gradients that it was made of, with their versions."""
         self._hooks = contextlib.ExitStack()
@@ -164,7 +166,8 @@ class Summation:
             # As the buckets do it. `_foreach_mul_` on a CPU would round the scale to the gradients' type first.
             means = {number: gradient.mul_(self.scale) for number, gradient in fold.sums[0][1].items()}
         for number, gradient in _add(self._earlier, means).items():
-            self._parameters[number].grad = gradient
+            home = self._homes.get(number)
+            self._parameters[number].grad = gradient if home is None else home.copy_(gradient)
 
     def _across_ranks(self, last: Gradients) -> Gradients:
         habit, own = self._habit, {number for _, gradients in self._fold.sums for number in gradients} | last.keys()

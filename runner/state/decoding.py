@@ -15,6 +15,7 @@ from runner.seeding import generators
 from runner.state import foreign, kinds, leaves, modules, packing, sharded
 from runner.state.encoding import FACTORIES, optimizer_kinds
 from runner.state.kinds import SCALARS, Address
+from runner.state.sharing import Sharing
 from runner.state.survey import Baseline, Survey, holders
 
 _ABSENT = object()
@@ -39,15 +40,16 @@ class Decoder:
         made: dict[Address, Any] | None = None,
         spared: Container[Address] = (),
         on_cut: Callable[[str], None] = lambda path: None,
+        sharing: Sharing | None = None,
     ) -> None:
-        """`made` is shared with the decoders of other names. What stands at the addresses `spared` stays as it is."""
+        """`made` and `sharing` serve the decoders of all names. What stands at the addresses `spared` is left alone."""
         self.reordered: list[set[Any]] = []
         """The sets that now have their members in another order."""
         self._tags, self._notes, self._device, self._spared = entry["tags"], entry.get("notes", {}), device, spared
         self._survey, self._baseline = survey or Survey(), baseline or Baseline()
         self._made, self._twins = {} if made is None else made, entry.get("twins", {})
         self._filled: set[int] = set()
-        self._on_cut = on_cut
+        self._on_cut, self._sharing = on_cut, sharing or Sharing()
 
     def visit(self, value: Any, address: Address) -> Any:
         tag, note = self._tags.get(address), self._notes.get(address)
@@ -77,6 +79,7 @@ class Decoder:
             live = None
         self._filled.add(id(live))
         self._made[address] = made = self._restore(value, address, tag, note or {}, live)
+        self._sharing.note(value, made, in_place=made is live)
         return made
 
     def _restore(self, value: Any, address: Address, tag: Any, note: dict[str, Any], live: Any) -> Any:
@@ -191,7 +194,10 @@ class Decoder:
         before = [(group, dict(group)) for group in groups]
         parameters = [p for group in groups for p in group["params"]]
         is_usual = note["kinds"] == optimizer_kinds(live)
-        for (index, key), tensor in self._in_place(live, note).items() if is_usual else ():
+        owns = state.get("state", {}).items() if is_usual else ()
+        stored = {(index, key): each for index, own in owns if isinstance(own, dict) for key, each in own.items()}
+        in_place = self._in_place(live, note) if is_usual else {}
+        for (index, key), tensor in in_place.items():
             if _fits(tensor, (own := state.get("state", {}).get(index, {})).get(key)):
                 _write_tensor(tensor, own[key])
                 own[key] = tensor
@@ -219,6 +225,8 @@ class Decoder:
                 both = isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor)
                 if both and not sharded.is_sharded(saved) and (saved.dtype != loaded.dtype or moved == loaded.is_cpu):
                     live.state[parameter][key] = saved.to(self._device) if moved else saved
+                now = live.state.get(parameter, {}).get(key)
+                self._sharing.note(stored.get((index, key)), now, now is in_place.get((index, key)))
 
     def _in_place(self, live: Any, note: dict[str, Any]) -> dict[Any, torch.Tensor]:
         """The moments or gradients that the loop has written to and not replaced. A CUDA graph knows their address."""
@@ -236,7 +244,9 @@ class Decoder:
                 _write_tensor(in_place[key], gradient)
             else:
                 parameter.grad = None
-                parameter.grad = None if gradient is None else sharded.like(parameter, gradient).to(parameter.device)
+                if gradient is not None:  # A sparse one grows, which the memory that a file was read into cannot.
+                    parameter.grad = sharded.like(parameter, gradient).to(parameter.device, copy=gradient.is_sparse)
+            self._sharing.note(gradient, parameter.grad, parameter.grad is in_place.get(key))
 
 
 def _fits(live: Any, saved: Any) -> bool:

@@ -19,6 +19,7 @@ from runner.state.decoding import Decoder
 from runner.state.encoding import Encoder
 from runner.state.holders import is_only_held_by
 from runner.state.kinds import Address, spell
+from runner.state.sharing import Sharing
 from runner.state.survey import Baseline, Survey, is_opaque
 from runner.tensors import map_tensors
 
@@ -225,8 +226,9 @@ class Registry:
         self._take_in()
         survey, self.reordered = self._surveys[-1 if complete else 0], []
         made: dict[Address, Any] = {(name,): value for name, value in self.objects.items()}
+        sharing = Sharing()
         for name, entry in saved.items():
-            decoder = Decoder(entry, self._device, survey, self._baseline, made, spared, self.on_cut)
+            decoder = Decoder(entry, self._device, survey, self._baseline, made, spared, self.on_cut, sharing)
             try:
                 value = decoder.visit(entry["value"], (name,))
                 if value is not self.objects[name] and not isinstance(value, tuple):
@@ -239,3 +241,4 @@ class Registry:
                     "  Build it as it was, or start a new run from the weights that fit with init_from=PATH."
                 ) from error
             self.reordered += decoder.reordered
+        sharing.join()
