@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from runner import kernels
 
@@ -56,13 +57,12 @@ class AsTheCompilerExpects(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         result = operator(*arguments, **keywords or {})
-        if operator.overloadpacket is aten._ctc_loss_backward:  # It has none.
-            return result
-        if any(operator.overloadpacket is each.operator for each in kernels.STAND_INS) and isinstance(
-            result, torch.Tensor
-        ):
+        with_meta = {each.operator for each in kernels.STAND_INS} - {aten._ctc_loss_backward}
+        if operator.overloadpacket in with_meta - {aten.cudnn_grid_sampler_backward}:
             planned = operator(*(each.to("meta") if isinstance(each, torch.Tensor) else each for each in arguments))
-            torch._C._dynamo.guards.assert_size_stride(result, tuple(planned.shape), planned.stride())
+            for ours, theirs in zip(tree_leaves(result), tree_leaves(planned), strict=True):
+                if ours is not None:
+                    torch._C._dynamo.guards.assert_size_stride(ours, tuple(theirs.shape), theirs.stride())
         return result
 
 
@@ -71,7 +71,7 @@ def random(device, dtype, *shape, last=False, seed=0):
     return values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values
 
 
-def agree(device, function, *inputs, last=False, looser=1):
+def agree(device, function, *inputs, last=False):
     """Values and gradients. For 16 bits the reference computes in 32, since torch's own sums are the rougher ones."""
 
     def outcome(inputs):
@@ -91,7 +91,7 @@ def agree(device, function, *inputs, last=False, looser=1):
     for ours, second, theirs in zip(found, again, expected, strict=True):
         assert ours.dtype == dtype
         torch.testing.assert_close(ours, second, rtol=0, atol=0, equal_nan=True)
-        bound = looser * TOLERANCE[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
+        bound = TOLERANCE[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
         torch.testing.assert_close(ours.to(theirs.dtype), theirs, rtol=0, atol=bound, equal_nan=True)
 
 
@@ -173,6 +173,14 @@ def test_grid_sample(device, axes, how, data, padding, corners, dtype):
     grid = random(device, dtype, 2, *data.draw(lengths(axes, 6)), axes) * data.draw(st.sampled_from([0.5, 2]))
     agree(device, lambda x, grid: functional.grid_sample(x, grid, how, padding, corners), x, grid)
     agree(device, lambda grid: functional.grid_sample(x, grid, how, padding, corners), grid)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 4), (1, 1, 9)])
+def test_a_large_grid_is_taken_in_parts(device, monkeypatch, shape):
+    monkeypatch.setattr(kernels.grids, "_AT_ONCE", 8)
+    x, grid = random(device, torch.float32, shape[0], 2, 4, 4), random(device, torch.float32, *shape, 2)
+    agree(device, lambda x, grid: functional.grid_sample(x, grid, align_corners=False), x, grid)
+    agree(device, lambda grid: functional.grid_sample(x, grid, align_corners=False), grid)
 
 
 def test_a_sample_outside_the_input_passes_on_no_gradient_not_even_an_infinite_one(device):

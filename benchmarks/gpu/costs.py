@@ -77,7 +77,8 @@ def step(name: str, device: torch.device, model: nn.Module, side: int, batch: in
         for _ in range(5):
             rounds.append([milliseconds(device, each, count) / count for each in (plain, ours)])
             written()
-        loop.close()
+        run.stop()
+        next(loop)
     baseline, own = map(statistics.median, zip(*rounds[1:], strict=True))
     return f"a step of {name}, beside a plain loop", baseline, own
 
@@ -117,7 +118,8 @@ def saves(device: torch.device, model: nn.Module, side: int, batch: int, count: 
                     written()
             baseline, own = map(statistics.median, zip(*rounds[1:], strict=True))
             yield f"{count} steps with a save of {size}{way}", baseline, own
-        loop.close()
+        run.stop()
+        next(loop)
 
 
 @contextlib.contextmanager

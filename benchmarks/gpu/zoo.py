@@ -130,7 +130,7 @@ class Dense(nn.Module):
     def speech(self, x: Tensor, images: Tensor) -> Tensor:
         frames = functional.interpolate(functional.pad(x.flatten(2), (4, 4), "reflect"), 300, mode="linear")
         scores, targets = frames.float().permute(2, 0, 1).log_softmax(2), tokens_of(images, 20, 15) + 1
-        return functional.ctc_loss(scores, targets, *(torch.full((len(x),), count) for count in (300, 20)))
+        return functional.ctc_loss(scores, targets, torch.full((len(x),), 300), torch.full((len(x),), 20))
 
     def experts(self, x: Tensor, images: Tensor) -> Tensor:
         gates, chosen = x.float().flatten(2).mT.flatten(0, 1).softmax(1).max(1)

@@ -12,6 +12,8 @@ from runner.kernels.spreading import exact_enough, spread
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _A = -0.75  # torch's cubic convolution.
+_AT_ONCE = 2**22
+"""A larger grid is taken in halves. Each tap needs some tens of bytes, and one kernel counts its threads in 32 bits."""
 _SPARE = 64
 """Taps outside the input are added to spare rows, this many to each, so that none of those sums is long."""
 
@@ -58,6 +60,19 @@ def _crossed(combine: Callable[[Tensor, Tensor], Tensor], axes: Sequence[Tensor]
 
 
 def backward(
+    grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor]:
+    if grid.numel() <= _AT_ONCE:
+        return _backward(grad, x, grid, mode, padding, corners, wanted)
+    axis = next(axis for axis, length in enumerate(grid.shape) if length > 1)
+    grads, inputs = (grad.chunk(2, axis + 1), (x, x)) if axis else (grad.chunk(2), x.chunk(2))
+    halves = zip(grads, inputs, grid.chunk(2, axis), strict=True)
+    (first, left), (second, right) = (backward(*half, mode, padding, corners, wanted) for half in halves)
+    to_input = None if first is None or second is None else first.add_(second) if axis else torch.cat([first, second])
+    return to_input, torch.cat([left, right], axis)
+
+
+def _backward(
     grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor]:
     dtype, (batch, channels), lengths = exact_enough(x.dtype), x.shape[:2], x.shape[:1:-1]  # A grid has x first.

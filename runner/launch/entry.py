@@ -118,8 +118,8 @@ def prepared(
     seeding.apply(settings["seed"])
     ranks.fix_order_of_sums()
     with option.acquire(ranks.local_rank if ranks.world_size > 1 else None) as (device, reason):
-        stand_in_on(device)
         function, anew = _function(job, settings["entry"], importer, unseeded)
+        stand_in_on(device)  # It allocates, and the experiment's module may set the allocator's variables.
         whole, run = None, None
         if job.hydra is not None:
             now = record["times"].get("launched") or job.began
