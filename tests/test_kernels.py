@@ -7,7 +7,7 @@ SWITCHES = """
     import os, torch
 
     def main(run):
-        compiler = getattr(torch._inductor.config, "deterministic", None)
+        compiler = torch._inductor.config.deterministic
         return [torch.get_deterministic_debug_mode(), os.environ.get("FLASH_ATTENTION_DETERMINISTIC"), compiler]
 """
 PUT = """
@@ -32,7 +32,7 @@ def test_a_job_whose_launcher_imported_the_compiler_has_every_switch_set(project
     project.run("-m", "+exp=x", f"seeding={seeding}")
     mode, attention, compiler = record(project.only_run())["result"]
     assert [mode, attention] == expected[:2]
-    assert compiler in (None, expected[2]) or seeding == "fast"
+    assert compiler == expected[2] or seeding == "fast"
 
 
 def test_the_error_names_the_operation_the_line_the_rewrite_and_both_options(project):

@@ -63,7 +63,7 @@ def _backend() -> str:
 
 @contextlib.contextmanager
 def _without_stdout() -> Iterator[None]:
-    """In torch 2.9 and 2.10 gloo announces each new group there, which would spoil `eval --json`."""
+    """In torch 2.10 gloo announces each new group there, which would spoil `eval --json`."""
     kept = os.dup(1)
     try:
         with open(os.devnull, "wb") as null:

@@ -64,7 +64,7 @@ def _tell_libraries() -> None:
     wanted = os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1") == "1"
     # The compiler reads its variable on import, which a sweep's launcher or a notebook has done already.
     compiler = sys.modules.get("torch._inductor.config")
-    if wanted and compiler is not None and hasattr(compiler, "deterministic"):
+    if wanted and compiler is not None:
         compiler.deterministic = True  # type: ignore[attr-defined]
 
 
