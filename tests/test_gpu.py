@@ -92,6 +92,14 @@ def test_two_cards_resume_exactly_over_nccl(project, command):
 
 
 @two_cards
+def test_the_first_rank_has_the_lower_card(project):
+    project.experiment("x", "def main(run):\n    return 0")
+    run_ranks(project, 2, "+exp=x", "device=cuda")
+    (_, first), (_, second) = record(project.only_run())["hardware"]["layout"]
+    assert first < second
+
+
+@two_cards
 def test_a_script_that_leaves_its_claimed_card_is_told(project):
     project.write(
         "train.py",
@@ -204,6 +212,14 @@ def test_what_would_be_overwritten_is_copied_first(project, code):
     assert record(project.only_run())["status"] == "finished"
 
 
+def test_synchronised_batch_norm_is_refused_with_microbatches(project):
+    project.experiment(
+        "x", GRAPHED_BACKWARD.replace("model=model", "model=model, norm=torch.nn.SyncBatchNorm(8).cuda()")
+    )
+    refused = project.run("+exp=x", "device=cuda", code=None)
+    assert refused.code and "SyncBatchNorm mixes" in refused.err
+
+
 def test_a_run_whose_default_device_is_the_card_resumes_exactly(project):
     project.experiment("x", DEFAULT_DEVICE)
     assert "Exact: " in project.run("verify", "+exp=x", "device=cuda", "--steps=2", fresh=True).out
@@ -227,6 +243,7 @@ OVER_NCCL = """
 
     @runner.main(version_base=None)
     def main(cfg, run):
+        assert os.environ["NCCL_NVLS_ENABLE"] == "0"
         dist.init_process_group("nccl" if cfg.kind == "microbatches" else "cpu:gloo,cuda:nccl")
         model = torch.nn.Sequential(torch.nn.Linear(2048, 4096), torch.nn.Linear(4096, 1))
         if cfg.kind == "offload":
