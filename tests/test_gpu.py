@@ -286,6 +286,7 @@ RUNNING_SUM = """
     import torch
 
     def main(run):
+        torch.compiler.reset()
         x = torch.randn(2**24, device=run.device)
         for summed in (torch.cumsum, torch.compile(lambda x, dim: x.cumsum(dim))):
             assert all(torch.equal(summed(x, 0), x.cumsum(0)) for _ in range(20))

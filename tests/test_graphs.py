@@ -1,10 +1,13 @@
 """A CUDA graph reads and writes fixed addresses. Code that holds on to tensors stands in for one on the CPU."""
 
+import contextlib
+
 import pytest
 import torch
 from project import assert_same_run
 
 from runner import Run
+from runner.errors import MisuseError
 
 CAPTURED = """
     import os, torch
@@ -92,3 +95,17 @@ def test_a_sparse_gradient_that_was_emptied_grows_again_after_a_resume(tmp_path)
 
     train("stopped", 1)
     assert torch.equal(train("stopped", None), train("unstopped", None))
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, torch.Tensor.add_, None], ids=["writes", "adds", "only scores"])
+def test_microbatches_refuse_a_replayed_backward_that_they_cannot_see(tmp_path, write):
+    weight = torch.zeros(3, requires_grad=True)
+    weight.grad = torch.tensor([1, torch.nan, 0])
+    static = weight.grad.data
+    refused = pytest.raises(MisuseError, match="no call of backward") if write else contextlib.nullcontext()
+    with refused, Run(tmp_path) as run:
+        run.track(weight=weight)
+        for _, batch in run.enumerate(run.loader("train", torch.randn(4, 3), 4, microbatches=2)):
+            for x in batch:
+                write(static, x.mean(0)) if write else x @ weight
+    assert write or weight.grad[0] == 1

@@ -113,14 +113,9 @@ def stand_in_on(device: torch.device) -> None:
 
 def keep_cumsum_from_the_compiler() -> None:
     """torch's own kernel is deterministic. The compiler's splits a long row among blocks that add up as they finish."""
-    from torch._dynamo import on_compile_start
+    from torch._inductor import lowering  # Now, since `torch.compiler.reset` would drop a callback that waited.
 
-    def leave_to_torch(_: object) -> None:
-        from torch._inductor import lowering
-
-        lowering.lowerings[aten.cumsum.default] = lowering.fallback_cumsum
-
-    on_compile_start(leave_to_torch)
+    lowering.lowerings[aten.cumsum.default] = lowering.fallback_cumsum
 
 
 def needed_on(device: torch.device) -> list[StandIn]:

@@ -76,6 +76,7 @@ class Summation:
         self._homes = self._take()
         """The tensors that `.grad` was. The sums go back there, as torch's would, for code that holds on to them."""
         self._earlier = _copied(dict(self._homes))
+        self._may_train = torch.is_grad_enabled()
         self._sent: list[dict[int, tuple[Tensor, int]]] = []
         """For each bucket that has gone, the gradients that it was made of, with their versions."""
         self._hooks = contextlib.ExitStack()
@@ -165,9 +166,20 @@ class Summation:
                 fold.push(node, gradients)
             # As the buckets do it. `_foreach_mul_` on a CPU would round the scale to the gradients' type first.
             means = {number: gradient.mul_(self.scale) for number, gradient in fold.sums[0][1].items()}
+        if self._may_train and not means:
+            self._refuse_direct_writes()
         for number, gradient in _add(self._earlier, means).items():
             home = self._homes.get(number)
             self._parameters[number].grad = gradient if home is None else home.copy_(gradient)
+
+    def _refuse_direct_writes(self) -> None:
+        for number, home in self._homes.items():
+            if not torch.allclose(home, self._earlier[number], 0, 0, equal_nan=True):
+                raise MisuseError(
+                    "A gradient changed in the loop over microbatches with no call of backward, as when a CUDA graph\n"
+                    "  replays one, so it cannot be summed. Call backward() in each microbatch. For graphs, use\n"
+                    "  torch.compile or torch.cuda.make_graphed_callables."
+                )
 
     def _across_ranks(self, last: Gradients) -> Gradients:
         habit, own = self._habit, {number for _, gradients in self._fold.sums for number in gradients} | last.keys()
