@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import threading
 import time
 import warnings
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from benchmarks.rounds import compare
+from benchmarks.rounds import compare, wait_for_saves
 from runner import Run
 from runner.checkpoint import BestAndLatest
 
@@ -32,9 +31,7 @@ def main() -> None:
             began = time.perf_counter()
             next(loop)
             elapsed = time.perf_counter() - began
-            for thread in threading.enumerate():  # Training would go on meanwhile, but would disturb the others.
-                if thread.name == "runner-checkpoint":
-                    thread.join()
+            wait_for_saves()  # Training would go on meanwhile, but would disturb the others.
             return elapsed * 1e3
 
         def plain() -> float:

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.rounds import compare
+from benchmarks.rounds import compare, wait_for_saves
 from runner import Run
 from runner.checkpoint import BestAndLatest, Checkpoints, Nothing
 from runner.diagnostics import live_tensors
@@ -118,10 +117,6 @@ def pause(ranks: Ranks) -> None:
             end(started)
             return max(ranks.gather("a pause", elapsed * 1e3))
 
-        def written(_: object) -> None:
-            for thread in [each for each in threading.enumerate() if each.name == "runner-checkpoint"]:
-                thread.join()
-
         def cleared(future: Any) -> None:
             future.result()
             shutil.rmtree(run.dir / "dcp", ignore_errors=True)
@@ -129,7 +124,7 @@ def pause(ranks: Ranks) -> None:
         asynchronous = functools.partial(dcp.async_save, state, checkpoint_id=run.dir / "dcp", process_group=group)
         contenders = {
             "async_save": lambda: paused(asynchronous, cleared),
-            "ours": lambda: paused(lambda: next(loop), written),
+            "ours": lambda: paused(lambda: next(loop), lambda _: wait_for_saves()),
         }
         compare("Pause for 512 MiB in shards", contenders, 9, "ms")
 

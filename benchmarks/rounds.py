@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -37,3 +38,9 @@ def seconds_of(project: Path, *arguments: str) -> float:
     if done.returncode:
         raise SystemExit(done.stdout + done.stderr)
     return time.perf_counter() - began
+
+
+def wait_for_saves() -> None:
+    for thread in threading.enumerate():
+        if thread.name == "runner-checkpoint":
+            thread.join()

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import statistics
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.gpu import zoo
+from benchmarks.rounds import wait_for_saves
 from runner import Run
 from runner.checkpoint import BestAndLatest
 
@@ -51,10 +51,13 @@ def milliseconds(device: torch.device, step: Callable[[], object], count: int) -
     return (time.perf_counter() - began) * 1e3
 
 
-def written() -> None:
-    for thread in threading.enumerate():
-        if thread.name == "runner-checkpoint":
-            thread.join()
+def in_turns(device: torch.device, steps: Iterable[Callable[[], object]], count: int, rounds: int) -> list[float]:
+    """The median milliseconds of one call of each. One round warms up."""
+    turns, found = list(steps), []
+    for _ in range(rounds + 1):
+        found.append([milliseconds(device, each, count) / count for each in turns])
+        wait_for_saves()
+    return list(map(statistics.median, zip(*found[1:], strict=True)))
 
 
 def step(name: str, device: torch.device, model: nn.Module, side: int, batch: int, workers: int, count: int) -> Row:
@@ -73,13 +76,9 @@ def step(name: str, device: torch.device, model: nn.Module, side: int, batch: in
             next(loop)
             run.average(loss=update(model, optimizer, train.next()))
 
-        rounds = []
-        for _ in range(5):
-            rounds.append([milliseconds(device, each, count) / count for each in (plain, ours)])
-            written()
+        baseline, own = in_turns(device, (plain, ours), count, rounds=4)
         run.stop()
         next(loop)
-    baseline, own = map(statistics.median, zip(*rounds[1:], strict=True))
     return f"a step of {name}, beside a plain loop", baseline, own
 
 
@@ -111,12 +110,8 @@ def saves(device: torch.device, model: nn.Module, side: int, batch: int, count: 
         ways = {"": False, ", reading each loss": True, ", on a full card": False}
         for way, reading in ways.items():
             with full(device, lambda: steps(False, False)) if "full" in way else contextlib.nullcontext():
-                rounds = []
-                for _ in range(4):
-                    turns = (functools.partial(steps, saving, reading) for saving in (False, True))
-                    rounds.append([milliseconds(device, turn, 1) for turn in turns])
-                    written()
-            baseline, own = map(statistics.median, zip(*rounds[1:], strict=True))
+                turns = (functools.partial(steps, saving, reading) for saving in (False, True))
+                baseline, own = in_turns(device, turns, 1, rounds=3)
             yield f"{count} steps with a save of {size}{way}", baseline, own
         run.stop()
         next(loop)

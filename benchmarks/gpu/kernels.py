@@ -1,7 +1,5 @@
 """Each deterministic stand-in beside torch's own kernel, forward and backward, at a size that a real model has."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.gpu.costs import in_turns
 from runner import kernels
 
 aten = torch.ops.aten
@@ -64,18 +63,14 @@ def cases(device: torch.device, small: bool) -> Iterator[Case]:
 
 
 def milliseconds(device: torch.device, function: Callable[..., Tensor], inputs: list[Tensor], calls: int) -> float:
-    synchronize, grad = torch.get_device_module(device).synchronize, torch.randn_like(function(*inputs))
-    rounds = []
-    for _ in range(4):
-        synchronize()
-        began = time.perf_counter()
-        for _ in range(calls):
-            result = function(*inputs)
-            if inputs:
-                torch.autograd.grad(result, inputs, grad)
-        synchronize()
-        rounds.append((time.perf_counter() - began) / calls * 1e3)
-    return statistics.median(rounds[1:])
+    grad = torch.randn_like(function(*inputs))
+
+    def call() -> None:
+        result = function(*inputs)
+        if inputs:
+            torch.autograd.grad(result, inputs, grad)
+
+    return in_turns(device, [call], calls, rounds=3)[0]
 
 
 def measure(device: torch.device, small: bool) -> Iterator[tuple[str, float, float]]:

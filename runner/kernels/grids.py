@@ -59,6 +59,11 @@ def _crossed(combine: Callable[[Tensor, Tensor], Tensor], axes: Sequence[Tensor]
     return functools.reduce(lambda left, right: combine(left[:, None, :], right[:, :, None]).flatten(1), axes)
 
 
+def _as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """One for each position, with its channels."""
+    return x.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).reshape(-1, x.shape[1]).contiguous()
+
+
 def backward(
     grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor]:
@@ -84,7 +89,7 @@ def _backward(
     index = _crossed(torch.add, [each * math.prod(lengths[:axis]) for axis, each in enumerate(along)])
     index = (index.view(batch, -1) + torch.arange(0, cells, cells // batch, device=x.device)[:, None]).view_as(index)
     inside, weights, numbers = index >= 0, weight.unbind(1), torch.arange(index.numel(), device=x.device)
-    rows = grad.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).reshape(-1, channels).contiguous()
+    rows = _as_rows(grad, dtype)
 
     to_input = None
     if wanted[0]:
@@ -92,7 +97,7 @@ def _backward(
         summed = spread(rows, taps, cells + index.numel() // _SPARE + 1)[:cells]
         to_input = x.new_empty(x.shape).copy_(summed.view(batch, *x.shape[2:], channels).movedim(-1, 1))
 
-    table = x.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).reshape(-1, channels).contiguous()
+    table = _as_rows(x, dtype)
     # The product of each sample's gradient with each cell that it has read, without a copy of those cells.
     products = torch.ops.aten._embedding_bag_per_sample_weights_backward(
         rows, table, index.clamp(min=0).flatten(), numbers[:: index.shape[1]], numbers // index.shape[1], 0

@@ -84,13 +84,10 @@ class Survey:
 
     def unmoved(self, value: Any) -> dict[Any, torch.Tensor]:
         """The moments or gradients that still lie where they did."""
-        before = self._memory.get(id(value))
-        now = _working_tensors(value) if before else {}
-        return {
-            key: t
-            for key, t in now.items()
-            if before and key in before and before[key].cdata == t.untyped_storage()._cdata
-        }
+        if not (before := self._memory.get(id(value))):
+            return {}
+        now = _working_tensors(value).items()
+        return {key: t for key, t in now if key in before and before[key].cdata == t.untyped_storage()._cdata}
 
     def _parts(self, value: Any, quick: bool) -> list[tuple[Any, Any]]:
         if kinds.saves_only_changes(value) and (isinstance(value, nn.Module) or not kinds.has_state(value)):
