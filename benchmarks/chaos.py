@@ -21,7 +21,7 @@ import torch
 
 import runner
 from benchmarks.rounds import write
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
 
 SUBJECT = Path(__file__).parent.parent / "tests/subject.py"
 # A wide model saved at every step, so that many stops land inside a save.
@@ -50,7 +50,7 @@ def wait_for_loop(project: Path, process: subprocess.Popen[bytes]) -> None:
 def ending(root: Path) -> Any:
     (run,) = runner.find_runs(root)
     files = [torch.load(run.checkpoints[name]) | {"_runner": None} for name in ("latest", "best")]
-    return fingerprint(files), [row | {"time": None} for row in run.metrics], run.result
+    return digest(files), [row | {"time": None} for row in run.metrics], run.result
 
 
 def main(argv: list[str]) -> int:

@@ -33,6 +33,10 @@ def inexact(reason: str, advice: str = "") -> None:
         mark.report(inexact=list(mark.reasons))
 
 
+def is_marked() -> bool:
+    return bool(_marks and _marks[-1].reasons)
+
+
 def share_reasons(gather: Callable[[list[str]], list[list[str]]]) -> None:
     """On all ranks together: each takes on the reasons of the others."""
     own = list(_marks[-1].reasons) if _marks else []

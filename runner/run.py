@@ -126,7 +126,7 @@ class Run:
         return driver.loader(request)
 
     def track(self, /, **objects: Any) -> None:
-        """Registers objects to be saved, and restored in place. A name that is tracked again is replaced."""
+        """Gives objects a name in the checkpoints, and has them saved whole. A name that is tracked again is replaced."""
         driver = self._driver
         driver.loops.settle()
         for name, value in objects.items():
@@ -140,7 +140,7 @@ class Run:
         return driver.state.registry.namespace(initial, driver.loops.here, sys._getframe(1).f_code.co_qualname)
 
     def ignore(self, *names: str) -> None:
-        """Tells the check, and `verify`, that these variables, attributes or metrics do not matter to the result."""
+        """Says that these variables, attributes or metrics do not matter to the result. They are not saved."""
         for name in (name for name in names if not isinstance(name, str)):
             raise MisuseError(f'run.ignore takes names, as in run.ignore("self.cache"), not a {type(name).__name__}.')
         self._driver.ignore(names)
@@ -162,7 +162,7 @@ class Run:
         return self._loop("batch", Numbered(Items(as_sequence(items)), operator.index(start)))
 
     def _loop(self, unit: str, feed: Feed) -> Iterator[Any]:
-        self._driver.initial.check_used()
+        self._driver.before_loop()
         return Iterations(self._driver.loops, unit, feed)
 
     @property
@@ -185,7 +185,7 @@ class Run:
         return self._driver.log({str(name): to_logged(name, value) for name, value in values.items()})
 
     def load_best(self) -> None:
-        """Puts the best state into the tracked objects."""
+        """Puts the best state into the models and the tracked objects."""
         self._driver.load_best()
 
     def parallel(self, model: Model, **kw: Any) -> Model:

@@ -8,4 +8,5 @@ every_seconds: null
 keep_every: null     # also save every Nth step, and keep it for good
 stop_after_seconds: null
 frozen: save         # or skip: leave out parameters that never train
+on_inexact: refuse   # or continue: a resume that would not be exact goes on, marked *
 grace_seconds: 20    # how long a signal waits for the end of an iteration

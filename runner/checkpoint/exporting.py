@@ -23,7 +23,7 @@ class Saved:
         check_format(payload["_runner"].get("format"), path)
         tracked = layout.tracked_in(payload)
         self.step, self._index = payload["_runner"]["step"], payload["_runner"].get("shards")
-        self.objects = {name: entry["value"] for name, entry in tracked.items()}
+        self.objects = {name: entry["value"] for name, entry in tracked.items() if name in payload}
         self.lacks_frozen = any(entry.get("frozen") for entry in tracked.values())
 
     def whole(self, weights: Mapping[str, Any]) -> dict[str, Any]:

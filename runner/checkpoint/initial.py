@@ -15,7 +15,10 @@ from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
 from runner.process.ranks import Ranks
 from runner.state import hugging_face, sharded
+from runner.state.digest import device_digest
 from runner.state.foreign_weights import Fit, load_weights
+from runner.state.graph.memory import has_values, write
+from runner.state.modules import state_tensors
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -24,6 +27,10 @@ def _is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) and any(
         isinstance(item, torch.Tensor) or sharded.is_mark(item) for item in value.values()
     )
+
+
+def _digests(module: nn.Module) -> list[int]:
+    return [device_digest(each) for each in module.parameters() if has_values(each)]
 
 
 def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
@@ -94,6 +101,25 @@ class InitialWeights:
         for name, weights in named.items():
             self._load(name, found[name], weights)
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._content is not None and not self._taken and not self._modules
+
+    def fill(self, found: Mapping[str, Any]) -> set[str]:
+        """For modules that nobody has tracked, when the first loop begins. A copy that the experiment has made of one,
+        as for an average, gets the weights too. Gives the names of all that have changed."""
+        modules = {name: each for name, each in found.items() if isinstance(each, nn.Module)}
+        modules = dict(sorted(modules.items(), key=lambda pair: not any(p.requires_grad for p in pair[1].parameters())))
+        before = {name: _digests(each) for name, each in modules.items()}
+        self.apply(modules)
+        self.check_used()
+        filled = {name for name, each in modules.items() if _digests(each) != before[name]}
+        copies = {name: other for name in modules.keys() - filled for other in filled if before[name] == before[other]}
+        for name, other in copies.items():
+            for own, theirs in zip(*(state_tensors(modules[each]) for each in (name, other)), strict=False):
+                write(own, theirs) if own.shape == theirs.shape else None
+        return filled | copies.keys()
+
     def _load(self, name: str, module: nn.Module, saved: Any) -> None:
         weights = saved if self._shards is None else sharded.filled(saved, self._shards, module.state_dict().values())
         entries = self._content.get("_runner", {}).get("tracked", {})
@@ -142,8 +168,8 @@ class InitialWeights:
         content, self._content = self._content, None
         if content is not None and not self._taken:
             raise RunnerError(
-                f"init_from: nothing in {self._path} fits a tracked module. It holds: "
-                f"{', '.join(map(str, list(content)[:8]))}\n  Check the path, and that the model is given to run.track."
+                f"init_from: nothing in {self._path} fits a module of the experiment. It holds: "
+                f"{', '.join(map(str, list(content)[:8]))}\n  Check the path, and that the model is made above the first loop."
             )
         unfit, taken, self._unfit, self._taken = self._unfit, self._taken, [], []
         for weights, fit in unfit:

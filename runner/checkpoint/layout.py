@@ -1,19 +1,20 @@
-"""The layout of a checkpoint: tracked names at the top, and everything else under `"_runner"`."""
+"""The layout of a checkpoint: the named objects at the top, and everything else under `"_runner"`."""
 
 from typing import Any
 
 from runner.directory.record import FORMAT
-from runner.state.encoding import plain
-from runner.state.rank_differences import Tracked
-from runner.state.registry import NAMESPACE
+from runner.state.entries import Tracked
+from runner.state.views import view
+
+_OWN = "run."
 
 
 def assemble(tracked: Tracked, **rest: Any) -> dict[str, Any]:
-    top = {name: entry["value"] for name, entry in tracked.items() if not name.startswith(NAMESPACE)}
+    top = {name: entry["value"] for name, entry in tracked.items() if not name.startswith(_OWN)}
     below = {
         name: {k: v for k, v in entry.items() if k != "value" or name not in top} for name, entry in tracked.items()
     }
-    records = {key: value if key == "ranks" else plain(value, key) for key, value in rest.items()}
+    records = {key: value if key == "ranks" else view(value, whole=True) for key, value in rest.items()}
     return top | {"_runner": {"format": FORMAT, "tracked": below, **records}}
 
 

@@ -11,7 +11,7 @@ from runner.position import Way
 
 
 class Checkpoints(Protocol):
-    """It may also have `keep_every`, `stop_after_seconds` and `frozen`."""
+    """It may also have `keep_every`, `stop_after_seconds`, `frozen` and `on_inexact`."""
 
     monitor: str | None
     mode: str | None
@@ -36,6 +36,7 @@ class BestAndLatest:
     keep_every: int | None = None
     stop_after_seconds: float | None = None
     frozen: str = "save"
+    on_inexact: str = "refuse"
 
     def __post_init__(self) -> None:
         if not isinstance(self.monitor, str | None):
@@ -55,6 +56,7 @@ class BestAndLatest:
         if self.stop_after_seconds is not None:
             require_number("checkpoint.stop_after_seconds", self.stop_after_seconds, 0)
         require_choice("checkpoint.frozen", self.frozen, ("save", "skip"))
+        require_choice("checkpoint.on_inexact", self.on_inexact, ("refuse", "continue"))
         if self.every_seconds is not None:
             require_number("checkpoint.every_seconds", self.every_seconds, 0)
 

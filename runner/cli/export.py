@@ -1,4 +1,4 @@
-"""`python -m runner export RUN -o FILE`: a tracked module's whole weights, as a plain state dict."""
+"""`python -m runner export RUN -o FILE`: a module's whole weights, as a plain state dict."""
 
 import argparse
 import contextlib
@@ -39,8 +39,10 @@ def _file(run: StoredRun, wanted: str) -> Path:
 def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[str]) -> dict[str, Any]:
     """The tracked objects, for a checkpoint that leaves out what the experiment's code builds."""
 
+    from runner.state.views import view
+
     def arrived(driver: "Driver") -> None:
-        raise _Arrived({name: entry["value"] for name, entry in driver.state.registry.capture(False).items()})
+        raise _Arrived({name: view(each) for name, each in driver.state.registry.objects.items()})
 
     task = Evaluating(script)
     task.checkpoint, task.on_arrival = wanted, arrived
@@ -52,10 +54,10 @@ def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[s
 
 
 def main(argv: list[str], script: Script | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m runner export", description="Write a tracked module's whole weights.")
+    parser = argparse.ArgumentParser("python -m runner export", description="Write a module's whole weights.")
     add_checkpoint_arguments(parser)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ends in .safetensors or .pt")
-    parser.add_argument("--name", help="the module's name in run.track (default: model, or the only one)")
+    parser.add_argument("--name", help="the module's name in the checkpoint (default: model, or the only one)")
     arguments = parser.parse_args(argv)
     output, run = arguments.output.absolute(), load_run(arguments.run, arguments.root)
     arguments.checkpoint = chosen_checkpoint(run, arguments.checkpoint)

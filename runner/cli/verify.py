@@ -64,12 +64,12 @@ def _coverage(boundaries: "list[Boundary]") -> str:
     for which, span in spans.items():
         if sum(other[0] == which[0] for other in spans) > 1:
             spans[which] = span.replace(" in each", " in some")
-    return "\n  ".join([f"Exact: state, batches, metrics and result match over {', '.join(spans.values())}.", *missed])
+    return "\n  ".join([f"Exact: weights, metrics and result match over {', '.join(spans.values())}.", *missed])
 
 
 def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     from runner.verify import trial
-    from runner.verify.causes import causes_of, first_difference
+    from runner.verify.causes import first_difference, unsteady
     from runner.verify.probe import to_cross_ends, to_find_ends
 
     run_trial = functools.partial(trial.run_trial, ranks=[ranks])
@@ -84,15 +84,15 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         return 1
     if not reference.boundaries:
         return _fail("it has no loop, so a stopped run starts again", None, ["Loop over run.epochs or run.steps."])
-    if all(key.startswith("the global") for each in reference.boundaries for key in each.state):
-        return _fail("nothing is tracked, so a stopped run starts again", None, ["Give the model to run.track."])
     again = run_trial(job, scratch / "again", limits, [0])
-    if found := first_difference(reference, again):
+    left_out = unsteady(reference, again)
+    differs = functools.partial(first_difference, reference, left_out=left_out)
+    if found := differs(again):
         cause = "a nondeterministic kernel, the clock, or an unseeded generator such as np.random.default_rng()."
-        return _fail("two unstopped runs differ", found.text, [f"{cause} Seed it from run.cfg.seed and track it."])
+        return _fail("two unstopped runs differ", found.text, [f"{cause} Seed it from run.cfg.seed."])
 
     print("Running it with 2 workers", flush=True)
-    if found := first_difference(reference, run_trial(job, scratch / "workers", limits, [2])):
+    if found := differs(run_trial(job, scratch / "workers", limits, [2])):
         cause = (
             "state inside the dataset, such as its own generator, of which each worker has a copy. Draw from the\n"
             "    global generators (random, np.random, torch) instead: they are seeded for each batch."
@@ -106,7 +106,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         print("Running it on 1 rank", flush=True)
         counts, found = (
             list(range(ranks, 0, -1)),
-            first_difference(reference, run_trial(job, scratch / "alone", limits, [0], ranks=[1])),
+            differs(run_trial(job, scratch / "alone", limits, [0], ranks=[1])),
         )
         if found or not reference.elastic:
             cause = (
@@ -118,12 +118,13 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     kills = sum(each.position[-1] > 0 for each in reference.boundaries)
     print(f"Running it with SIGKILL at each of its {kills} boundaries, at 0 and 2 workers in turn", flush=True)
     killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True, ranks=counts)
-    found = first_difference(reference, killed)
-    causes = causes_of(reference, again, killed, found)
-    if found or causes:
-        unknown = "something that changes in the loop is not tracked, where the check cannot see it."
-        return _fail("a resumed run differs from an unstopped one", found and found.text, causes or [unknown])  # type: ignore[arg-type]
+    if found := differs(killed):
+        unknown = "state that no checkpoint can hold, as in a library's module, another process or a file."
+        causes = [] if found.what == "error" else [f"perhaps {hint}." for hint in reference.boundaries[-1].hints] or [unknown]
+        return _fail("a resumed run differs from an unstopped one", found.text, causes)
     print(_coverage(reference.boundaries))
+    if left_out:
+        print(f"  Left out, as two unstopped runs differ in them: {', '.join(left_out)}.")
     if ranks > 1:
         print(
             f"  That is on 1 to {ranks} ranks."
@@ -136,7 +137,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
 def main(argv: list[str], script: Script | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m runner verify",
-        description="Prove that an experiment resumes exactly, or name what it forgets to track.",
+        description="Prove that an experiment resumes exactly, or show where it first differs.",
         epilog="Give +exp=NAME, key=value and Hydra's flags as for a run.",
     )
     parser.add_argument(
@@ -162,7 +163,7 @@ def main(argv: list[str], script: Script | None = None) -> int:
     if script is not None and not script.takes_run:
         raise RunnerError(
             f"{script.name} takes no `run`, so the runner saves nothing, and there is no resume of its own to verify.\n"
-            f"  For an exact one, write `def {script.name}(cfg, run)`, with run.track and run.epochs."
+            f"  For an exact one, write `def {script.name}(cfg, run)`, and loop over run.epochs."
         )
     from runner.verify.probe import Limits
 

@@ -21,7 +21,7 @@ COMMAND_KEYS: Config = {"resume": None, "overwrite": False, "code": None}
 RUNNER_KEYS = (*GROUPS, *COMMAND_KEYS, "name", "entry", "seed", "init_from", "diagnostics")
 LATER_KEYS: Config = {
     "directory": {"ignore": [], "assume": None},
-    "checkpoint": {"keep_every": None, "stop_after_seconds": None, "frozen": "save"},
+    "checkpoint": {"keep_every": None, "stop_after_seconds": None, "frozen": "save", "on_inexact": "refuse"},
     "diagnostics": {"on_nan": "warn", "hang_seconds": None},
 }
 """With their defaults, those that a stored run, or a piece that was written for format 1, may not know."""

@@ -27,7 +27,7 @@ def is_stored_as_it_is(name: str, text: str) -> bool:
 
 
 @functools.cache
-def _digest(salt: str, name: str, text: str) -> str:
+def slow_digest(salt: str, name: str, text: str) -> str:
     """Slow, so that trying out passwords against it is too."""
     return hashlib.scrypt(
         os.fsencode(text), salt=os.fsencode(f"{salt}\0{name}"), n=2**15, r=8, p=1, maxmem=2**26, dklen=8
@@ -51,7 +51,7 @@ def holds(stored: Any, other: Any, entry: str) -> bool:
     match = re.fullmatch(r"(<[^<>]+>|(?:[^\\]|\\.)*?)".join(map(re.escape, parts[::3])), spelt(other))
     return match is not None and all(
         found in (f"<oc.env:{name}#{digest}>", mask(name))
-        or (not re.search(r'(?<!\\)"|^<', found) and _digest(entry, name, json.loads(f'"{found}"')) == digest)
+        or (not re.search(r'(?<!\\)"|^<', found) and slow_digest(entry, name, json.loads(f'"{found}"')) == digest)
         for name, digest, found in zip(parts[1::3], parts[2::3], match.groups(), strict=True)
     )
 
@@ -65,7 +65,7 @@ class Variables:
     project: Path
 
     def digest(self, name: str, text: str | None = None) -> str:
-        return _digest(self.entry, name, portable(os.environ.get(name, "") if text is None else text, self.project))
+        return slow_digest(self.entry, name, portable(os.environ.get(name, "") if text is None else text, self.project))
 
     def stand_in(self, name: str) -> str:
         return f"<oc.env:{name}#{self.digest(name)}>"

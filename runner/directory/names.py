@@ -14,6 +14,7 @@ MANIFEST = ".manifest"
 LOADED = ".loaded"
 KEPT = ".kept"
 FINISHED = ".finished"
+WITNESS = ".witness"
 UID = ".uid"
 UNSENT = ".unsent.json"
 CODE = "code"
@@ -48,7 +49,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (MANIFEST, LOADED, KEPT, FINISHED, UID, LOCK, LEASE, REPLACED)
+    hidden = (MANIFEST, LOADED, KEPT, FINISHED, WITNESS, UID, LOCK, LEASE, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 

@@ -29,8 +29,8 @@ from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
 from runner.seeding import generators
-from runner.state.rank_differences import Tracked
-from runner.state.registry import NAMESPACE, Registry
+from runner.state.entries import Tracked
+from runner.state.registry import Registry
 from runner.state.run_state import RunState
 
 BOTH_WAYS = (
@@ -65,14 +65,16 @@ class Driver(abc.ABC):
         self.setup, self.context = setup, context
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
         self.loops, self.verifying = Stack(self), context.probe is not None
-        registry, skips = Registry(setup.device), getattr(setup.policy, "frozen", "save") == "skip"
-        self.likeness = Likeness()
+        registry, skips = Registry(setup.maker), getattr(setup.policy, "frozen", "save") == "skip"
+        self.likeness = Likeness(registry.ignored.names)
         self.stepping = Stepping(registry, self.ranks, setup.device, self.likeness.is_ignored)
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
         members: Any = {"loaders": self.loaders, "microbatches": self.stepping, "rounded_scale": self.stepping.rounded}
-        self.state = RunState(registry, setup.device, self.ranks, self.history, skips, **members)
+        self.state = RunState(registry, setup.device, self.ranks, self.history, skips, context.secrets, **members)
+        self.state.here = lambda: self.loops.here
+        self.state.changes.other_roots, self.state.changes.streams = self.loaders.data, self.loaders.streams
         self.state.synchronised = lambda: self.stepping.parameters
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
         self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold, self.ranks)
@@ -120,6 +122,16 @@ class Driver(abc.ABC):
 
     def ignore(self, names: Sequence[str]) -> None:
         self.likeness.ignored.update(names)
+
+    def before_loop(self) -> None:
+        """Weights of `init_from` that no tracked module has taken go to the modules that the variables lead to."""
+        if self.initial.is_waiting:
+            self.state.changes.look(self.loops.here)
+            self.state.registry.filled |= self.initial.fill(dict(self.state.registry.found))
+        self.initial.check_used()
+
+    def _enter_state(self, loop: Loop) -> list[str]:
+        return self.state.changes.enter(loop.frame, loop.key, thorough=self.stepping.used)
 
     def loader(self, request: Request) -> Loader:
         self.loops.settle()
@@ -198,25 +210,23 @@ class Driver(abc.ABC):
             raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
         return self.context.secrets.hide(row)  # type: ignore[no-any-return]
 
-    def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
-        registry = self.state.registry
+    def _restore_objects(self, saved: Tracked, names: list[str], about: dict[str, Any]) -> None:
         if not self.is_own(about):  # The parent's, whose schedule may be of another kind.
-            best = {k: v for k, v in best.items() if not isinstance(registry.objects.get(k), LRScheduler)}
-        registry.restore(best, complete=False)
+            names = [name for name in names if not isinstance(self.state.registry.objects[name], LRScheduler)]
+        self.state.restore_best(saved, names)
 
     def _check_best(self, name: str, best: Tracked) -> None:  # noqa: B027
         """Before a best state is put into the tracked objects."""
 
     def _restore_best(self, name: str) -> None:
         payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
-        saved = registry.fitting(self.tracked_in(payload))
+        saved = self.tracked_in(payload)
         self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
-        tracked = {key: entry for key, entry in saved.items() if not key.startswith(NAMESPACE)}
-        self._check_best(name, tracked)
+        self._check_best(name, fitting := registry.fitting(saved))
         try:
-            self._restore_objects(tracked, payload["_runner"])
+            self._restore_objects(saved, list(fitting), payload["_runner"])
         except RunnerError as error:
-            if self.loops.phases < 2:
+            if self.loops.phases < 2 or not error.__cause__:
                 raise
             raise MisuseError(
                 f"The best state, from step {payload['_runner']['step']}, does not fit now: {error.__cause__}\n"

@@ -14,6 +14,7 @@ from runner.loop.stack import Exit, Loop
 from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
+from runner.state.migration import is_old
 from runner.state.weights import weights_mark
 
 log = logging.getLogger("runner")
@@ -48,7 +49,7 @@ class Evaluation(Driver):
         return not self._arrived and self.loops.phases > 0
 
     def enter(self, loop: Loop) -> None:
-        self.state.registry.enter()
+        self._enter_state(loop)
         if len(loop.key) == 1:
             self.state.frozen.enter(hints=False)
         replay, key = self._replay, loop.key
@@ -91,14 +92,17 @@ class Evaluation(Driver):
         if complete:
             inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
-            unmade = inner - self.likeness.ignored if self._on_arrival is id else ()
-            for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
+        self.state.changes.begin()
+        self.state.restore(registry.fitting(tracked) if is_old(tracked) else tracked, self.is_same_code(saved))
+        for name in (
+            inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
+        ):
+            if "modes" in tracked[name]["notes"].get((name,), {}):
                 raise RunnerError(
-                    f"The module {name} is made inside the loop, which eval does not run, so it cannot be restored.\n"
+                    f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"
                     f"  Make it above the loop or, if the score does not need it, call run.ignore({name!r}). "
                     "Then add code=current."
                 )
-        registry.restore(registry.fitting(tracked))
         self.state.restore_members(members)
         self._from_training = combine(
             [(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))]
@@ -111,7 +115,7 @@ class Evaluation(Driver):
 
     def leave(self, loop: Loop, how: Exit) -> None:
         trained = len(loop.key) == 1 and self._weights not in (None, weights_mark(self.state.registry))
-        self.state.registry.leave()
+        self.state.changes.leave()
         if trained and how is not Exit.ERROR:
             raise RunnerError(
                 "A run.enumerate after this checkpoint changes the weights, so the score would not be the\n"

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from torch import nn
 
 from runner.state import sharded
-from runner.state.kinds import spell
+from runner.state.digest import device_digest
 from runner.state.registry import Registry
-from runner.state.weights import digest, has_values
+from runner.state.views import spell
+from runner.state.weights import has_values
 
 
 def weight_digest(parameter: nn.Parameter) -> int:
-    return digest(sharded.local(parameter).detach())
+    return device_digest(parameter)
 
 
 def tracked_parameters(registry: Registry) -> dict[str, list[nn.Parameter]]:

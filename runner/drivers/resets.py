@@ -17,7 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from runner.drivers.base import Driver
 from runner.state import sharded
-from runner.state.weights import digest, few_of, has_values, named_weights, optimised
+from runner.state.digest import device_digest
+from runner.state.weights import few_of, has_values, named_weights, optimised
 
 _WEIGHTS = 16
 _RELATED = 0.7
@@ -45,7 +46,7 @@ class Seen:
 def _sample(weight: torch.Tensor, untrained: Sample | None = None) -> Sample:
     part = sharded.local(weight).detach()
     numbers = few_of(part).tolist() if has_values(part) else []
-    return digest(part) if numbers and (untrained is None or numbers == untrained[1]) else 0, numbers
+    return device_digest(part) if numbers and (untrained is None or numbers == untrained[1]) else 0, numbers
 
 
 def _is_unrelated(one: list[float], other: list[float]) -> bool:

@@ -1,6 +1,8 @@
 """Takes a run from the top of its function back to its newest checkpoint."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import shlex
 from collections.abc import Callable
@@ -11,13 +13,17 @@ from runner.checkpoint.replay import Replay
 from runner.checkpoint.storage import Payload
 from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
+from runner.drivers.verdict import judge
 from runner.errors import RunnerError
 from runner.files import shown
-from runner.inexact import inexact
+from runner.inexact import inexact, is_marked
 from runner.loop.stack import Exit, Loop
+from runner.loop.wrappers import catch_up
 from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
+from runner.state.changes import Outcome
+from runner.state.migration import is_old
 from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
@@ -60,22 +66,20 @@ def _agree(driver: Driver, found: Payload | None) -> None:
 
 
 class Resuming:
-    """`jumped` is told of each checkpoint that is restored, and whether the iteration around it is still open.
-
-    `arrived` is told of the last.
-    """
+    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last."""
 
     def __init__(
         self,
         driver: Driver,
         built: Built,
         target: Payload,
-        jumped: Callable[[dict[str, Any], bool], None],
+        jumped: Callable[[dict[str, Any]], None],
         arrived: Callable[[dict[str, Any]], None],
     ) -> None:
         self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
         self._replay = Replay(driver.checkpoints, target)
         self._announced = False
+        self.hints: list[str] = []
         self._inherited = not driver.is_own(target["_runner"])
         """Whether this is a child run that has saved nothing itself."""
 
@@ -158,12 +162,12 @@ class Resuming:
         if how in (Exit.END, Exit.ERROR):
             return
         if how is Exit.BREAK:
-            self._restore(loop, self._replay.skip_to_end(loop.position))
+            self._restore(loop, self._replay.skip_to_end(loop.position), goes_on=False)
         elif loop.position == self._replay.position:  # Code below the loop has run, and a restore would undo it.
             self._take_records(self._replay.saved)
-            self._arrive(self._replay.saved)
+            self._arrived(self._replay.saved)
 
-    def _restore(self, loop: Loop, payload: Payload | None) -> bool:
+    def _restore(self, loop: Loop, payload: Payload | None, goes_on: bool = True) -> bool:
         """Says whether the run has arrived."""
         if payload is None and not self._replay.passes(loop.key):
             return False
@@ -175,30 +179,45 @@ class Resuming:
         members = driver.state.own_members(saved["ranks"], merges=True, alike=driver.stepping.used)
         if final:
             registry.check_names(tracked)
-        tracked = {name: entry for name, entry in tracked.items() if name in registry.objects}
-        for name in [name for name in tracked if not final and registry.born[name] != tracked[name]["born"]]:
-            # The replay has skipped the iteration that made this one, and holds one that it replaced.
-            entry = tracked.pop(name)
-            with contextlib.suppress(RunnerError):
-                registry.restore({name: entry} if len(registry.born[name]) > 1 else {})
-        if driver.is_same_code(saved):
-            registry.restore(tracked)
+        for name in [name for name in tracked if is_old(tracked) and not final and name in registry.objects]:
+            if registry.born[name] != tracked[name]["born"]:  # The replay holds one that a later iteration replaced.
+                entry = tracked.pop(name)
+                with contextlib.suppress(RunnerError):
+                    driver.state.restore({name: entry} if len(registry.born[name]) > 1 else {}, True)
+        skipped, same_code = saved["position"][-1] - loop.count, driver.is_same_code(saved)
+        stuck = catch_up(loop.frame, loop.count, skipped) if loop.is_wrapped and skipped > 0 and goes_on else []
+        restore = functools.partial(driver.state.restore, tracked, same_code)
+        if same_code:
+            outcome = restore()
         else:
-            NewSettings(registry, self._built, saved["settings"], tracked, quiet=not final).restore(tracked)
+            outcome = NewSettings(registry, self._built, saved["settings"], tracked, not final).restore(
+                tracked, restore
+            )
+        faults = [f"{name}() around the loop at line {loop.frame.f_lineno} cannot skip iterations" for name in stuck]
+        if final or (len(loop.key) == 1 and not self._replay.is_open(loop.key)):  # A later one replaces any other.
+            self._judge(saved, outcome, faults)
+        else:
+            self._judge(saved, Outcome(), faults)
         driver.state.restore_members(members)
         driver.loops.load_state_dict(saved)
         self._take_records(saved)
         rank = 0 if driver.stepping.used else driver.ranks.rank
         if saved["seed"] != driver.setup.seed or rank >= len(saved["ranks"]):
             seed_everything(derive(driver.setup.seed, rank, saved["step"]) % 2**63)
-        self._jumped(saved, self._replay.is_open(loop.key[:-1]))
+        self._jumped(saved)
         if final:
-            self._arrive(saved)
+            self._arrived(saved)
         return final
 
-    def _arrive(self, saved: dict[str, Any]) -> None:
-        self.close()
-        self._arrived(saved)
+    def _judge(self, saved: dict[str, Any], outcome: Outcome, faults: list[str]) -> None:
+        driver, self.hints = self._driver, outcome.hints
+        is_alike = len(saved["ranks"]) == driver.ranks.world_size
+        own = [*faults, *outcome.faults], outcome.differences * is_alike, is_marked()
+        faults, differences, marked = zip(*driver.ranks.gather("a resume", own), strict=True)
+        judge(driver, list(dict.fromkeys(itertools.chain(*faults))))
+        judge(driver, list(dict.fromkeys(itertools.chain(*differences))), excuse="" if any(marked) else None)
+        for path, problem, *_ in saved.get("check", {}).get("lost", ()):
+            inexact(f"{problem}, and the release that saved the run could not hold {path}.")
 
     def close(self) -> None:
         if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():

@@ -11,18 +11,23 @@ from typing import Any, NamedTuple
 from runner.checkpoint import layout
 from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.policy import worth_an_anchor
+from runner.diagnostics.formats import format_bytes
 from runner.directory.names import FINISHED, UNFINISHED
 from runner.drivers.base import Driver
 from runner.drivers.scores import Scores
+from runner.drivers.witness import Witness
 from runner.errors import SaveError
 from runner.inexact import share_reasons
 from runner.loop.stack import Loop
 from runner.observers.divergence import Divergence
 from runner.position import Position, Way, way_to
+from runner.state.entries import PATCH, Tracked
 from runner.state.settings import Built
 from runner.state.weights import learnt, weights_mark
+from runner.tensors import nbytes
 
 log = logging.getLogger("runner")
+_MOST_NAMES = 8
 
 
 class Saved(NamedTuple):
@@ -46,29 +51,33 @@ class Saving:
         scores: Scores,
         divergence: Divergence,
         check: Callable[[], None],
-        unsaved: Callable[[bool], Any],
+        witness: Witness,
     ) -> None:
-        """`check` runs before each save, and `unsaved` gives the record of what it has to leave out."""
+        """`check` runs before each save."""
         self.saved: Saved | None = None
         self.position: Position | None = None
         """Where the newest checkpoint lies, written yet or not."""
-        self._driver, self._built, self._check, self._unsaved = driver, built, check, unsaved
+        self._driver, self._built, self._check, self._witness = driver, built, check, witness
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
         self._saved_at, self._scores, self._divergence = monotonic(), scores, divergence
         self._keep_every: int | None = getattr(driver.policy, "keep_every", None)
         self._anchored_at: dict[Loop, float] = {}
+        self.cost = self.last_stretch = 0.0
+        """Seconds that the last capture and its witness took, and that lay between the last two boundaries."""
+        self._seen_at, self._said = monotonic(), set[str]()
         self._weights: object = None
         """How the weights stood when the top-level loop began, if it may be one that only scores them."""
 
     @property
     def enabled(self) -> bool:
-        return bool(self._registry.objects and self._driver.policy.keep_last)
+        return bool(self._driver.policy.keep_last)
 
     def trains(self) -> bool:
         return self._weights is None or self._weights != weights_mark(self._registry)
 
     def enter(self, loop: Loop) -> None:
         self._anchored_at = {each: self._anchored_at.get(each, monotonic()) for each in self._loops.open}
+        self._seen_at = monotonic()
         if len(loop.key) == 1:
             self._weights = weights_mark(self._registry) if loop.unit == "batch" else None
 
@@ -78,13 +87,15 @@ class Saving:
         self._weights = None if saved["trains"] else weights_mark(self._registry)
 
     def arrived(self, saved: dict[str, Any]) -> None:
-        self._saved_at, self.position = monotonic(), saved["position"]
+        self._seen_at = self._saved_at = monotonic()
+        self.position = saved["position"]
         self.saved = Saved(
             saved["step"], saved["loops"], self._saved_at, new=False, elastic=saved.get("elastic", False)
         )
 
     def is_due(self, loop: Loop) -> bool:
-        now, cost = monotonic(), self._checkpoints.cost
+        now, cost = monotonic(), self._checkpoints.cost + self.cost
+        self.last_stretch, self._seen_at = now - self._seen_at, now
         if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (
             self._keep_every and self._lasts()
         ):
@@ -99,22 +110,54 @@ class Saving:
     def rehearse(self) -> None:
         if self.enabled:
             self._check()
+            began = monotonic()
             tracked, split = self._driver.state.objects()
+            self.cost = monotonic() - began
             if self._driver.ranks.rank == 0 or split:
                 self._checkpoints.writer.rehearse({"draft": Draft.of(tracked, split)})
 
     def _births(self) -> list[Position]:
-        births = {*self._registry.born.values(), *self._registry.first_born.values(), *self._driver.loaders.births()}
+        births = {*self._registry.births(), *self._driver.loaders.births()}
         return sorted(birth for birth in births if len(birth) > 1)
 
     def way(self) -> Way:
         return way_to(self._loops.open[-1].position if self._loops.open else (), self._loops.ended, self._births())
 
-    def save(self, last: bool = False) -> None:
+    def _say(self, tracked: Tracked) -> None:
+        """What is saved, at the first save, and what cannot be, as soon as that shows."""
+        changes = self._driver.state.changes
+        if not self._said:
+            sizes = {name: nbytes(entry["value"]) for name, entry in tracked.items()}
+            rest, others = (
+                sizes.pop(PATCH, 0),
+                [each for each in dict.fromkeys(changes.saved_variables) if each not in sizes],
+            )
+            named = [f"{name} ({format_bytes(size)})" if size else name for name, size in sizes.items()]
+            more = [*others[:_MOST_NAMES], *[f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)]
+            self._said.add("")
+            if named or more:
+                log.info(
+                    "Saving %s%s", ", ".join(named + more), f", and {format_bytes(rest)} of other tensors" * bool(rest)
+                )
+        is_made_again = len(self._loops.open) > 1 or self._births()
+        if lost := [name for name in changes.lost + changes.unmakeable * (not is_made_again) if name not in self._said]:
+            self._said.update(lost)
+            log.warning(
+                "%s changed in the loop and cannot be saved, so a resume would be refused.\n"
+                "  Keep that state in plain objects, or track one with state_dict() and load_state_dict(). Take batches\n"
+                "  from run.loader. If it does not matter: run.ignore(%r)",
+                *(", ".join(lost[:_MOST_NAMES]), lost[0]),
+            )
+
+    def save(self) -> None:
         """Copies the state, and has it written in the background."""
         driver, loops = self._driver, self._loops.state_dict()
+        began = monotonic()
         self._check()
         tracked, shares, split = driver.state.capture()
+        self.cost = monotonic() - began
+        self._say(tracked)
+        token = self._witness.await_one() if self._loops.open and self._loops.open[-1].more else self._witness.drop()
         share_reasons(functools.partial(driver.ranks.gather, "a save"))
         self._saved_at, self.position = monotonic(), loops["position"]
         self._anchored_at |= dict.fromkeys(self._loops.open[-1:], self._saved_at)
@@ -129,7 +172,7 @@ class Saving:
             **loops,
             births=self._births(),
             trains=self.trains(),
-            check=self._unsaved(last),
+            witness=token or "",
             monitor=[driver.policy.monitor, driver.policy.mode],
             since_best=self._scores.since_best and asdict(self._scores.since_best),
             resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.
@@ -171,7 +214,7 @@ class Saving:
         writer, signals = self._checkpoints.writer, self._driver.context.signals
         signals.saving = True
         try:
-            self.save(last=True)
+            self.save()
             writer.wait()
             if self._driver.ranks.most("the end of a save", writer.error is not None)[0]:
                 raise writer.failure("the last state")
@@ -181,10 +224,8 @@ class Saving:
 
     def save_unfinished(self) -> None:
         if self.enabled and self._driver.ranks.rank == 0:
-            about, (tracked, split) = (
-                {"id": self._driver.context.id, "step": self._loops.step},
-                self._driver.state.objects(),
-            )
+            about = {"id": self._driver.context.id, "step": self._loops.step}
+            tracked, split = self._driver.state.objects()
             if split:  # The other ranks may not have met the exception.
                 log.warning("An exception cut the loop's last iteration short, so its state is not saved.")
                 return

@@ -20,8 +20,8 @@ from runner.drivers.since_best import SinceBest, digests
 from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
 from runner.loop.stack import Loop
+from runner.state.entries import Tracked
 from runner.state.modules import clean_state
-from runner.state.rank_differences import Tracked
 from runner.state.settings import Built
 
 log = logging.getLogger("runner")
@@ -221,7 +221,7 @@ class Scores:
         elif monitor not in names:
             raise RunnerError(f"checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}")
         elif not self._driver.state.registry.objects:
-            cause, remedy = "nothing is tracked", "Give the model to run.track"
+            cause, remedy = "no variable leads to a model", "Give what is to be kept to run.track"
         raise RunnerError(
             f"run.load_best has no best state to load, as {cause}.\n"
             f"  {remedy}, or go on with the last weights by adding checkpoint.keep_best=0."

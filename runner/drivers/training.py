@@ -1,8 +1,8 @@
 """Drives a run that trains: at each boundary it goes on, saves or stops."""
 
+import functools
 import logging
 import time
-from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
@@ -14,10 +14,11 @@ from runner.drivers.context import Context
 from runner.drivers.resuming import Resuming, find_target
 from runner.drivers.saving import Saving
 from runner.drivers.scores import Scores
+from runner.drivers.verdict import goes_on, judge
+from runner.drivers.witness import Witness
 from runner.errors import RunnerError
+from runner.inexact import is_marked
 from runner.loop.stack import Exit, Loop
-from runner.observers.check.checker import Checker
-from runner.observers.check.exactness import Exactness
 from runner.observers.display import Display
 from runner.observers.divergence import Divergence
 from runner.observers.mistakes import Mistakes
@@ -27,32 +28,38 @@ from runner.outputs import own_files
 from runner.process.signals import ASKED, TIMED
 from runner.seeding import derive, seed_everything
 from runner.state import modules
-from runner.state.rank_differences import Tracked
+from runner.state.entries import Tracked
+from runner.state.registry import NAMESPACE
 from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
+_PROOF_SECONDS = 2
 
 
 class Training(Driver):
     def __init__(self, setup: Setup, context: Context) -> None:
         super().__init__(setup, context, writes=context.ranks.rank == 0)
         self.artifact_folders, self._signals = [setup.folder], context.signals
-        self._built, self._mistakes = Built(self.state.registry), Mistakes(self)
+        self._built, self._mistakes = Built(self.state.registry), Mistakes()
         self._replicas = Replicas(self)
         self._scores = Scores(self, self._built)
-        self._checker = Checker(self, setup.maker, enabled=self.ranks.rank == 0 and self.policy.keep_last > 0)
-        self._exactness = Exactness(self._checker)
-        self.state.registry.on_cut = self._exactness.cut
+        self._witness = Witness(self)
+        self.state.changes.on_cut = self._gradient_is_cut
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
-        self.saving = Saving(
-            self, self._built, self._scores, self._divergence, self._check_state, self._checker.at_save
-        )
+        self.saving = Saving(self, self._built, self._scores, self._divergence, self._replicas.compare, self._witness)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
         target = find_target(self)
         if target:
             self.prepare_for(target)
         self._resuming = Resuming(self, self._built, target, self._jumped, self._arrived) if target else None
         self.resumed = target is not None
+        self._on_trial: tuple[Resuming, dict[str, Any]] | None = None
+        """A resume that has arrived, and writes nothing until its witness agrees."""
+        self._excuse: str | None = None
+        """Why it may disagree."""
+        self._hints: list[str] = []
+        self._stopping = 0
+        """The signal for which the run has saved. It does one more iteration, for the witness."""
         self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage, ranks=self.ranks)
         self.live_since: float | None = None
         """When this process began to do new work."""
@@ -68,7 +75,7 @@ class Training(Driver):
 
     @property
     def repeating(self) -> bool:
-        return self._resuming is not None and self.loops.phases > 0
+        return (self._resuming or self._on_trial) is not None and self.loops.phases > 0
 
     def begin(self) -> None:
         if self.policy.monitor is not None and self.policy.keep_best and self.ranks.rank == 0:
@@ -77,21 +84,17 @@ class Training(Driver):
             self._resuming.begin()
 
     def before_artifact(self, name: str) -> None:
-        if self._resuming:
+        if self._resuming or self._on_trial:
             own_files.keep_artifact(self.setup.folder, name)
 
     @property
     def saves(self) -> bool:
         return self.saving.enabled
 
-    def _check_state(self) -> None:
-        """Before it is saved."""
-        self._mistakes.check_variables()
-        self._replicas.compare()
-
-    def ignore(self, names: Sequence[str]) -> None:
-        super().ignore(names)
-        self._checker.ignored.update(names)
+    def _gradient_is_cut(self, name: str) -> None:
+        judge(
+            self, [f"{name} was saved with an autograd graph, which no checkpoint holds, and a gradient flows into it"]
+        )
 
     def enter(self, loop: Loop) -> None:
         registry, probe = self.state.registry, self.context.probe
@@ -99,7 +102,7 @@ class Training(Driver):
             self.stepping.refuse("A loop of the run began")
         if len(loop.key) == 1 and loop.key[0]:
             self._built.end_phase()
-        if new := registry.enter():
+        if new := self._enter_state(loop):
             self._built.note(new, copies=self._resuming is not None)
             self._scores.notice_new_model()
             self._reseeds = self.device.type == "cuda" and modules.has_rnn_dropout(registry.originals.values())
@@ -114,7 +117,8 @@ class Training(Driver):
         self.saving.enter(loop)
         self._mistakes.enter(loop)
         self._replicas.enter(loop, replaying=self._resuming is not None)
-        self._checker.enter(loop)
+        if len(loop.key) == 1 and (self.saves or self._resuming):
+            self.state.changes.begin()
         if self._resuming:
             self._resuming.enter(loop)
         elif len(loop.key) == 1:
@@ -127,7 +131,7 @@ class Training(Driver):
         if self.ranks.world_size > 1:
             self._agree(loop, save=False)
         if self.context.probe and not self._resuming:
-            self.context.probe.boundary(self, loop, self._checker)
+            self.context.probe.boundary(self, loop)
         if self._reseeds:
             modules.reseed_cudnn(self.device)
 
@@ -137,18 +141,66 @@ class Training(Driver):
         signals.saves = not leaving and self.saving.enabled and not self._resuming
         signals.deferred = signals.saves or self.ranks.world_size > 1 or signals.raised
 
-    def _jumped(self, saved: dict[str, Any], lasts: bool) -> None:
+    def _jumped(self, saved: dict[str, Any]) -> None:
         self.saving.jumped(saved)
         self._scores.jumped(saved)
-        if lasts:
-            self._exactness.jump(saved, self.is_same_code(saved) and len(saved["ranks"]) == self.ranks.world_size)
 
     def _arrived(self, saved: dict[str, Any]) -> None:
+        assert self._resuming is not None
+        self._on_trial, self._hints = (self._resuming, saved), self._resuming.hints
         self._resuming, self._signals.deferred = None, True
         self.saving.arrived(saved)
-        self._exactness.arrive(saved, self.setup.folder / METRICS if self.is_same_code(saved) else None)
-        self._go_live(saved)
+        self._witness.expect(saved)
+        if self._witness.expected:
+            self._excuse = self._excuse_for(saved)
+        elif self.loops.open[-1].more and saved["id"] == self.context.id:
+            log.info("That checkpoint has no witness, so this resume is not proved")
+        if self._witness.expected and self._excuse is None and not goes_on(self):
+            self.history.held = []
+            self._display.begin() if self.ranks.rank == 0 else None
+        else:
+            self._end_trial()
         self._defer_signals()
+
+    def _excuse_for(self, saved: dict[str, Any]) -> str | None:
+        if not self.is_same_code(saved):
+            return ", under code or settings that may have changed"
+        if self._witness.has_other_threads:
+            return ", on another number of threads"
+        return "" if self.ranks.most("a resume", is_marked())[0] else None
+
+    def _end_trial(self) -> None:
+        if self._on_trial:
+            (resuming, saved), self._on_trial, held = self._on_trial, None, self.history.held or []
+            resuming.close()
+            self._go_live(saved)
+            for step, row in held:
+                self._divergence.row(step, row)
+
+    def _hear_witness(self) -> None:
+        """One iteration after a save, or after a resume has arrived."""
+        witness, step, began = self._witness, self._witness.step, monotonic()
+        if step is None or self.loops.step <= step:
+            return
+        if witness.expected is None:
+            witness.record()
+            self.saving.cost += monotonic() - began
+        elif other := witness.differences():
+            fault = f"Step {step} was repeated, and gave another result in {', '.join(other[:4])}"
+            judge(self, [fault], self._hints, self._excuse if self._excuse is not None else "" if is_marked() else None)
+        else:
+            log.info("The resume is proved: step %d was repeated, and gave the same bits", step)
+        self._end_trial()
+        if self._stopping:
+            self._signals.stop(self._stopping)
+
+    def _save_and_stop(self, number: int) -> None:
+        self._signals.number = number
+        is_slow = self.saving.last_stretch >= _PROOF_SECONDS
+        self.saving.save_now()
+        if self.ranks.most("a stop", is_slow or self._witness.step is None)[0]:
+            self._signals.stop(number)
+        self._stopping, self._signals.saved = number, True
 
     def _go_live(self, saved: dict[str, Any] | None) -> None:
         """From here on the run writes."""
@@ -184,6 +236,8 @@ class Training(Driver):
         return ASKED if self._is_asked(loop) else TIMED * self._timed_out
 
     def boundary(self, loop: Loop) -> None:
+        if self._witness.step is not None:
+            self._hear_witness()
         if self.stepping.open is not None or self._divergence.fatal or self._deadline is not None:
             self._check_iteration()
         if loop.outer_at or loop.count == 1 or self.state.registry.born_inside or self.loaders.born_inside:
@@ -204,11 +258,8 @@ class Training(Driver):
             self._stand(loop)
         elif loop.more:
             if stop:
-                self._signals.number = stop
-                self.saving.save_now()
-                self._signals.stop(stop)
-            if not save and (loop.inner or not loop.count & (loop.count - 1)):
-                self._checker.boundary(loop)
+                self._save_and_stop(stop)
+                save, self._rehearsed = False, True
             if save:
                 self.saving.save()
             elif not self._rehearsed:  # The optimizer has its state by now.
@@ -245,10 +296,14 @@ class Training(Driver):
     def leave(self, loop: Loop, how: Exit) -> None:
         top = len(loop.key) == 1
         try:
+            if how is Exit.ERROR:
+                self._witness.drop()
+            elif self._witness.step is not None:
+                self._hear_witness()
             if self._resuming:
                 self._resuming.leave(loop, how)
                 if self.context.probe and not self._resuming:
-                    self.context.probe.boundary(self, loop, self._checker)
+                    self.context.probe.boundary(self, loop)
             trained = not top or how is Exit.ERROR or self.saving.trains()
             self.loops.note_end(loop, how, trained)
             if how is not Exit.ERROR:
@@ -257,12 +312,12 @@ class Training(Driver):
                 self._cut_short = how is Exit.ERROR
                 if trained and self.loops.step != self._inherited_step:
                     self._inherited_step = None
-            if how is not Exit.ERROR and not self._resuming:
+            if how is not Exit.ERROR and not (self._resuming or self._on_trial or self._stopping):
                 self._save_at_end(loop, how)
             if how is not Exit.ERROR:
                 self._scores.below_loop(loop)
         finally:
-            self.state.registry.leave()
+            self.state.changes.leave()
             if top:
                 self._display.end()
                 self._defer_signals(leaving=True)
@@ -288,7 +343,7 @@ class Training(Driver):
 
     def _probe(self, loop: Loop) -> None:
         probe = self.context.probe
-        if probe and probe.boundary(self, loop, self._checker):
+        if probe and probe.boundary(self, loop):
             self.saving.save_now()
             probe.kill()
 
@@ -301,6 +356,9 @@ class Training(Driver):
         if self._signals.raised:
             self._signals.stop(self._signals.number)
         self.loops.settle(returned)
+        if self._witness.step is None:  # The experiment has caught an exception that ended the iteration.
+            self._end_trial()
+            self._signals.stop(self._stopping) if self._stopping else None
         if self._cut_short and not self.loops.open:
             self._cut_short = False
             self.saving.save_unfinished()
@@ -308,21 +366,24 @@ class Training(Driver):
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
         """Writes one row, and keeps the state if the row is among the best. A replay's rows are there already."""
         self._settle()
-        if row := self._row(values):
-            if not self._resuming and not self.history.opened:
+        if (row := self._row(values)) and not self._stopping:
+            is_live = not self._resuming and not self._on_trial
+            if is_live and not self.history.opened:
                 self._go_live(None)
             if self.policy.monitor in row:
+                self.state.changes.look(self.loops.here, thorough=False)
                 self._scores.notice_new_model()
             row = self.history.append(self.loops.step, row)
-            if not self._resuming:
+            if is_live:
                 self._divergence.row(self.loops.step, row)
                 self._divergence.check()
             self._scores.enter(row)
-            self._exactness.compare(self.loops.step, row)
         return row
 
     def load_best(self) -> None:
         self._settle()
+        if self._stopping:  # The best may be a row that was not written.
+            self._signals.stop(self._stopping)
         self.checkpoints.flush()
         self.ranks.most("run.load_best")
         name = self.checkpoints.best_file
@@ -336,13 +397,14 @@ class Training(Driver):
         self._scores.check_is_of_this_model(name, best)
         self._scores.check_is_since_reset(name)
 
-    def _restore_objects(self, best: Tracked, about: dict[str, Any]) -> None:
+    def _restore_objects(self, saved: Tracked, names: list[str], about: dict[str, Any]) -> None:
         """A best state from before the settings were changed must not bring the old ones back."""
         if about.get("settings") and not self.is_same_code(about):
-            built = self._built.in_phase(about["phase"])
-            NewSettings(self.state.registry, built, about["settings"], best, quiet=True).restore(best, complete=False)
+            built, own = self._built.in_phase(about["phase"]), [n for n in names if not n.startswith(NAMESPACE)]
+            settings = NewSettings(self.state.registry, built, about["settings"], own, quiet=True)
+            settings.restore(saved, functools.partial(self.state.restore_best, saved, own))
         else:
-            super()._restore_objects(best, about)
+            super()._restore_objects(saved, names, about)
 
     def finish(self) -> None:
         self._settle(returned=True)
@@ -359,7 +421,7 @@ class Training(Driver):
         if not self.loops.phases:
             if self.state.registry.objects and self.history.rows > 2:
                 log.warning("There was no run.epochs or run.steps loop, so a stop would have lost all progress.")
-            self.saving.save_now()
+            self.saving.save_now() if self.state.registry.objects else None
         if not self.verifying:  # It cuts the loops short.
             self._scores.check_logged()
         self.history.flush()
@@ -370,6 +432,7 @@ class Training(Driver):
     def tidy(self) -> None:
         scoring = {key[0] for key, ended in self.loops.ended.items() if len(key) == 1 and not ended.trained}
         self.checkpoints.finish(scoring, resumable=not self.context.id)
+        self._witness.forget()
         if not self.context.id and self.loops.phases:
             (self.setup.folder / FINISHED).touch()
 
@@ -378,6 +441,6 @@ class Training(Driver):
             self._watchdog.close()
         self._scores.resets.close()
         self._display.close()
-        if self._resuming:
-            self._resuming.close()
+        if resuming := self._resuming or (self._on_trial and self._on_trial[0]):
+            resuming.close()
         super().close(status)

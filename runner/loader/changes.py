@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.state.kinds import SCALARS
+from runner.state.digest import SCALARS
 
 _MOST_CONTAINERS = 100
 _MOST_ITEMS = 64  # Of a longer container, only the length and the ends are watched.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from runner.errors import MisuseError
-from runner.state.kinds import SCALARS
+from runner.state.digest import SCALARS
 
 _LONG = 256
 _LARGE_BYTES = 2**24

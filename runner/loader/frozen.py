@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from runner.errors import RunnerError
-from runner.state.decoding import unpack
-from runner.state.encoding import pack
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
+from runner.state.entries import packed
+from runner.state.migration import unpack
 
 
 def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> np.ndarray:
@@ -91,14 +91,14 @@ def checksum(row: Any) -> int:
 def _checksum_by_parts(value: Any, depth: int) -> int:
     """Another class's pickle may hold an address or a cache, so only what is known to be its content counts."""
     if hasattr(value, "__array_interface__"):  # An image.
-        return fingerprint(np.asarray(value))
+        return digest(np.asarray(value))
     if isinstance(value, dict) and depth:
         value = list(value.items())
     if isinstance(value, list | tuple) and depth and len(value) <= 64:
-        return fingerprint([_checksum_by_parts(item, depth - 1) for item in value])
+        return digest([_checksum_by_parts(item, depth - 1) for item in value])
     if depth and not isinstance(value, torch.Tensor) and (parts := getattr(value, "__dict__", None)):
         return _checksum_by_parts({key: item for key, item in parts.items() if key[0] != "_"}, depth - 1)
-    return fingerprint(value)
+    return digest(value)
 
 
 def to_stored(frozen: list[bytes]) -> dict[str, Any] | None:
@@ -107,7 +107,7 @@ def to_stored(frozen: list[bytes]) -> dict[str, Any] | None:
         joined = np.frombuffer(b"".join(frozen), np.uint8).copy()
         return {"bytes": torch.from_numpy(joined), "sizes": torch.tensor(list(map(len, frozen)), device="cpu")}
     try:
-        return pack(list(map(thaw, frozen)), "rows")
+        return packed(list(map(thaw, frozen)), "rows")
     except (RunnerError, RecursionError):
         return None
 

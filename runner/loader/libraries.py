@@ -13,7 +13,7 @@ from runner.inexact import inexact
 from runner.loader import web_dataset
 from runner.loader.copies import parts, private_copy
 from runner.seeding import derive
-from runner.state.kinds import has_state
+from runner.state.graph.parts import has_state
 
 Swap = tuple[Any, str, Any]
 """An object, one of its attributes, and a value for that."""

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
-from runner.loader.cursor import Loader, Usage, make_whole, whole
+from runner.loader.cursor import Loader, Usage, make_whole, parts_of, whole
+from runner.loader.options import is_stream
 from runner.loader.source import Loaders, Request
 from runner.loader.workers import on_the_cpu
 from runner.position import Position
@@ -64,10 +65,21 @@ class NamedLoaders:
     def made_inside(self) -> list[Loader]:
         return [loader for name, loader in self.loaders.items() if len(self._born[name]) > 1]
 
+    def _lasting(self) -> list[str]:
+        """The loaders that later iterations may use."""
+        return [name for name in self.loaders if sys.getrefcount(self.loaders[name]) > 2 and name not in self._passing]
+
     def births(self) -> list[Position]:
-        """Where a resume has to pass to make the loaders that later iterations may use."""
-        held = (name for name in self.loaders if sys.getrefcount(self.loaders[name]) > 2)
-        return [self._born[name] for name in held if name not in self._passing]
+        """Where a resume has to pass to make them."""
+        return [self._born[name] for name in self._lasting()]
+
+    def data(self) -> dict[str, Any]:
+        """Their datasets and samplers, which the experiment may change."""
+        own = ((name, parts_of(self.loaders[name])) for name in self._lasting())
+        return {f"loader:{name}.{key}": part for name, parts in own for key, part in parts.items()}
+
+    def streams(self) -> list[Any]:
+        return [loader.dataset for loader in self.loaders.values() if is_stream(loader.dataset)]
 
     def end_iteration(self, position: Position, clock: int) -> None:
         for name in [name for name in self._passing if self._born[name] < (*position[:-1], position[-1] - 1)]:

@@ -16,7 +16,7 @@ from runner.loader.options import Options
 from runner.loader.source import Request
 from runner.seeding import derive
 from runner.seeding.generators import GENERATORS, Borrowed, fresh_like, seed_cpu
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
 
 LONGEST_UNSIZED = 20_000_000
 _PART = 2**16
@@ -181,7 +181,7 @@ def rest_of_pass(
         return None
     ranks = [replace(request, rank=rank, world_size=len(drawn)) for rank in range(len(drawn))]
     orders = [Order(each, options, number, own) for each, own in zip(ranks, drawn, strict=True)]
-    own = [fingerprint(each.keys) for each in orders if not each.is_shared]
+    own = [digest(each.keys) for each in orders if not each.is_shared]
     if len(set(own)) < len(own):
         return None
     left = [each.task(index)[1] for index in range(taken, orders[0].length) for each in orders if index < each.length]

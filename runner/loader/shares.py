@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from runner.errors import RunnerError
 from runner.loader.frozen import checksum
 from runner.loader.source import Request
-from runner.state.marks import fingerprint, spread
+from runner.state.digest import digest
 
 _PATIENCE_SECONDS = 60
 _ROWS = 16
@@ -41,7 +41,15 @@ def _has_rows(part: Any) -> bool:
 
 
 def _some_rows(column: Any) -> int:
-    return fingerprint([checksum(column[at]) for at in spread(len(column), _ROWS)])
+    return digest([checksum(column[at]) for at in _spread(len(column))])
+
+
+def _spread(length: int) -> list[int]:
+    """At most about `_ROWS` indices: both ends, and evenly between."""
+    if length <= _ROWS:
+        return list(range(length))
+    edge = _ROWS // 4
+    return sorted({*range(edge), *range(0, length, 2 * length // _ROWS + 1), *range(length - edge, length)})
 
 
 def _length(dataset: Any) -> int:
@@ -55,7 +63,7 @@ def _given(dataset: Any, keys: Any, batches: int) -> _Given:
         selection.append(_some_rows(dataset.indices))
         dataset = dataset.dataset
     columns = list(map(_some_rows, _columns(dataset, _length(dataset))))
-    return _Given(fingerprint(marks), fingerprint(np.sort(marks)), batches, selection, columns)
+    return _Given(digest(marks), digest(np.sort(marks)), batches, selection, columns)
 
 
 def _are_apart(everyone: list[_Given]) -> bool:

@@ -15,8 +15,8 @@ from runner.loader.sharing import Read, Reader, Sharing
 from runner.loader.source import Failed, Request, Say, attempt
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
-from runner.state.kinds import has_state
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
+from runner.state.graph.parts import has_state
 
 
 class Stream:
@@ -103,7 +103,7 @@ class Stream:
 
     def _give(self, place: dict[str, Any], index: int, state: Any, rows: list[Any]) -> Any:
         batch = rows[0] if type(rows[0]) is Failed else self._collate(place["pass"], index, rows)
-        here = {"index": index, "state": state, "check": 0 if type(batch) is Failed else fingerprint(batch)}
+        here = {"index": index, "state": state, "check": 0 if type(batch) is Failed else digest(batch)}
         self._mark = place | {"first": self._mark["first"] if index else here, "last": here}
         self._mark |= {"way": self._sharing.way, "together": self._sharing.together}
         return batch

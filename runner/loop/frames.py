@@ -3,11 +3,10 @@
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
 
-_NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+from runner.state.liveness import NO_NEXT, accesses, live_at
+
 _AT_A_YIELD = ("YIELD_VALUE", "RESUME", "SEND", "CLEANUP_THROW")
 _PASSING = ("runner.loop.stack", "runner.loop.iterations", "collections.abc")
 
@@ -38,33 +37,24 @@ def left_on_purpose(frame: FrameType, code: "LoopCode") -> bool:
     return False
 
 
-def _accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
-    """("LOAD" or "STORE", name) for each local that an instruction touches, in order."""
-    words = instruction.opname.split("_")
-    if words[1:2] in (["FAST"], ["DEREF"]) and "CLEAR" not in words:
-        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        yield from zip(words[::2], names, strict=False)
-
-
-def local_variables(frame: FrameType) -> dict[str, Any]:
-    found = dict(frame.f_locals)
-    if isinstance(frame.f_locals, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        frame.f_locals.clear()  # Before Python 3.13 this is a copy, which would keep every value alive.
-    return found
+def is_for_statement(frame: FrameType) -> bool:
+    """Called from `__iter__`: whether nothing stands between the loop and its `for`."""
+    is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+    return not is_generator and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "GET_ITER"
 
 
 class LoopCode:
     """The `for` statement at which a frame stands."""
 
     def __init__(self, frame: FrameType) -> None:
-        self._cells = frame.f_code.co_cellvars
+        self._function = frame.f_code
         self._code = list(dis.get_instructions(frame.f_code))
         self._index = {instruction.offset: index for index, instruction in enumerate(self._code)}
         head = [each for each in self._code if each.offset <= frame.f_lasti][-1]
         self._head = self._index[head.offset]
         self._exit = self._index[head.argval] if head.opname == "FOR_ITER" else self._head
         body = self._code[self._head : self._exit]
-        self.assigned = {name for each in body for action, name in _accesses(each) if action == "STORE"}
+        self.assigned = {name for each in body for action, name in accesses(each) if action == "STORE"}
         self._last_line = max((each.positions.end_lineno or 0 for each in body if each.positions), default=sys.maxsize)
 
     def is_at_head(self, frame: FrameType) -> bool:
@@ -82,10 +72,10 @@ class LoopCode:
         if self._code[here].opname.startswith("RETURN"):
             return True
         # A handler inside the loop is compiled to the function's end, but leads back to the loop.
-        return frame.f_lineno > self._last_line and self._head not in self._reach(here, lambda _: False)
+        return frame.f_lineno > self._last_line and self._head not in self._reach(here)
 
-    def _reach(self, start: int, ends: Callable[[dis.Instruction], bool]) -> set[int]:
-        """The instructions that may follow one, not looking past those that `ends` picks."""
+    def _reach(self, start: int) -> set[int]:
+        """The instructions that may follow one."""
         seen, waiting = set(), [start]
         while waiting:
             index = waiting.pop()
@@ -93,32 +83,18 @@ class LoopCode:
                 continue
             seen.add(index)
             instruction = self._code[index]
-            if ends(instruction):
-                continue
             if instruction.opcode in dis.hasjrel:
                 waiting.append(self._index[instruction.argval])
-            if not instruction.opname.startswith(_NO_NEXT):
+            if not instruction.opname.startswith(NO_NEXT):
                 waiting.append(index + 1)
         return seen
 
-    def _first_uses(self, name: str, start: int) -> set[str]:
-        """What is first done with `name` on the paths from an instruction: "LOAD", "STORE", both or neither."""
-
-        def use(instruction: dis.Instruction) -> str | None:
-            return next((action for action, other in _accesses(instruction) if other == name), None)
-
-        found = {
-            action for index in self._reach(start, lambda each: bool(use(each))) if (action := use(self._code[index]))
-        }
-        return found | {"LOAD"} if name in self._cells else found  # An inner function may read it.
-
-    def may_read(self, name: str) -> bool:
-        """Whether a later iteration, or the code below the loop, may read the value that `name` has now."""
-        return "LOAD" in self._first_uses(name, self._head)
-
     def leaks_locals(self) -> bool:
         """Whether the code below the loop reads a variable that the loop sets."""
-        return any("LOAD" in self._first_uses(name, self._exit) for name in self.assigned)
+        first = self._code[self._exit]
+        return not self.assigned.isdisjoint(
+            {*live_at(self._function, first.offset), *(n for a, n in accesses(first) if a == "LOAD")}
+        )
 
 
 class LoopCodes:

@@ -1,9 +1,11 @@
 """What `run.epochs`, `run.steps` and `run.enumerate` return."""
 
+import sys
 from collections.abc import Generator
 from typing import Any, TypeVar
 
 from runner.loop.feeds import Feed
+from runner.loop.frames import is_for_statement
 from runner.loop.stack import Stack
 
 Item = TypeVar("Item")
@@ -25,7 +27,8 @@ class Iterations(Generator[Item, None, None]):
         return True
 
     def __iter__(self) -> Generator[Item, None, None]:
-        return self._by_hand or self._stack.iterations(self._unit, self._feed, self._left)
+        is_wrapped = not is_for_statement(sys._getframe(1))
+        return self._by_hand or self._stack.iterations(self._unit, self._feed, self._left, is_wrapped)
 
     def _left(self, count: int) -> None:
         """Another `for` over this goes on where the last one ended, as over any iterator."""

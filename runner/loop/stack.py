@@ -50,6 +50,8 @@ class Loop:
     span: int = 0
     """The steps that the iteration before took, if this process ran it."""
     clock: int = 0
+    is_wrapped: bool = False
+    """Whether something such as `enumerate` may stand between it and its `for`."""
 
     @property
     def position(self) -> Position:
@@ -101,10 +103,13 @@ class Stack:
         """The code that is running, named by the loop that would begin next."""
         return (*self.open[-1].position, self.open[-1].inner) if self.open else (self.phases,)
 
-    def iterations(self, unit: str, feed: Feed, left: Callable[[int], None]) -> Generator[Any, None, None]:
+    def iterations(
+        self, unit: str, feed: Feed, left: Callable[[int], None], is_wrapped: bool
+    ) -> Generator[Any, None, None]:
         """`left` is told the count at which the loop ends."""
         self.settle()
         loop, boundary, serials = self._begin(unit, feed), self._driver.boundary, self._serials
+        loop.is_wrapped = is_wrapped
         try:
             self._driver.enter(loop)
             while loop.more:

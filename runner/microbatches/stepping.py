@@ -19,9 +19,9 @@ from runner.process.ranks import Ranks
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed, seed_cpu
 from runner.state import modules
-from runner.state.kinds import spell
 from runner.state.registry import Registry
 from runner.state.sharded import is_sharded
+from runner.state.views import spell
 
 Shares = dict[tuple[int, int], Sums]
 """The sums of `run.average` so far, by a count of microbatches and the number of one."""

@@ -1,26 +1,33 @@
 """In a run with microbatches, finds what differs between the ranks, and so depends on how many there are."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.observers.check.findings import is_clock_name, is_ignored
+from runner.state.entries import PATCH
+from runner.state.ignoring import is_ignored
 
 log = logging.getLogger("runner")
+_CLOCK = re.compile(
+    r"(^|[^a-z])(time[sr]?|runtime|clock|seconds?|secs?|ms|minutes|elapsed|duration|latency|eta|speed|throughput"
+    r"|per_s|[sf]ps|mem|memory|dt|mfu)($|[^a-z])",
+    re.IGNORECASE,
+)
 
 
 class Likeness:
-    def __init__(self) -> None:
-        self.ignored: set[str] = set()
+    def __init__(self, ignored: set[str]) -> None:
+        self.ignored = ignored
         self._said: set[str] = set()
 
     def is_ignored(self, name: str) -> bool:
         return is_ignored(name, self.ignored)
 
     def _that_matter(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if not self.is_ignored(name) and not is_clock_name(name)}
+        return {name for name in names if not self.is_ignored(name) and not _CLOCK.search(name)}
 
     def values(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         """Refuses a logged or returned number that differs: the plain mean over the ranks is not the run's."""
@@ -35,7 +42,7 @@ class Likeness:
 
     def state_differs(self, shares: list[dict[str, Any]]) -> bool:
         """Each rank's state is saved, so the same number of them goes on exactly. Any other is refused."""
-        found = self._that_matter(key[0] for share in shares for key in share["differences"])
+        found = self._that_matter(key[0] for share in shares for key in share["differences"] if key[0] != PATCH)
         if new := sorted(found - self._said):
             self._said.update(new)
             log.warning(

@@ -6,7 +6,6 @@ from runner.observers.view import View
 
 if TYPE_CHECKING:
     from runner.loop.stack import Loop
-    from runner.observers.check.checker import Checker
 
 
 class Probe(Protocol):
@@ -17,7 +16,7 @@ class Probe(Protocol):
 
     def batch(self, loader: str, batch: Any) -> None: ...
 
-    def boundary(self, view: View, loop: "Loop", checker: "Checker") -> bool:
+    def boundary(self, view: View, loop: "Loop") -> bool:
         """Called when a loop begins, when a resume has arrived, and after each iteration.
 
         Says whether to save and `kill`.

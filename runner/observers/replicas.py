@@ -6,10 +6,10 @@ from torch import nn
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loop.frames import local_variables
 from runner.loop.stack import Loop
 from runner.observers.view import View
-from runner.state.weights import digest
+from runner.state.digest import device_digest
+from runner.state.variables import local_variables
 
 _DATA_PARALLEL = (
     "Each rank trains its own copy on a part of the data. Train through forward = run.parallel(model), and call\n"
@@ -53,7 +53,7 @@ class Replicas:
         ranks, place = self._view.ranks, "a comparison of the weights"
         if ranks.world_size == 1:
             return
-        own = {name: (tuple(each.shape), digest(each)) for name, each in self._view.state.replicas().items()}
+        own = {name: (tuple(each.shape), device_digest(each)) for name, each in self._view.state.replicas().items()}
         mark = hash(tuple(own.values())) >> 2
         highest, lowest = ranks.most(place, mark, -mark)
         if highest == -lowest:

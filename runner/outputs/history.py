@@ -35,6 +35,8 @@ class History:
         self._descriptor: int | None = None
         self._unwritten = b""
         self.opened = False
+        self.held: list[tuple[int, dict[str, Any]]] | None = None
+        """Rows that wait for `open`, while a resume is on trial."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"length": self.length, "rows": self.rows, "names": list(self.names)}
@@ -44,7 +46,8 @@ class History:
 
     def open(self, **info: Any) -> None:
         """Cuts the file back to where a checkpoint left it, or to nothing. Until then, rows are only counted."""
-        self.opened = True
+        self.opened, held, self.held = True, self.held or [], None
+        self.rows -= len(held)
         if self._writes:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             if self.length and os.pread(self._descriptor, 1, self.length - 1) != b"\n":
@@ -54,10 +57,14 @@ class History:
             self._media.rewind(self.rows)
             run = RunInfo(history=lambda: read_rows(self._path), **info)
             self._delivery = Delivery(self._loggers, run, self.length)
+        for step, values in held:
+            self.append(step, values)
 
     def append(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
         """Gives `values` as the row holds them, with pointers for media."""
         self.rows += 1
+        if self.held is not None:
+            self.held.append((step, values))
         values = self._media.add(values, step, self.rows, writes=self._descriptor is not None)
         self.latest.update(values)
         self.names.update(dict.fromkeys(values))

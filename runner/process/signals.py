@@ -75,6 +75,8 @@ class Signals:
         """Whether `Stopped` is on its way. If the experiment swallows it, the run has still not finished."""
         self.saves = False
         """Whether that boundary will save."""
+        self.saved = False
+        """Whether the run has saved for the signal already."""
         self.saving = False
         """The grace period is for reaching a boundary, and does not cut the save short."""
         self.grace_seconds = grace_seconds
@@ -159,7 +161,7 @@ class Signals:
     def leave(self, number: int, why: str) -> None:
         status = 128 + number
         try:
-            log.warning("%s. Leaving without a new checkpoint.", why)
+            log.warning("%s. Leaving%s.", why, "" if self.saved else " without a new checkpoint")
             status = self._abandon(number)
             if status == 128 + number:
                 self.pass_on(number)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runner.state import hugging_face
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
 from runner.state.modules import clean_state, load_clean_state, memory_of
 
 log = logging.getLogger("runner")
@@ -124,7 +124,7 @@ def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any], left_
             f"the weights hold an adapter that does not fit {name}.\n"
             "  Wrap the model with the same peft config, or save the weights after merge_and_unload()."
         )
-    elif other := [key for key, checksum in frozen.items() if fingerprint(live[key]) != checksum]:
+    elif other := [key for key, checksum in frozen.items() if digest(live[key]) != checksum]:
         fault = (
             f"the checkpoint leaves out {name}.{other[0]} (checkpoint.frozen=skip), and this model has another.\n"
             "  Write the whole weights with `python -m runner export RUN -o whole.pt`, and give init_from=whole.pt."

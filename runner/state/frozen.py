@@ -15,31 +15,24 @@ from torch.optim import Optimizer
 from runner.diagnostics.formats import format_bytes
 from runner.errors import RunnerError
 from runner.state import modules
-from runner.state.kinds import Address, spell
-from runner.state.marks import array_mark, fingerprint
-from runner.state.rank_differences import Tracked
+from runner.state.digest import device_digest, digest
+from runner.state.entries import Tracked
 from runner.state.registry import Registry
+from runner.state.views import Address, spell
 
 _LARGE = 100 * 2**20
-
-
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    """Reads every bit, on the device. A write through `.data` shows in no version."""
-    flat = tensor.detach().reshape(-1).view(torch.uint8)
-    words = flat.view(torch.int64) if not len(flat) % 8 and not flat.storage_offset() % 8 else flat
-    return int(words.sum()), array_mark(tensor)
 
 
 @dataclass
 class _Base:
     parameter: torch.Tensor
-    stamp: tuple[int, int]
+    stamp: int
     checksum: int
     copy: torch.Tensor | None = None
     """Made before a later loop or a restore changes the parameter, for a best state from before that."""
 
     def is_as_built(self) -> bool:
-        return self.copy is None and _stamp(self.parameter) == self.stamp
+        return self.copy is None and device_digest(self.parameter) == self.stamp
 
     def keep(self) -> None:
         self.copy = self.parameter.detach().to("cpu", copy=True)
@@ -76,7 +69,7 @@ class Frozen:
         for key, base in self._bases.items():
             if key not in still and base.is_as_built():
                 base.keep()
-        self._bases |= {key: _Base(p, _stamp(p), fingerprint(p)) for key, p in still.items() if key not in self._seen}
+        self._bases |= {key: _Base(p, device_digest(p), digest(p)) for key, p in still.items() if key not in self._seen}
         self._seen = parameters
 
     def _hint(self, frozen: int, size: int) -> None:
@@ -102,7 +95,7 @@ class Frozen:
                 LookupError, TypeError, AttributeError
             ):  # The name may be another object's by then.
                 stored = _state_at(tracked, address)[key]
-                if base and base.is_as_built() and stored is not None and fingerprint(stored) != base.checksum:
+                if base and base.is_as_built() and stored is not None and digest(stored) != base.checksum:
                     base.keep()
 
     def put_in(self, tracked: Tracked) -> None:
@@ -112,9 +105,7 @@ class Frozen:
             if (address, key) in wanted:
                 base = self._bases.get(id(parameter))
                 tensor = parameter.detach() if base is None or base.copy is None else base.copy
-                checksum = (
-                    base.checksum if base and (base.copy is not None or base.is_as_built()) else fingerprint(tensor)
-                )
+                checksum = base.checksum if base and (base.copy is not None or base.is_as_built()) else digest(tensor)
                 if checksum != wanted[address, key]:
                     raise self._refusal(
                         f"{spell(address)}.{key}", base is not None and base.checksum == wanted[address, key]

@@ -68,18 +68,20 @@ def memory_of(tensor: Any) -> tuple[Any, ...] | None:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Each entry's shape and type, or None for one that has none yet."""
-    known = {key: v for key, v in state.items() if isinstance(v, torch.Tensor) and not nn.parameter.is_lazy(v)}
-    return {key: (known[key].shape, known[key].dtype) if key in known else None for key in state}
+def state_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """The parameters and the buffers that a state dict has."""
+    sharded.reshard(module)
+    own = ((key, each, part) for part in module.modules() for key, each in part.named_buffers(recurse=False))
+    buffers = [each for key, each, part in own if key not in getattr(part, "_non_persistent_buffers_set", ())]
+    return [*module.parameters(), *buffers]
 
 
 def refit(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """Gives entries the shape and type that the loop had given them."""
+    """Gives buffers the shape and type that the loop had given them."""
     clean = key_cleaner(module)
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        if (saved := state.get(clean(name))) is not None:
-            tensor.grad = None
+    for name, tensor in module.named_buffers():
+        saved = state.get(clean(name))
+        if type(saved) is type(tensor) and (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
             tensor.data = torch.empty_like(saved, device=tensor.device)
 
 

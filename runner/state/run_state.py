@@ -1,20 +1,23 @@
 """All of a run's state. Every rank captures and restores it together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from runner.config.secrets import Secrets
 from runner.outputs.history import History
 from runner.outputs.means import Means, total
+from runner.position import Position
 from runner.process.ranks import Ranks
-from runner.state import rank_differences, sharded, weights
-from runner.state.decoding import unpack
-from runner.state.encoding import pack
+from runner.state import best, migration, rank_differences, sharded, weights
+from runner.state.changes import Changes, Outcome
+from runner.state.entries import PATCH, Tracked, packed
 from runner.state.frozen import Frozen
 from runner.state.members import GlobalGenerators, Member, Wrappers
-from runner.state.rank_differences import Tracked
-from runner.state.registry import Registry
+from runner.state.migration import unpack
+from runner.state.registry import NAMESPACE, Registry
+from runner.state.views import Address
 
 
 class Captured(NamedTuple):
@@ -26,9 +29,18 @@ class Captured(NamedTuple):
 
 class RunState:
     def __init__(
-        self, registry: Registry, device: torch.device, ranks: Ranks, history: History, skips: bool, **members: Member
+        self,
+        registry: Registry,
+        device: torch.device,
+        ranks: Ranks,
+        history: History,
+        skips: bool,
+        secrets: Secrets,
+        **members: Member,
     ) -> None:
         self.registry, self.frozen = registry, Frozen(registry, skips)
+        self.changes = Changes(registry, device, secrets)
+        self.here: Callable[[], Position] = lambda: (0,)
         self.means = Means()
         self.parallel = Wrappers()
         self.history = history
@@ -54,16 +66,19 @@ class RunState:
         return set(map(id, alike)) - apart, apart
 
     def objects(self, complete: bool = True) -> tuple[Tracked, sharded.Split | None]:
-        """This rank's tracked objects, less what is frozen or sharded."""
+        """This rank's state, less what is frozen or sharded."""
         if self._device.type != "cpu":  # Any stream may still be writing, as one that updates an average does.
             torch.accelerator.synchronize(self._device)
-        tracked = self.registry.capture(complete)
+        self.changes.look(self.here())
+        tracked = (
+            self.changes.capture() if complete else best.capture(self.registry, self._device, self.changes.resting())
+        )
         self.frozen.leave_out(tracked)
         split = sharded.split(tracked, self._ranks.world_size)
         return split.tracked if split else tracked, split
 
     def capture(self, complete: bool = True) -> Captured:
-        """A best state is not `complete`: it has the tracked objects alone."""
+        """A best state is not `complete`: it has the named objects alone."""
         (tracked, split), ranks = self.objects(complete), self._ranks
         differences: list[Any] = [{}]
         if ranks.world_size > 1:
@@ -71,7 +86,9 @@ class RunState:
         if not complete:
             kept = (rank_differences.without_replicas(self.registry, each, bool(split)) for each in differences)
             return Captured(tracked, [{"differences": each} for each in kept], split)
-        own = pack({name: member.state_dict() for name, member in self._members.items()}, "the loader's state")
+        own = packed(
+            {name: member.state_dict() for name, member in self._members.items()}, "the loader's state", self._device
+        )
         members = ranks.collect(own) if ranks.world_size > 1 else [own]
         return Captured(
             tracked, [{"own": a, "differences": b} for a, b in zip(members, differences, strict=True)], split
@@ -81,11 +98,26 @@ class RunState:
         """The saved objects as this rank is to have them."""
         if self._ranks.rank < len(shares):
             rank_differences.lay_over(tracked, shares[self._ranks.rank]["differences"])
-        known = {name: entry for name, entry in tracked.items() if name in self.registry.objects}
         if stored is not None:
-            known = sharded.filled(known, stored, self._tensors())
-        self.frozen.put_in(self.registry.fitting(known))
-        return tracked | known
+            tracked = sharded.filled(tracked, stored, self._tensors())
+        self.frozen.put_in(self.registry.fitting(tracked))
+        return tracked
+
+    def restore(self, saved: Tracked, same_code: bool, spared: Collection[Address] = ()) -> Outcome:
+        if not migration.is_old(saved):
+            return self.changes.restore(saved, self.here(), same_code, spared)
+        migration.restore(
+            self.registry, {k: v for k, v in saved.items() if k in self.registry.objects}, self._device, spared
+        )
+        return Outcome()
+
+    def restore_best(self, saved: Tracked, names: Collection[str], spared: Collection[Address] = ()) -> None:
+        """Of the objects `names`. A `run.state` stays as it is."""
+        names = [name for name in names if not name.startswith(NAMESPACE) and (name,) not in spared]
+        if PATCH in saved:
+            best.restore(self.registry, saved, names, self._device)
+        else:
+            migration.restore(self.registry, {name: saved[name] for name in names}, self._device, spared)
 
     def _tensors(self) -> Iterable[Any]:
         for value in self.registry.originals.values():

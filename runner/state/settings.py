@@ -4,14 +4,13 @@ A checkpoint records the settings of each tracked object as the code above the l
 today's differ, the config or the code has changed them, and the new ones are applied after restoring.
 """
 
-import contextlib
 import copy
-import functools
 import logging
-import operator
 import warnings
-from collections.abc import Collection, Iterator
-from typing import Any
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,16 +18,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.errors import RunnerError
-from runner.seeding.generators import GENERATORS
-from runner.state import kinds
-from runner.state.decoding import Decoder
-from runner.state.encoding import plain
-from runner.state.kinds import SCALARS, Address, spell
-from runner.state.marks import mark
+from runner.state import views
+from runner.state.digest import SCALARS
+from runner.state.entries import Tracked
+from runner.state.graph import parts
 from runner.state.registry import NAMESPACE, Registry
+from runner.state.views import Address, spell
 
 log = logging.getLogger("runner")
 Settings = dict[Address, dict[Address, Any]]
+Restored = TypeVar("Restored")
 _LONGEST = 64  # A longer list is data.
 _OF_SCHEDULES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
 
@@ -52,41 +51,30 @@ def _read(objects: dict[Address, Any]) -> Settings:
     settings: Settings = {}
     for address, value in objects.items():
         if isinstance(value, Optimizer):
-            groups = plain(_groups(value), spell(address))
+            groups = views.view(_groups(value))
             settings[address] = dict(leaf for i, group in enumerate(groups) for leaf in _leaves(group, (i,)))
-        elif kinds.has_state(value) and not isinstance(value, (nn.Module, *GENERATORS)):
-            settings[address] = dict(_leaves(plain(value.state_dict(), spell(address))))
+        elif parts.has_state(value) and not isinstance(value, nn.Module):
+            settings[address] = dict(_leaves(views.view(value)))
             if isinstance(value, LRScheduler):
                 settings[address]["type",] = type(value).__name__
         elif len(address) == 1 and address[0].startswith(NAMESPACE):
-            settings[address] = {(key,): item for key, item in value.items() if type(item) in SCALARS}
+            settings[address] = {(key,): item for key, item in vars(value).items() if type(item) in SCALARS}
         elif _is_plain(value):
-            settings[address] = {(key,): mark(item) for key, item in kinds.attributes(value).items() if _is_data(item)}
+            own = parts.attributes(value).items()
+            settings[address] = {(key,): _mark(item) for key, item in own if type(item) in SCALARS}
     return settings
 
 
 def _is_plain(value: Any) -> bool:
-    return kinds.is_plain_class(type(value)) and not (
-        kinds.has_state(value) or kinds.saves_only_changes(value) or kinds.is_inert(value)
-    )
+    return parts.is_instance(value) and not (parts.has_state(value) or isinstance(value, torch.utils.data.Dataset))
 
 
-def _is_data(value: Any, depth: int = 3) -> bool:
-    if isinstance(value, kinds.CONTAINERS):
-        return (
-            bool(depth)
-            and len(value) <= _LONGEST
-            and all(_is_data(item, depth - 1) for item in kinds.items_of(value)[1])
-        )
-    return isinstance(value, (*kinds.VALUES, *kinds.ARRAYS))
+def _mark(value: Any) -> int:
+    return zlib.crc32(repr(hex(value) if type(value) is int else value).encode(errors="replace"))
 
 
-def _stored_at(saved: dict[str, dict[str, Any]], address: Address) -> Any:
-    """None if nothing is."""
-    value = saved[address[0]]["value"]
-    with contextlib.suppress(LookupError, TypeError):
-        return functools.reduce(operator.getitem, address[1:], value)
-    return None
+def _stored_at(saved: Tracked, address: Address) -> Any:
+    return views.at(saved[address[0]]["value"], address[1:])
 
 
 def _changes(old: dict[Address, Any], new: dict[Address, Any]) -> list[Address]:
@@ -100,6 +88,7 @@ class Built:
         self.settings: Settings = {}
         self.groups: dict[Address, list[dict[str, Any]]] = {}
         self.schedules: dict[Address, dict[str, Any]] = {}
+        self.attributes: dict[Address, dict[str, Any]] = {}
         self._registry = registry
         self._earlier: list[Built] = []
 
@@ -117,7 +106,7 @@ class Built:
     def _copy(self) -> "Built":
         """Of the objects that are still tracked."""
         built, there = Built(self._registry), self._registry.originals
-        for name in ("settings", "groups", "schedules"):
+        for name in ("settings", "groups", "schedules", "attributes"):
             setattr(built, name, {address: each for address, each in getattr(self, name).items() if address in there})
         return built
 
@@ -125,12 +114,14 @@ class Built:
         """`copies` are needed only to restore under new settings."""
         tracked = self._registry.objects
         objects = self._registry.distinct(names)
-        for table in (self.settings, self.groups, self.schedules):
+        for table in (self.settings, self.groups, self.schedules, self.attributes):
             for address in [address for address in table if address[0] in names or address[0] not in tracked]:
                 del table[address]
         self.settings |= _read(objects)
         for address, value in objects.items() if copies else ():
-            if isinstance(value, Optimizer):
+            if _is_plain(value):
+                self.attributes[address] = {k: v for k, v in parts.attributes(value).items() if type(v) in SCALARS}
+            elif isinstance(value, Optimizer):
                 self.groups[address] = copy.deepcopy(_groups(value))
             elif isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau):
                 self.schedules[address] = copy.deepcopy(value.state_dict())
@@ -140,33 +131,32 @@ class NewSettings:
     """Restores one checkpoint. A `quiet` one lies on the way, and says nothing."""
 
     def __init__(self, registry: Registry, built: Built, old: Settings, names: Collection[str], quiet: bool) -> None:
-        self._registry, self._old, self._objects = registry, old, registry.originals
-        self._new = {address: leaves for address, leaves in built.settings.items() if address[0] in names}
+        self._old, self._objects = old, registry.originals
+        self._new = {a: leaves for a, leaves in built.settings.items() if a[0] in names and a in self._objects}
         self._changed = {address: _changes(old.get(address, {}), new) for address, new in self._new.items()}
-        self._groups = {a: copy.deepcopy(groups) for a, groups in built.groups.items() if a[0] in names}
-        self._schedules = {a: (self._objects[a], state) for a, state in built.schedules.items() if a[0] in names}
+        self._groups = {a: copy.deepcopy(groups) for a, groups in built.groups.items() if a in self._new}
+        self._schedules = {a: (self._objects[a], state) for a, state in built.schedules.items() if a in self._new}
+        self._attributes = defaultdict(dict, built.attributes)
         self._warn, self._tell = (log.debug, log.debug) if quiet else (log.warning, log.info)
 
-    def restore(self, saved: dict[str, dict[str, Any]], complete: bool = True) -> None:
-        """Restores the registry, and then applies the new settings."""
+    def restore(self, saved: Tracked, restore: Callable[[Collection[Address]], Restored]) -> Restored:
+        """Calls `restore` with the addresses that it is to leave alone, and then applies the new settings."""
         replayed = {address: self._to_replay(address, saved) for address in self._groups}
-        plain_ones = [address for address in self._new if _is_plain(self._objects[address])]
         # Another kind of scheduler could not load the old state.
-        spared = {schedule for counts in replayed.values() for schedule in counts}
-        spared.update(setting for address in plain_ones for setting in self._unmoved(address, saved))
-        self._registry.restore(saved, complete, spared)
+        outcome = restore({schedule for counts in replayed.values() for schedule in counts})
         for address, counts in replayed.items():
-            optimizer = self._objects[address]
-            before = [float(group["lr"]) for group in optimizer.param_groups]
-            self._update_groups(address)
+            optimizer, stored = self._objects[address], _stored_at(saved, address) or {}
+            before = [float(group["lr"]) for group in stored.get("param_groups", optimizer.param_groups)]
+            self._update_groups(address, before)
             if counts:
                 self._replay(address, counts)
             for old, group in zip(before, optimizer.param_groups, strict=True):
                 if old != float(group["lr"]):
                     self._warn("%s: the learning rate jumps from %.6g to %.6g", spell(address), old, group["lr"])
         for address, changed in self._changed.items():
-            if changed and address not in (*self._groups, *self._schedules, *plain_ones):
+            if changed and address not in (*self._groups, *self._schedules):
                 self._update_other(address)
+        return outcome
 
     def _count(self, address: Address, state: dict[str, Any]) -> int:
         """How many times the saved scheduler was stepped."""
@@ -178,23 +168,6 @@ class NewSettings:
                 "  Start a new run from these weights with init_from=PATH."
             )
         return int(state["last_epoch"])
-
-    def _unmoved(self, address: Address, saved: dict[str, dict[str, Any]]) -> Iterator[Address]:
-        """The attributes of a plain object that today's code sets otherwise, and that training never changed."""
-        tags, now = {"tags": saved[address[0]]["tags"]}, kinds.attributes(self._objects[address])
-        for key in (
-            key for key in self._changed[address] if key in self._new[address] and key in self._old.get(address, {})
-        ):
-            place = address + key
-            if tags["tags"].get(place, ("",))[0] not in ("same", "kept", "object"):
-                value = Decoder(tags, torch.device("cpu")).visit(_stored_at(saved, place), place)
-                if mark(value) == self._old[address][key]:
-                    yield place
-                elif type(value) in SCALARS and not kinds.is_timestamp(now[key[0]]):
-                    name = spell(place, [address])
-                    self._warn(
-                        "%s now starts at %r, but keeps the value that training gave it, %r", name, now[key[0]], value
-                    )
 
     def _to_replay(self, optimizer: Address, saved: dict[str, dict[str, Any]]) -> dict[Address, int]:
         """The optimizer's schedules and their steps so far, if they have changed."""
@@ -230,22 +203,25 @@ class NewSettings:
                     except ValueError as error:
                         raise RunnerError(f"The new {spell(address)} is too short for this run: {error}") from error
 
-    def _update_groups(self, address: Address) -> None:
+    def _update_groups(self, address: Address, rates: list[float]) -> None:
         groups = self._objects[address].param_groups
         for index, key in {change[:2] for change in self._changed[address]}:
             if key not in self._groups[address][index]:
                 continue
             value, was = self._groups[address][index][key], self._old[address].get((index, key))
             if key == "lr" and was:  # Keeps the decay so far.
-                value = value * (groups[index][key] / was)
+                value = value * (rates[index] / was)
             groups[index][key] = value
 
     def _update_other(self, address: Address) -> None:
         """A value that training never moved is a setting. One that it moved is state, and stays."""
         live = self._objects[address]
-        state = live if isinstance(live, dict) else live.state_dict()
+        if _is_plain(live):
+            self._update_attributes(address, live)
+            return
+        state = live.state_dict()
         current = dict(_leaves(state))
-        for key in self._changed[address]:
+        for key in (key for key in self._changed[address] if current.get(key) != self._new[address].get(key)):
             old, new = self._old.get(address, {}).get(key), self._new[address].get(key)
             holder = state
             if key and key in current and key in self._new[address] and current[key] == old:
@@ -261,5 +237,17 @@ class NewSettings:
                     "%s now starts at %r, not %r, but keeps the value that training gave it, %r",
                     *(spell(address + key), new, old, current.get(key)),
                 )
-        if state is not live:
+        if dict(_leaves(state)) != current:
             live.load_state_dict(state)
+
+    def _update_attributes(self, address: Address, live: Any) -> None:
+        """A best state, and one of an earlier format, hold every attribute, changed or not."""
+        now, built, is_namespace = parts.attributes(live), self._attributes[address], address[0].startswith(NAMESPACE)
+        for (key,) in (key for key in self._changed[address] if key[0] in built and key in self._old.get(address, {})):
+            if type(value := now.get(key)) not in SCALARS or value == built[key]:
+                continue
+            if (value if is_namespace else _mark(value)) == self._old[address][key,]:
+                parts.set_attribute(live, key, built[key])
+            else:
+                text = "%s now starts at %r, but keeps the value that training gave it, %r"
+                (self._warn if is_namespace else self._tell)(text, spell((*address, key)), built[key], value)

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from runner.errors import MisuseError
 
-TAG = ("sharded",)
 _MARK = re.compile(r"<in the shards: (.*)>", re.DOTALL)
 
 
@@ -55,6 +54,8 @@ def reshard(module: nn.Module) -> None:
 
 
 def has_unreduced_gradients(module: nn.Module) -> bool:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
     states = (each._get_fsdp_state() for each in module.modules() if _is_a(each, "fsdp", "FSDPModule"))  # type: ignore[operator]
     groups = (g for s in states for g in getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] if g)
     parameters = (parameter for group in groups for parameter in group.fsdp_params)
@@ -96,7 +97,7 @@ def _mapped(function: Callable[[Any, str], Any], value: Any, path: str) -> Any:
         for key, item in value.items():
             changed[key] = _mapped(function, item, f"{path}/{key!r}")
         return changed
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and not {*map(type, value)} <= {int, float, bool, type(None)}:
         return type(value)(_mapped(function, item, f"{path}/{index}") for index, item in enumerate(value))
     return function(value, path)
 
@@ -116,10 +117,8 @@ class Split(NamedTuple):
 def split(tracked: dict[str, Any], world_size: int) -> Split | None:
     """None for a state that has nothing sharded."""
     zeros = [address for each in tracked.values() for address, note in each["notes"].items() if note.get("partitioned")]
-    if not zeros and not any(TAG in entry["tags"].values() for entry in tracked.values()):
+    if not zeros and "torch.distributed.tensor" not in sys.modules:
         return None
-    from torch.distributed.checkpoint import DefaultSavePlanner
-
     found: dict[str, Any] = {}
 
     def mark(value: Any, path: str) -> Any:
@@ -134,6 +133,10 @@ def split(tracked: dict[str, Any], world_size: int) -> Split | None:
         return f"<in the shards: {path}>"
 
     marked, partitions = _mapped(mark, tracked, ""), {}
+    if not zeros and not found:
+        return None
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
     for name, *steps in zeros:
         holder = marked[name]["value"]
         for step in steps:

@@ -1,4 +1,4 @@
-"""The weights among what is tracked."""
+"""The weights of the named objects."""
 
 import sys
 from collections.abc import Collection
@@ -9,13 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.state import modules, sharded
-from runner.state.kinds import spell
-from runner.state.marks import fingerprint
+from runner.state.digest import digest
 from runner.state.registry import Registry
+from runner.state.views import spell
 
 _SAMPLES = 64
-_ROW = 4096
-_WORDS = {1: torch.int8, 2: torch.int16}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -34,7 +32,7 @@ def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
     usable = (p for p in found if not nn.parameter.is_lazy(p) and not p.is_inference() and p.layout == torch.strided)
     weights = (p for p in usable if p.requires_grad or isinstance(p, nn.Parameter))
     parts = ((p._version, sharded.local(p).detach()) for p in weights)
-    return [(version, fingerprint(few_of(part))) for version, part in parts] or None
+    return [(version, digest(few_of(part))) for version, part in parts] or None
 
 
 def optimised(value: Any) -> list[torch.Tensor]:
@@ -70,14 +68,6 @@ def replicas(registry: Registry, synchronised: set[int], per_rank: set[int]) -> 
     first = {id(p): name for name, p in reversed(named.items()) if id(p) in wanted}
     copies = {name: _whole_copy(p) for name, p in named.items() if first.get(id(p)) == name}
     return {name: each for name, each in copies.items() if each is not None}
-
-
-def digest(weight: torch.Tensor) -> int:
-    """A checksum of every bit, from the sums of the rows and columns of its words. Only those leave the device."""
-    words = weight.reshape(-1).contiguous().view(_WORDS.get(weight.element_size(), torch.int32))
-    whole = len(words) // _ROW * _ROW
-    table = words[:whole].view(-1, _ROW)
-    return fingerprint(torch.cat([table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype), words[whole:]]))
 
 
 def _whole_copy(weight: Any) -> torch.Tensor | None:

@@ -1,80 +1,74 @@
-"""Where two trials first differ, and which variable is to blame."""
+"""Where two trials first differ."""
 
 import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from runner.config.keys import leaves
-from runner.observers.check.findings import UNSET, is_clock_name, is_ignored
-from runner.position import Position
+from runner.state.ignoring import is_ignored
 from runner.verify.trial import Trial
 
 
 @dataclass
 class Difference:
     what: str
-    """`loops`, `batches`, `state`, `metrics`, `result` or `error`."""
-    position: Position
+    """`loops`, `weights`, `metrics`, `result` or `error`."""
     text: str
 
 
-def first_difference(first: Trial, second: Trial) -> Difference | None:
-    """Metrics and results that come from a clock, or are named as times or memory, are expected to differ."""
+def _other_values(first: Trial, second: Trial) -> Iterator[tuple[str, Difference]]:
+    """Each metric and each part of the result that differs, with its name."""
+    absent: dict[str, Any] = {}
+    for row, other in itertools.zip_longest(first.rows, second.rows, fillvalue=absent):
+        for key in (key for key in {**row, **other} if key != "time" and repr(row.get(key)) != repr(other.get(key))):
+            step = (row or other)["step"]
+            ahead = next((each for each in first.boundaries if each.step > step), first.boundaries[-1])
+            when = ahead.after if len(ahead.loops) == 1 and ahead.step == step + 1 else f"step {step}"
+            yield key, Difference("metrics", f"the metric {key} at {when}: {row.get(key)} and {other.get(key)}")
+    one, other = (dict(leaves(trial.result)) for trial in (first, second))
+    for key in (key for key in one | other if repr(one.get(key)) != repr(other.get(key))):
+        yield key or "the result", Difference("result", f"the result: {first.result} and {second.result}")
 
-    def is_excused(key: str) -> bool:
-        return is_clock_name(key) or is_ignored(key, first.boundaries[-1].excused)
 
-    last = first.boundaries[-1].position
-    clocks = {path for trial in (first, second) for each in trial.boundaries for path in each.clocks}
-    clocks |= first.boundaries[-1].excused
+def unsteady(first: Trial, second: Trial) -> list[str]:
+    """What differs between two unstopped runs, as a time does."""
+    return list(dict.fromkeys(key for key, _ in _other_values(first, second)))
+
+
+def _earliest_sign(first: Trial, second: Trial) -> str | None:
     for mine in first.boundaries:
-        at, when, theirs = mine.position, mine.after, second.at(mine.position)
-        if theirs is None and second.error:
-            break
-        if theirs is None:
-            return Difference("loops", at, f"only one of them ran {when}")
+        if (theirs := second.at(mine.position)) is None:
+            return None
         for index, (one, other) in enumerate(itertools.zip_longest(mine.batches, theirs.batches)):
             if one != other:
-                return Difference("batches", at, f"batch {index} of {when}, from loader {(one or other)[0]!r}")
-        for key in {**mine.state, **theirs.state}:
-            if mine.state.get(key) != theirs.state.get(key) and not is_ignored(key, clocks):
-                return Difference("state", at, f"{key}, after {when}")
-    if second.error:
-        return Difference("error", last, f"the run failed:\n{second.error}")
-    absent: dict[str, int] = {}
-    for row, other in itertools.zip_longest(first.rows, second.rows, fillvalue=absent):
-        for key in {**row, **other}:
-            if repr(row.get(key)) != repr(other.get(key)) and not is_excused(key):
-                step = (row or other)["step"]
-                ahead = next((each for each in first.boundaries if each.step > step), first.boundaries[-1])
-                when = ahead.after if len(ahead.loops) == 1 and ahead.step == step + 1 else f"step {step}"
-                return Difference(
-                    "metrics", ahead.position, f"the metric {key} at {when}: {row.get(key)} and {other.get(key)}"
-                )
-    results = [dict(leaves(trial.result)) for trial in (first, second)]
-    if any(
-        repr(results[0].get(key)) != repr(results[1].get(key)) for key in results[0] | results[1] if not is_excused(key)
-    ):
-        return Difference("result", last, f"the result: {first.result} and {second.result}")
+                return f"batch {index} of {mine.after}, from loader {(one or other)[0]!r}"
+        if mine.weights != theirs.weights:
+            return None
+        for key in (key for key, each in mine.generators.items() if each != theirs.generators.get(key)):
+            return f"{key}, after {mine.after}"
     return None
 
 
-def causes_of(reference: Trial, again: Trial, killed: Trial, difference: Difference | None) -> list[str]:
-    """What the check found at the first restore where it matters.
+def first_difference(first: Trial, second: Trial, left_out: Collection[str]) -> Difference | None:
+    """In the weights, the metrics or the result. Its text begins with a batch or a generator that differed sooner."""
+    found = _in_outcome(first, second, left_out)
+    if found and found.what != "error" and (sign := _earliest_sign(first, second)):
+        found.text = f"{sign}, and then {found.text}"
+    return found
 
-    What also differs between two unstopped runs is a timer. What the source does not show to be read again is
-    passed over too, unless nothing else explains a real difference.
-    """
-    sure: dict[str, str] = {}
-    unsure: dict[str, str] = {}
-    for restored in (each for each in killed.boundaries if each.restored):
-        if sure or (difference is not None and restored.position > difference.position):
+
+def _in_outcome(first: Trial, second: Trial, left_out: Collection[str]) -> Difference | None:
+    ignored = first.boundaries[-1].ignored
+    for mine in first.boundaries:
+        if (theirs := second.at(mine.position)) is None and second.error:
             break
-        one, other = (each.unsaved if (each := trial.at(restored.position)) else {} for trial in (reference, again))
-        for was, now in restored.differences:
-            if one.get(was.route) == other.get(was.route) and (was.matters or now != UNSET):
-                values = f"unstopped:       {was.shown}\n    after restoring: {now}   (at {restored.where})"
-                text = f"{was.finding.problem}.\n    {values}\n    fix: {was.finding.fix}"
-                (sure if was.matters else unsure).setdefault(was.finding.fix, text)
-    for finding in (finding for trial in (reference, killed) for each in trial.boundaries for finding in each.findings):
-        sure.setdefault(finding.fix, str(finding))
-    return list((sure or (unsure if difference else {})).values())
+        if theirs is None:
+            return Difference("loops", f"only one of them ran {mine.after}")
+        for key, each in mine.weights.items():
+            if each != theirs.weights.get(key, each) and not is_ignored(key, ignored):
+                return Difference("weights", f"{key}, after {mine.after}")
+    if second.error:
+        return Difference("error", f"the run failed:\n{second.error}")
+    others = _other_values(first, second)
+    return next((found for key, found in others if key not in left_out and not is_ignored(key, ignored)), None)

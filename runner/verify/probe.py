@@ -3,23 +3,22 @@
 import os
 import pickle
 import signal
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from runner.loader.options import is_stream
 from runner.loader.source import Parts
 from runner.loop.stack import Loop
-from runner.observers.check.checker import Checker
-from runner.observers.check.findings import Finding, Watched, is_clock_name, is_ignored
-from runner.observers.check.snapshot import FEW, Route, Slot, item_name
 from runner.observers.view import View
 from runner.position import Position, describe
 from runner.seeding.generators import global_states
-from runner.state.kinds import Address, is_timestamp
-from runner.state.marks import fingerprint, mark
-from runner.state.registry import Registry
+from runner.state import modules
+from runner.state.digest import digest
+from runner.state.graph.memory import has_values
+from runner.state.views import spell
 
 _EPOCHS, _STEPS, _INNER, _LONGEST_PASS, _BEYOND = 3, 12, 6, 60, 3
 
@@ -41,18 +40,12 @@ class Boundary:
     restored: bool
     loops: list[dict[str, Any]]
     """Each open loop's `unit`, its `count`, and the `total` that it has when it is not cut short."""
-    state: dict[str, int]
+    weights: dict[str, int]
+    generators: dict[str, int]
     batches: list[tuple[str, int]]
-    unsaved: dict[Route, int]
-    """The marks of what has changed and no checkpoint holds."""
-    differences: list[tuple[Watched, str]]
-    """What a resume to here found otherwise than it was."""
-    findings: list[Finding]
-    """What no resume can get right, whether or not it has come to that."""
-    excused: set[str]
-    """The metrics that come from a clock, and the names given to `run.ignore`."""
-    clocks: set[str]
-    """The leaves of `state` that come from a clock."""
+    ignored: set[str]
+    hints: list[str]
+    """What may explain a difference."""
     streams: dict[str, bool]
     """For each stream that the iteration read, whether a pass of it ended."""
     microbatches: bool
@@ -118,20 +111,15 @@ class Probe:
 
     def batch(self, loader: str, batch: Any) -> None:
         # Of a step's microbatches, rank 0 always has number 0. The others show in the state.
-        self._batches.append((loader, fingerprint(batch.own.get(0) if type(batch) is Parts else batch)))
+        self._batches.append((loader, digest(batch.own.get(0) if type(batch) is Parts else batch)))
         known = self._view.loaders.loaders.get(loader) if self._view else None
         if known is not None and is_stream(known.dataset):
             self._streams[loader] = self._streams.get(loader, False) or known.pass_ended
 
-    def boundary(self, view: View, loop: Loop, checker: Checker) -> bool:
+    def boundary(self, view: View, loop: Loop) -> bool:
         restored, self._first = self._first and view.resumed, False
-        registry = view.state.registry
-        slots, entries = checker.clocks(), registry.capture()
-        found = [leaf for name, entry in entries.items() for leaf in _leaves(entry, name, registry, slots)]
-        state = {path: check for path, check, _ in found}
-        state |= {f"the global {name} generator": fingerprint(s) for name, s in global_states(view.device).items()}
-        record = checker.at_save(thorough=True) if loop.count and not restored else {}
-        findings = [*checker.foreseen.values(), *(Finding(*each) for each in record.get("lost", ()))]
+        view.state.changes.look(view.loops.here)
+        generators = {f"the global {name} generator": digest(s) for name, s in global_states(view.device).items()}
         loops = [{"unit": each.unit, "count": each.count, "total": each.feed.length()} for each in view.loops.open]
         if loops[-1]["total"] is None and not loop.feed.has(loop.count):  # A stream's pass has ended.
             loops[-1]["total"] = loop.count
@@ -141,13 +129,11 @@ class Probe:
             view.loops.step,
             restored,
             loops,
-            state,
+            _weights(view),
+            generators,
             batches,
-            unsaved={each[0]: each[1] for each in record.get("watched", ())},
-            differences=checker.differences if restored else [],
-            findings=[finding for finding in findings if not is_ignored(finding.path, checker.ignored)],
-            excused=checker.timed_metrics | checker.ignored,
-            clocks={path for path, _, timed in found if timed},
+            view.state.registry.ignored.names,
+            view.state.changes.hints(),
             streams=self._streams,
             microbatches=view.stepping.used,
         )
@@ -164,32 +150,13 @@ def _has_length(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and not is_stream(dataset)
 
 
-def _leaves(entry: dict[str, Any], name: str, registry: Registry, clocks: set[Slot]) -> Iterator[tuple[str, int, bool]]:
-    """Each leaf of a tracked object: its path, its checksum, and whether it comes from a clock."""
-    waiting: list[tuple[Address, str, Any]] = [((name,), name, entry["value"])]
-    while waiting:
-        address, path, value = waiting.pop()
-        holder, live = (registry.originals.get(each) for each in (address[:-1], address))
-        slots = [(id(live), ""), *((id(holder), key) for key in (f".{address[-1]}", item_name(address[-1])))]
-        numbers = value if isinstance(value, list) and value else [value]
-        timed = all(type(each) is float for each in numbers) and (
-            is_clock_name(path.rpartition(")")[2]) or is_timestamp(numbers[-1])
-        )
-        if timed or not clocks.isdisjoint(slots):
-            yield path, 0, True
-            continue
-        changes = entry["notes"].get(address, {}).get("changes", {})
-        waiting += [((*address, (key,)), f"{path}.{key}", item) for key, item in changes.items()]
-        if isinstance(value, dict) and value and entry["tags"].get(address, ("",))[0] != "packed":
-            waiting += reversed([((*address, key), f"{path}.{key}", item) for key, item in value.items()])
-        elif isinstance(value, list) and any(isinstance(item, dict) for item in value[:1]) and len(value) <= FEW:
-            waiting += reversed([((*address, index), f"{path}[{index}]", item) for index, item in enumerate(value)])
-        elif entry["tags"].get(address, ("",))[0] in ("set", "frozenset"):
-            yield path, sum(map(fingerprint, value)), False
-        elif entry["tags"].get(address, ("",))[0] == "packed" and live is not None:
-            yield path, mark(live), False  # How it is packed depends on what else refers to its items.
-        else:
-            yield path, fingerprint(value), False
+def _weights(view: View) -> dict[str, int]:
+    """Of every module and named tensor."""
+    found: dict[str, Any] = {}
+    for address, value in view.state.registry.originals.items():
+        own = modules.clean_state(value) if isinstance(value, torch.nn.Module) else {"": value}
+        found |= {f"{spell(address)}.{key}".rstrip("."): each for key, each in own.items()}
+    return {name: digest(each) for name, each in found.items() if isinstance(each, torch.Tensor) and has_values(each)}
 
 
 def read_trace(path: Path) -> list[Boundary]:

@@ -53,6 +53,8 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     template["diagnostics"] = template["diagnostics"] | {"enabled": False, "hang_seconds": None}
     if "num_workers" in template["loader"]:
         template["loader"] = template["loader"] | {"num_workers": workers}
+    if "on_inexact" in template["checkpoint"]:
+        template["checkpoint"] = template["checkpoint"] | {"on_inexact": "refuse"}
     if template["checkpoint"]["_target_"] == "runner.checkpoint.Nothing":
         raise RunnerError("checkpoint=none saves nothing, so there is no resume to verify. Leave it out.")
     return dataclasses.replace(

@@ -1,0 +1,120 @@
+"""The variables of the experiment's open frames: reading the live ones, and binding them anew."""
+
+import ctypes
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from runner.state import liveness
+from runner.state.graph import code, project
+from runner.state.graph.parts import Globals
+
+_LAUNCHERS = ("runner.launch.", "runner.cli.")
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    found = dict(frame.f_locals)
+    if isinstance(frame.f_locals, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame.f_locals.clear()  # Before Python 3.13 this is a copy, which would keep every value alive.
+    return found
+
+
+def _bind(frame: FrameType, values: Mapping[str, Any]) -> None:
+    table = frame.f_locals
+    for name, value in values.items():
+        table[name] = value
+    if isinstance(table, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        table.clear()
+
+
+class Variables:
+    """Each is called `module:function:name`."""
+
+    def __init__(self, maker: CodeType | None) -> None:
+        """`maker` is the function that made the `Run`. Its callers are no part of the experiment."""
+        self.heads: list[tuple[FrameType, int]] = []
+        """Where each open loop begins. After a `break`, a longer run may go on from there."""
+        self._maker = maker
+        self._read_by_functions: dict[CodeType, set[str]] = {}
+
+    def frames(self) -> dict[str, FrameType]:
+        """Outermost first."""
+        found: list[FrameType] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_LAUNCHERS):
+            found += [frame] if project.owns(frame.f_globals) else []
+            frame = None if frame.f_code is self._maker else frame.f_back
+        named: dict[str, FrameType] = {}
+        for frame in reversed(found):
+            key = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}"
+            while key in named:
+                key += "'"
+            named[key] = frame
+        return named
+
+    def _live(self, frame: FrameType) -> frozenset[str]:
+        places = {frame.f_lasti, *(offset for each, offset in self.heads if each is frame)}
+        live = frozenset[str]().union(*(liveness.live_at(frame.f_code, offset) for offset in places))
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            return live
+        if frame.f_code not in self._read_by_functions:  # In a notebook, those of earlier cells.
+            own = (each.__code__ for each in code.functions_in(frame.f_globals) if each.__globals__ is frame.f_globals)
+            names = {name for each in own for inner in code.codes_in(each) for name in inner.co_names}
+            self._read_by_functions[frame.f_code] = names & liveness.assigned(frame.f_code)
+        return live | self._read_by_functions[frame.f_code]
+
+    def read(self) -> dict[str, Any]:
+        """Those that may be read again."""
+        found = {}
+        for key, frame in self.frames().items():
+            live = self._live(frame)
+            found.update({f"{key}:{name}": value for name, value in local_variables(frame).items() if name in live})
+        return found
+
+    def modules(self) -> list[Globals]:
+        """The globals of the open frames, less those that are the variables of a script's own frame."""
+        found = {id(frame.f_globals): Globals(frame.f_globals) for frame in self.frames().values()}
+        for frame in self.frames().values():
+            if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                found[id(frame.f_globals)].hidden = liveness.assigned(frame.f_code)
+        return list(found.values())
+
+    def find(self, variable: str) -> FrameType | None:
+        """Its frame, if that is open."""
+        frames, (key, _, name) = self.frames(), variable.rpartition(":")
+        found = [each for each in ([frames[key]] if key in frames else ()) if name in liveness.assigned(each.f_code)]
+        return found[0] if found else None
+
+    def bind(self, values: Mapping[str, Any]) -> None:
+        for variable, value in values.items():
+            if (frame := self.find(variable)) is not None:
+                _bind(frame, {variable.rpartition(":")[2]: value})
+
+    def variable_of(self, cell: types.CellType) -> str | None:
+        """The variable that a closure shares with an open frame. Python does not tell, so this tries the cell out."""
+        if not (held := gc.get_referents(cell)):
+            return None
+        frames = {key: each for key, each in self.frames().items() if each.f_code.co_cellvars}
+        cell.cell_contents = probe = object()
+        try:
+            found = (
+                f"{key}:{n}" for key, each in frames.items() for n, v in local_variables(each).items() if v is probe
+            )
+            return next(found, None)
+        finally:
+            cell.cell_contents = held[0]
+
+    def cell_of(self, variable: str) -> types.CellType | None:
+        if (frame := self.find(variable)) is None:
+            return None
+        name, probe = variable.rpartition(":")[2], object()
+        before = local_variables(frame).get(name)
+        _bind(frame, {name: probe})
+        cell = next((each for each in gc.get_referrers(probe) if type(each) is types.CellType), None)
+        _bind(frame, {name: before})
+        return cell
