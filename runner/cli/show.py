@@ -17,6 +17,7 @@ from runner.errors import DamagedError, RunnerError
 from runner.logger import brief
 from runner.results import StoredRun, load_run
 from runner.results.difference import changed, code_difference, environment
+from runner.results.inputs import input_difference
 from runner.results.listing import (
     INEXACT,
     disk_size,
@@ -31,11 +32,14 @@ from runner.results.listing import (
     remarks,
     stopped_by,
 )
+from runner.results.parting import Parting, metrics_parting, weights_parting
 from runner.results.shown import shown
 from runner.results.tables import cell, print_json, print_table, printable, printable_lines, spell
 from runner.results.typed import beside, reproducing_command, resuming_command
 
 _RECENT_ROWS = 100_000
+_MOST_INPUTS = 20
+_MOST_NAMES = 3
 
 
 def _lineage(run: StoredRun) -> list[dict[str, Any]]:
@@ -166,14 +170,41 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     _print_section("Commands", {"reproduce": about["command"] or "", "resume": resuming_command(run) or ""})
 
 
+def _print_inputs(inputs: dict[str, dict[str, Any]] | None) -> None:
+    if inputs is None:
+        print("The inputs cannot be compared: they were not recorded for both runs.")
+    elif not inputs:
+        print("The inputs are the same.")
+    else:
+        rows = [[name, *(values.get(side, "(not read)") for side in "ab")] for name, values in inputs.items()]
+        print_table(["inputs", "a", "b"], rows[:_MOST_INPUTS])
+        if len(rows) > _MOST_INPUTS:
+            print(f"And {len(rows) - _MOST_INPUTS:,} more. --json lists them all.")
+    print()
+
+
+def _about_parting(what: str, parting: Parting, lack: str) -> str:
+    step, names, same_at = parting
+    if step is None and same_at is None:
+        return f"The {what} cannot be compared: {lack}."
+    if step is None:
+        return f"The {what} are the same at every step that both runs have, up to step {same_at}."
+    listed = ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    before = "There is no earlier step to compare." if same_at is None else f"They are the same at step {same_at}."
+    return f"The {what} first differ at step {step}: {listed}. {before}"
+
+
 def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
     sections = {
         "config": changed(dict(leaves(_config(first))), dict(leaves(_config(second)))),
         "environment": changed(environment(first), environment(second)),
     }
     code = code_difference(first, second)
+    inputs = input_difference(first, second)
+    metrics, weights = metrics_parting(first, second), weights_parting(first, second)
     if as_json:
-        print_json({"a": facts(first), "b": facts(second), **sections, "code": code})
+        partings = {"metrics": metrics._asdict(), "weights": weights._asdict()}
+        print_json({"a": facts(first), "b": facts(second), **sections, "inputs": inputs, **partings, "code": code})
         return
     print_table(
         ["", "run", "status", "progress", "result"],
@@ -195,6 +226,10 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
         else:
             print(f"The {title} is the same.")
         print()
+    _print_inputs(inputs)
+    _print_text(_about_parting("metrics", metrics, "the runs have logged nothing under the same name and step"))
+    _print_text(_about_parting("weights", weights, "the runs have kept no whole weights of the same step"))
+    print()
     if code is None:
         print("The code cannot be compared: it was not saved with both runs.")
     else:
@@ -203,7 +238,7 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "python -m runner show", description="Show a run, or how two runs differ in config and code."
+        "python -m runner show", description="Show a run, or how two runs differ in config, inputs, results and code."
     )
     parser.add_argument("run", metavar="RUN", help="a run's folder, or the start of its hash")
     parser.add_argument("other", nargs="?", metavar="OTHER", help="a second run")

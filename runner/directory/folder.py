@@ -18,6 +18,7 @@ from runner.directory.names import (
     CHECKPOINTS,
     CODE,
     IMPORTS,
+    INPUTS,
     LEASE,
     LOCK,
     LOG,
@@ -140,7 +141,7 @@ class Folder:
 
     def begin(self, record: dict[str, Any], **fields: Any) -> None:
         """Marks the run as running here."""
-        for name in (LOG, IMPORTS, RECORD):
+        for name in (LOG, IMPORTS, INPUTS, RECORD):
             self._keep(self.path / name, appended=name != RECORD)
         self.record, self._seconds = record, record["times"].get("seconds") or 0.0
         self.update(status="running", error=None, stopped_by=None, host=socket.gethostname(), pid=os.getpid(), **fields)

@@ -20,6 +20,7 @@ UNSENT = ".unsent.json"
 CODE = "code"
 CONFIG = "config.yaml"
 IMPORTS = "imports.jsonl"
+INPUTS = ".inputs.jsonl"
 LOG = "run.log"
 METRICS = "metrics.jsonl"
 SYSTEM = "system.jsonl"
@@ -38,7 +39,7 @@ LASTING = "kept.json"
 BEST_FILE = re.compile(r"best-\d+-\d+\.pt")
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
 OLD_CODE = re.compile(r"code-\d+")
-OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, CODE, LOG)
+OURS = (RECORD, ORIGIN, CONFIG, METRICS, SYSTEM, IMPORTS, INPUTS, CODE, LOG)
 
 
 def listing(folder: Path) -> list[str]:

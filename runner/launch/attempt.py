@@ -29,6 +29,7 @@ from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
 from runner.files import full_disk, is_passing
 from runner.inexact import inexact, marking, share_reasons
+from runner.inputs.recording import Recording
 from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, stopping
 from runner.launch.init_digest import record_weights
 from runner.launch.init_source import initial_weights
@@ -166,7 +167,9 @@ class _Attempt:
         signals.deferred = self.ranks.world_size > 1
         from runner.drivers.training import Training
 
-        diagnostics, link = ours(resolve(template))["diagnostics"], record["parent"] or {}
+        config = resolve(template)
+        diagnostics, link = ours(config)["diagnostics"], record["parent"] or {}
+        inputs = Recording(job.sources.project, path.absolute(), config, self._masks.in_logs, hold, self.ranks)
         context = Context(
             record["id"],
             record["uid"],
@@ -187,7 +190,12 @@ class _Attempt:
             parent_phases=link.get("phases", 1),
         )
         if folder is not None:
-            context = dataclasses.replace(context, report=folder.update, commit=folder.commit, hold=hold)
+
+            def commit() -> None:
+                inputs.before_loop()
+                folder.commit()
+
+            context = dataclasses.replace(context, report=folder.update, commit=commit, hold=hold)
         stack.enter_context(marking(record.get("inexact") or (), context.report))
         if "ranks" in link:
             inexact(
@@ -197,8 +205,9 @@ class _Attempt:
             record_weights(weights, record, folder.update)
         importer = Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows)
         stack.enter_context(importer)
-        with entry.prepared(job, template, path, record, context, importer, Training) as prepared:
+        with inputs, entry.prepared(job, template, path, record, context, importer, Training) as prepared:
             self._driver = driver = prepared.driver
+            inputs.mark_new_versions()
             if folder is not None and self.plan is not None and not (driver and driver.resumed and record["hardware"]):
                 folder.update(**prepared.environment)
                 folder_setup.write_origin(self.plan, folder, folder.record)
@@ -216,6 +225,7 @@ class _Attempt:
                 driver and driver.loops.phases
             ):
                 raise Stopped(number)  # A handler of the function's own has cut its work short.
+            inputs.close()
             share_reasons(functools.partial(self.ranks.gather, "the end"))
             results = self.ranks.gather("the end", self._masks.secrets.hide(entry.storable(result)))
             if driver is not None and driver.stepping.used:

@@ -11,6 +11,7 @@ from runner.directory.names import CHECKPOINTS
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
+from runner.launch.changed_inputs import changed_since_result
 from runner.launch.changed_variables import unknown_values
 from runner.launch.init_digest import changed_weights
 from runner.launch.job import Outcome
@@ -48,6 +49,8 @@ def _about_stored_result(plan: Plan, record: Record) -> Iterator[str]:
         )
     if plan.settings["code"] == "current" and (path := changed_weights(plan.settings, record)):
         yield f"A finished run's result is from before the change to {path}.\n  overwrite=true trains again."
+    if plan.settings["code"] == "current" and (names := changed_since_result(plan.folder, plan.job.sources.project)):
+        yield f"A finished run's result is from before the change to {names}.\n  overwrite=true trains again."
 
 
 def about_unknown_values(plan: Plan, record: Record | None) -> list[str]:

@@ -24,6 +24,7 @@ from runner.directory.names import (
     CODE,
     CONFIG,
     IMPORTS,
+    INPUTS,
     LOG,
     METRICS,
     ORIGIN,
@@ -32,6 +33,8 @@ from runner.directory.names import (
 )
 from runner.directory.record import FORMAT, read_record
 from runner.files import atomic_write, shown, write_json
+from runner.inputs.record import note_inputs
+from runner.launch.changed_inputs import accept_inputs
 from runner.launch.environment import git_state
 from runner.launch.hydra_job import config_folders
 from runner.launch.inheriting import inherit
@@ -118,7 +121,8 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
             log.info(message, theirs[0])
     imported = RunCode(path) if has_steps or theirs or plan.parent or saved_code else None
     is_edited = imported and (imported.retouched if plan.settings["code"] == "current" else imported.edited)(sources)
-    if is_edited and not saved_code:
+    has_new_inputs = plan.settings["code"] == "current" and accept_inputs(folder, record, sources.project)
+    if (is_edited or has_new_inputs) and not saved_code:
         folder.retire_code()
     elif imported and imported.is_damaged:
         folder.replace(IMPORTS, imported.record())
@@ -128,6 +132,8 @@ def fill(plan: Plan, folder: Folder, record: Record | None, code: dict[Path, byt
         retouched = {file for file in RunCode(path).retouched(sources) if (path / CODE / file).exists()}
         folder.store.write({f"{CODE}/{file.as_posix()}": text for file, text in code.items() if file not in retouched})
     folder.begin(record, job=scheduler_job(), format=FORMAT, takes_run=not plan.job.script or plan.job.script.takes_run)
+    note_inputs(folder.store)
+    (path / INPUTS).touch()
     return left
 
 

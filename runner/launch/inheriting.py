@@ -16,6 +16,7 @@ from runner.directory.names import (
     CHECKPOINTS,
     CODE,
     IMPORTS,
+    INPUTS,
     LOADED,
     METRICS,
     STEP_FILE,
@@ -86,8 +87,9 @@ def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
     for name in (name for name in theirs.artifacts() if (parent / name).is_file()):
         _take(store, parent, name, shutil.copyfile)
     store.keep(METRICS, LOADED)
-    store.keep(IMPORTS, note=entries[IMPORTS].note if IMPORTS in entries else "")
-    for name in (name for name in (METRICS, IMPORTS) if (parent / name).is_file()):
+    for name in (IMPORTS, INPUTS):
+        store.keep(name, note=entries[name].note if name in entries else "")
+    for name in (name for name in (METRICS, IMPORTS, INPUTS) if (parent / name).is_file()):
         retried(partial(shutil.copyfile, parent / name, path / name))
     if (parent / LOADED).is_dir():
         duplicate(parent / LOADED, path / LOADED)

@@ -25,6 +25,7 @@ from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import exists, read_json, revive
 from runner.launch import modes
+from runner.launch.changed_inputs import check_inputs
 from runner.launch.changed_variables import check_variables, doubtful, unknown_values, which_is_it
 from runner.launch.ignored_keys import check_ignored_keys
 from runner.launch.init_digest import check_weights
@@ -166,6 +167,8 @@ class Plan:
         has_result = record["status"] == "finished" and folder == self.folder
         if not (has_result and self.job.stored):  # Whoever names a finished run asks for what it has stored.
             check_weights(self.settings, folder, record, has_result)
+        if self.settings["code"] != "current" and not (has_result and self.wants_saved_code(record)):
+            check_inputs(folder, self.job.sources.project, has_result)
         code = RunCode(folder)
         changed = code.edited(self.job.sources)
         if code.is_damaged and self.settings["code"] != "current" and not _has_whole_copy(folder, code, self.job):

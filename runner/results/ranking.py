@@ -14,13 +14,13 @@ from typing import Any
 from runner.config.sameness import spelt
 from runner.errors import RunnerError, suggest
 from runner.results import scores
-from runner.results.code_versions import CODE, CodeVersions
 from runner.results.listing import INEXACT, headings, inexact, nonfinite
 from runner.results.rules import settled
 from runner.results.settings import Settings, averaged_keys, check_averaged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing, fingerprint, printable, spell
 from runner.results.typed import ancestry
+from runner.results.versions import CODE, INPUTS, Versions, versions_of
 
 BETTER = {"max": "higher", "min": "lower"}
 _NAMED = 5
@@ -37,7 +37,7 @@ def add_ranking(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [key.strip() for key in text.split(",")],
         action="extend",
         metavar="KEYS",
-        help="the keys to average over, as in fold,seed or seed,code (default: seed)",
+        help="the keys to average over, as in fold,seed or seed,code,inputs (default: seed)",
     )
 
 
@@ -79,8 +79,8 @@ class Group:
     """All but those that are averaged over."""
     origin: str | None
     """Where its runs began, if they continue others."""
-    code: str | None
-    """Its version of the code, if the experiment's runs have several."""
+    versions: dict[str, str]
+    """Its version of the code and of the inputs, where the experiment's runs have several."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -121,8 +121,9 @@ class Ranking:
             columns["metric"] = [group.metric for group in self.groups]
         if "metric" in columns or (len(self.groups) > 1 and not self.groups[0].mode):
             columns["better"] = [BETTER.get(group.mode or "", "unknown") for group in self.groups]
-        if any(versions := [group.code for group in self.groups]):
-            columns[CODE] = versions
+        for kind in (CODE, INPUTS):
+            if any(versions := [group.versions.get(kind) or None for group in self.groups]):
+                columns[kind] = versions
         if any(origins := [group.origin for group in self.groups]):
             columns["from"] = origins
         return columns
@@ -157,10 +158,10 @@ def _unknown_metric(runs: Sequence[StoredRun], metric: str) -> RunnerError:
     return RunnerError(printable(f"No finished run has a number called {metric}. {suggest(metric, names)}"))
 
 
-def _about_code(versions: CodeVersions, is_averaged: bool) -> str:
+def _about_versions(kind: str, versions: Versions, is_averaged: bool) -> str:
     first, second = versions.pair()
-    files = ", ".join(map(str, versions.edited[:_NAMED])) + (", ..." if len(versions.edited) > _NAMED else "")
-    apart = "" if is_averaged else f" They are grouped apart, unless --over names {CODE}, as in --over seed,{CODE}."
+    files = ", ".join(versions.changed[:_NAMED]) + (", ..." if len(versions.changed) > _NAMED else "")
+    apart = "" if is_averaged else f" They are grouped apart, unless --over names {kind}, as in --over seed,{kind}."
     command = f"python -m runner show {first.id[:8]} {second.id[:8]}"
     if first.id == second.id:
         command = f"python -m runner show {shlex.join([str(first.dir), str(second.dir)])}"
@@ -173,7 +174,7 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
     runs = [run for part in parts for run in part]
     if options.reduce and options.metric in (None, "result", "best"):
         raise RunnerError("--reduce picks among the values of a logged metric. Name one with --metric.")
-    check_averaged(runs, [name for name in options.over or () if name != CODE])
+    check_averaged(runs, [name for name in options.over or () if name not in (CODE, INPUTS)])
     rankings = [_rank(part, options) for part in parts]
     finished = [run for run in runs if run.status == "finished"]
     if options.metric and finished and not any(ranking.groups for ranking in rankings):
@@ -191,14 +192,21 @@ def _named(runs: Sequence[StoredRun]) -> str:
     return ", ".join(run.id[:8] for run in runs[:_NAMED]) + (", ..." if len(runs) > _NAMED else "")
 
 
-def _samples(runs: Sequence[StoredRun], over: set[str], versions: CodeVersions) -> list[tuple[str, list[StoredRun]]]:
-    """Each group's version of the code, and its runs. A repeat of a seed is no new sample."""
+def _samples(
+    runs: Sequence[StoredRun], over: set[str], versions: dict[str, Versions]
+) -> list[tuple[dict[str, str], list[StoredRun]]]:
+    """Each group's versions, and its runs. A repeat of a seed with the same code and inputs is no new sample."""
     found = []
     for alike in grouped(runs, over):
-        parts = [
-            (code, [*{_identity(run): run for run in each}.values()]) for code, each in versions.split(alike).items()
-        ]
-        found += [("", [run for _, each in parts for run in each])] if CODE in over else parts
+        own: dict[StoredRun, dict[str, str]] = {run: {} for run in alike}
+        for kind, each in versions.items():
+            for version, part in each.split(alike).items():
+                for run in part:
+                    own[run][kind] = version
+        groups = defaultdict(list)
+        for run in {(_identity(run), *own[run].values()): run for run in alike}.values():
+            groups[tuple((kind, version) for kind, version in own[run].items() if kind not in over)].append(run)
+        found += [(dict(key), part) for key, part in groups.items()]
     return found
 
 
@@ -210,7 +218,7 @@ def _place(group: Group, fallback: str | None = None) -> tuple[str, str, bool, f
 
 def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     metric, reduce, mode, over = options.metric, options.reduce, options.mode, averaged_keys(runs, options.over)
-    over |= {CODE} & set(options.over or ())
+    over |= {CODE, INPUTS} & set(options.over or ())
     by_name = defaultdict(list)
     # A seed that failed of a NaN counts as NaN, since its group would look better without it.
     for run in (run for run in runs if run.status == "finished" or (run.status == "failed" and nonfinite(run))):
@@ -218,10 +226,10 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
 
     groups: list[Group] = []
     verdicts: dict[tuple[str, str], list[str]] = defaultdict(list)
-    counted, code_notes = 0, []
+    counted, version_notes = 0, []
     for name, ended in by_name.items():
-        versions = CodeVersions(ended)
-        code_notes += [_about_code(versions, CODE in over)] if versions.edited else []
+        versions = versions_of(ended)
+        version_notes += [_about_versions(kind, each, kind in over) for kind, each in versions.items() if each.changed]
         samples = _samples(ended, over, versions)
         members = {run for _, each in samples for run in each}
         finished = [run for run in ended if run in members and run.status == "finished"]
@@ -235,9 +243,9 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
         label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
         label = label or f"{reduce or 'last'} {chosen}"
         values |= {run: math.nan for run in members if run.status != "finished"}
-        for code, sample in samples:
+        for own, sample in samples:
             if each := [run for run in sample if run in values]:
-                origin = _without(each[0], over), lineage(each[0], over), code or None
+                origin = _without(each[0], over), lineage(each[0], over), own
                 groups.append(Group(each, [values[run] for run in each], label, way, *origin))
         if way:
             verdicts["Ranked", f"by {label}: {BETTER[way]} is better ({reason})."].append(name)
@@ -251,7 +259,7 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     ]
     if options.over and groups:
         notes.append(f"Averaged over {', '.join(options.over)}.")
-    notes += code_notes
+    notes += version_notes
     ranked = dict.fromkeys(run for group in groups for run in group.runs)
     if marked := list(filter(inexact, ranked)):
         notes.append(

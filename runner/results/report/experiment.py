@@ -49,7 +49,7 @@ class Experiment:
             _joined(
                 group.runs[0].name * named,
                 label,
-                group.code and f"code {group.code}",
+                *(f"{kind} {version}" for kind, version in group.versions.items() if version),
                 group.origin and f"from {group.origin}",
             )
             or self.title

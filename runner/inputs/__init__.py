@@ -1,0 +1,1 @@
+"""What a run has read besides its own code: data, code from elsewhere, and packages. Imports no torch."""
