@@ -149,10 +149,11 @@ def test_outside_code_is_refused_and_a_new_release_is_marked_before_the_loop(rea
 
 def test_the_record_holds_no_secret(reader):
     reader.write("vault/hunter2hunter2.txt", "1")
-    env = {"KEY": "hunter2hunter2", "AMOUNT": "vault/hunter2hunter2.txt"}
+    reader.write(".env", "KEY=hunter2hunter2")
+    env = {"KEY": "hunter2hunter2", "ABOVE": "open('.env').read()", "AMOUNT": "vault/hunter2hunter2.txt"}
     reader.run("+exp=x", "+key=${secret:KEY}", "data=vault", env=env | STOP, code=143)
     assert not [path for path in reader.only_run().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-    reader.write("vault/hunter2hunter2.txt", "2")
+    reader.write("vault/hunter2hunter2.txt", "2"), reader.write(".env", "KEY=rotated")
     assert changed(reader.refused("resume=latest", env=env)) == ["vault/<secret:KEY>.txt"]
 
 

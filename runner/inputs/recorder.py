@@ -24,6 +24,8 @@ MOST_FILES = 100_000
 """With a line of their own. Any more count by the names and sizes in their folders."""
 _SMALL = 2**17
 """Hashing such a file at once costs less than handing it to the background."""
+_SHORTEST_SECRET = 8
+"""Data may hold a shorter one by chance."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Recorder:
         }
         """The paths in the config that may be inputs, with their names in the record."""
         self._seen: set[tuple[str, str]] = set()
+        declared = (text for text, mask in scope.secrets.masks.items() if mask.startswith("<secret:"))
+        self._declared = [os.fsencode(text) for text in declared if len(text) >= _SHORTEST_SECRET]
         self._sites = site_folders()
         self._is_library = functools.cache(lambda file: file.startswith("<frozen") or self._is_installed(file))
         self._locks: dict[int, threading.RLock] = {}
@@ -121,12 +125,19 @@ class Recorder:
         if status.st_ctime_ns > self.scope.began_ns:  # Made by compiled code, or by a program that the run started.
             self.wrote(path)
         elif not self.is_full:
+            if status.st_size <= _SMALL and self._holds_secret(path):
+                return
             hashed, stamp = self.record.bytes_to_hash(status.st_size), stamp_of(status)
             if hashed:
                 how |= {"digest": file_digest(path, hashed, stamp)} if hashed <= _SMALL else {"rank": self.scope.rank}
             self.add(FILE, self._name(path, typed), size=status.st_size, stamp=stamp, hashed=hashed, **how)
         elif not self.places.is_broad(folder := os.path.dirname(path)):
             self.add_folder(SIZES, folder, typed, **how)
+
+    def _holds_secret(self, path: str) -> bool:
+        """Such as `.env`. A digest of it would let anybody test guesses, and a new password is no new data."""
+        content = Path(path).read_bytes() if self._declared else b""
+        return any(secret in content for secret in self._declared)
 
     def add_folder(self, kind: str, path: str, typed: str, **how: Any) -> None:
         if self._is_new(kind, path, how):
