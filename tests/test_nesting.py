@@ -1,6 +1,7 @@
 """Loops that nest and follow one another, in a `Run` of the test's own."""
 
 import contextlib
+import ctypes
 import itertools
 import random
 import shutil
@@ -25,12 +26,18 @@ class Crash(BaseException):
     pass
 
 
+def outside(seen):
+    """Gives a function that appends to a list, where a resume cannot reach the list and put it back."""
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object)(([] if seen is None else seen).append)
+
+
 def attempt(folder, main, stop=None, crash=None, ran=None, **checkpoint):
     """`main(run, tick)`, whose `tick(run)` asks for a stop at one step, or loses all since the last save at one."""
 
+    note = outside(ran)
+
     def tick(run):
-        if ran is not None:
-            ran.append(run.step)
+        note(run.step)
         if run.step == crash:
             raise Crash
         if run.step == stop:
@@ -353,6 +360,7 @@ def test_an_exception_that_ends_an_inner_loop_and_is_caught_is_replayed(tmp_path
 def test_stop_acts_at_the_end_of_the_iteration_that_asked_and_once(tmp_path):
     def main(run):
         run.track(weight=torch.zeros(1))
+        run.ignore("ran")
         for epoch in run.epochs(3):
             run.stop()
             for _ in run.steps(2):
@@ -362,7 +370,7 @@ def test_stop_acts_at_the_end_of_the_iteration_that_asked_and_once(tmp_path):
         return "done"
 
     results = []
-    for expected in ([0, 1], [2, 3], [3]):
+    for expected in ([0, 1, 2], [2, 3], [3]):  # The 2 is for the witness.
         ran = []
         with Run(tmp_path, checkpoint=BestAndLatest(every_steps=1)) as run:
             results.append(main(run))

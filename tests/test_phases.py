@@ -55,7 +55,7 @@ def test_kills_in_each_part_of_the_program_and_twice_in_a_row_change_no_bit(phas
 
 def test_a_signal_stops_after_its_batch_and_the_resume_repeats_none_of_the_epochs_batches(phases, whole):
     stopped = phases.run("+exp=x", env={"STOP": "SIGTERM@6"}, code=143)
-    assert "saved at epoch 1, batch 2." in stopped.err and ran(phases)[-1] == 6
+    assert "saved at epoch 1, batch 2." in stopped.err and ran(phases)[-2:] == [6, 7]
     assert record(phases.only_run())["step"] == 7 and "epoch 1/2, batch 2/3" in phases.run("ls").out
     assert "epoch 1/2, batch 2/3" in phases.run("show", phases.only_run()).out
     assert "Resuming at epoch 1 of 2, batch 2" in phases.run("+exp=x").out
@@ -85,7 +85,8 @@ def test_a_signal_in_an_epoch_of_a_minute_waits_for_one_batch(project):
     (project.dir / "go").touch()
     second = project.run("+exp=x").out
     assert first.code == 143 and "lost" not in first.err and "result: true" in second
-    assert re.findall(r"^batch (\d+)$", first.out + second, re.MULTILINE) == [str(i) for i in range(600)]
+    before, after = (re.findall(r"^batch (\d+)$", text, re.MULTILINE) for text in (first.out, second))
+    assert before + after[1:] == [str(i) for i in range(600)] and before[-1] == after[0]  # The witness.
 
 
 def test_stop_leaves_the_run_stopped_and_a_sweep_goes_on_with_its_other_jobs(phases, whole):

@@ -339,36 +339,17 @@ def late_track(run):
         run.track(late=[])
 
 
-def untracked_parameters(run):
-    run.track(optimizer=torch.optim.SGD(nn.Linear(1, 1).parameters()))
-    next(run.steps(1))
-
-
 def open_iterator(run):
     batches = iter(run.loader("data", range(9), 1))
     for _ in run.steps(2):
         next(batches)
 
 
-def rebound(run):
-    seen = []
-    run.track(seen=seen)
-    for step in run.steps(2):
-        seen = [*seen, step]
-
-
-def unsavable(run):
-    things = {}
-    run.track(things=things)
-    for _ in run.steps(2):
-        things["clock"] = object()
-
-
 @pytest.mark.parametrize(
     ("misuse", "remedy"),
     [
-        (lambda run: run.track(patience=0), r"run\.state\(patience=0\)"),
-        (lambda run: run.track(thing=object()), "state_dict"),
+        (lambda run: run.track(patience=0), "saved without being tracked"),
+        (lambda run: run.track(thing=(n for n in [1])), "state_dict"),
         (lambda run: run.track(_runner=[]), "another name"),
         (lambda run: (run.loader("a", [1]), run.loader("a", [1])), "own name"),
         (lambda run: run.loader("a", [1], colate_fn=list), "Did you mean collate_fn"),
@@ -386,11 +367,8 @@ def unsavable(run):
         (lambda run: run.enumerate(torch.utils.data.DataLoader([1])), r"run\.loader"),
         (lambda run: run.enumerate(iter([1])), "or a list"),
         (lambda run: run.enumerate([1], 0.5), "whole number"),
-        (rebound, "seen was bound to a new object"),
         (late_track, "above the loop"),
-        (untracked_parameters, "2 untracked parameters"),
         (open_iterator, r"loader\.next\(\)"),
-        (unsavable, r"things\['clock'\] is a builtins.object"),
     ],
 )
 def test_misuse_raises_at_once_and_names_the_remedy(tmp_path, misuse, remedy):

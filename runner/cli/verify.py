@@ -120,7 +120,11 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True, ranks=counts)
     if found := differs(killed):
         unknown = "state that no checkpoint can hold, as in a library's module, another process or a file."
-        causes = [] if found.what == "error" else [f"perhaps {hint}." for hint in reference.boundaries[-1].hints] or [unknown]
+        causes = (
+            []
+            if found.what == "error"
+            else [f"perhaps {hint}." for hint in reference.boundaries[-1].hints] or [unknown]
+        )
         return _fail("a resumed run differs from an unstopped one", found.text, causes)
     print(_coverage(reference.boundaries))
     if left_out:

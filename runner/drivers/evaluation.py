@@ -14,6 +14,7 @@ from runner.loop.stack import Exit, Loop
 from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
+from runner.state.best import load_weights
 from runner.state.migration import is_old
 from runner.state.weights import weights_mark
 
@@ -89,20 +90,23 @@ class Evaluation(Driver):
                 len(saved["ranks"]),
             )
         members = self.state.own_members(saved["ranks"], merges=self.stepping.used, alike=self.stepping.used)
+        inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
         if complete:
-            inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
-        self.state.changes.begin()
-        self.state.restore(registry.fitting(tracked) if is_old(tracked) else tracked, self.is_same_code(saved))
-        for name in (
-            inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
-        ):
-            if "modes" in tracked[name]["notes"].get((name,), {}):
-                raise RunnerError(
-                    f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"
-                    f"  Make it above the loop or, if the score does not need it, call run.ignore({name!r}). "
-                    "Then add code=current."
-                )
+        if is_old(tracked):
+            self.state.restore(registry.fitting(tracked), self.is_same_code(saved))
+        elif self._arrived:  # A patch fits only the loop that saved it.
+            load_weights(registry, registry.fitting(tracked))
+        else:
+            self.state.changes.begin()
+            self.state.restore(tracked, self.is_same_code(saved))
+        unmade = inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
+        for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
+            raise RunnerError(
+                f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"
+                f"  Make it above the loop or, if the score does not need it, call run.ignore({name!r}). "
+                "Then add code=current."
+            )
         self.state.restore_members(members)
         self._from_training = combine(
             [(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))]

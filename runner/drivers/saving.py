@@ -81,9 +81,14 @@ class Saving:
         if len(loop.key) == 1:
             self._weights = weights_mark(self._registry) if loop.unit == "batch" else None
 
+    def _anchor_here(self) -> None:
+        """The loops around this one have come a stretch that was worth a save, so no resume is to replay it."""
+        self._anchored_at = dict.fromkeys(self._loops.open, -math.inf) | dict.fromkeys(
+            self._loops.open[-1:], monotonic()
+        )
+
     def jumped(self, saved: dict[str, Any]) -> None:
-        # The loops around this one have skipped a stretch of unknown length, which no resume must have to replay.
-        self._anchored_at = dict.fromkeys(self._loops.open, -math.inf) | {self._loops.open[-1]: monotonic()}
+        self._anchor_here()
         self._weights = None if saved["trains"] else weights_mark(self._registry)
 
     def arrived(self, saved: dict[str, Any]) -> None:
@@ -112,7 +117,7 @@ class Saving:
             self._check()
             began = monotonic()
             tracked, split = self._driver.state.objects()
-            self.cost = monotonic() - began
+            self.cost, self._driver.state.changes.saved_variables = monotonic() - began, None
             if self._driver.ranks.rank == 0 or split:
                 self._checkpoints.writer.rehearse({"draft": Draft.of(tracked, split)})
 
@@ -130,7 +135,7 @@ class Saving:
             sizes = {name: nbytes(entry["value"]) for name, entry in tracked.items()}
             rest, others = (
                 sizes.pop(PATCH, 0),
-                [each for each in dict.fromkeys(changes.saved_variables) if each not in sizes],
+                [each for each in dict.fromkeys(changes.saved_variables or ()) if each not in sizes],
             )
             named = [f"{name} ({format_bytes(size)})" if size else name for name, size in sizes.items()]
             more = [*others[:_MOST_NAMES], *[f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)]
@@ -160,7 +165,7 @@ class Saving:
         token = self._witness.await_one() if self._loops.open and self._loops.open[-1].more else self._witness.drop()
         share_reasons(functools.partial(driver.ranks.gather, "a save"))
         self._saved_at, self.position = monotonic(), loops["position"]
-        self._anchored_at |= dict.fromkeys(self._loops.open[-1:], self._saved_at)
+        self._anchor_here()
         if driver.ranks.rank and not split:
             return
         elastic = driver.stepping.used and not driver.likeness.state_differs(shares)

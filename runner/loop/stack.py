@@ -50,6 +50,7 @@ class Loop:
     span: int = 0
     """The steps that the iteration before took, if this process ran it."""
     clock: int = 0
+    is_ending: bool = False
     is_wrapped: bool = False
     """Whether something such as `enumerate` may stand between it and its `for`."""
 
@@ -128,7 +129,7 @@ class Stack:
                 boundary(loop)
             self._leave(loop, Exit.END)
         except GeneratorExit:
-            if loop in self.open:
+            if loop in self.open and not loop.is_ending:
                 try:
                     self._leave(loop, Exit.BREAK if left_on_purpose(loop.frame, loop.code) else Exit.ERROR)
                 except BaseException as error:  # Python would only print what a closing generator raises.
@@ -173,6 +174,7 @@ class Stack:
     def _leave(self, loop: Loop, how: Exit) -> None:
         while self.open[-1] is not loop:
             self._leave(self.open[-1], how if how is Exit.ERROR else Exit.UNSEEN)
+        loop.is_ending = True  # The save may drop the last reference to its iterator.
         if loop.under_way:
             self._count(loop)
         self.note_end(loop, how)

@@ -68,22 +68,29 @@ def restore(registry: Registry, saved: Tracked, names: Container[str], device: t
                     f"The best state leaves out {name}, which did not train then and has changed since.\n"
                     f"  To have it in every best state, add run.track({name}={name}), and start again."
                 )
-    own = {name: entry for name, entry in saved.items() if name in names and not name.startswith(NAMESPACE)}
+    own = {name: entry for name, entry in saved.items() if name in names}
     entries.load_own_states(registry, own, device)
-    for address, live, note, view in entries.noted(registry, own):
-        with entries.fitting(views.spell(address)):
-            if isinstance(live, nn.Module):
-                modules.refit(live, view)
-                modules.load_clean_state(live, view)
-            elif isinstance(live, Optimizer) and (sharded.is_zero(live) or not entries.is_as_noted(live, note)):
+    load_weights(registry, own)
+    for address, live, note, view in entries.noted(registry, dict(own)):
+        if isinstance(live, Optimizer) and (sharded.is_zero(live) or not entries.is_as_noted(live, note)):
+            with entries.fitting(views.spell(address)):
                 entries.load_optimizer(live, view, note)
-                own.pop(address[0]) if len(address) == 1 else None
-    for name, live in ((name, registry.objects[name]) for name in own):
-        if isinstance(live, torch.Tensor | np.ndarray) and _is_apart((name,), live):
-            with entries.fitting(name):
-                memory.replace(live, own[name]["value"])
+            own = {name: entry for name, entry in own.items() if (name,) != address}
     with entries.fitting("a tracked object"):
         decoder = Decoder(saved[PATCH]["value"]["graph"], fetch(saved), device, _ends(registry))
         for name in own:
             decoder.match(name, registry.objects[name], Claim.ALL)
         decoder.apply()
+
+
+def load_weights(registry: Registry, saved: Tracked) -> None:
+    """The modules and the named arrays, from their views."""
+    for address, live, _, view in entries.noted(registry, saved):
+        if isinstance(live, nn.Module):
+            with entries.fitting(views.spell(address)):
+                modules.refit(live, view)
+                modules.load_clean_state(live, view)
+    for name, live in registry.objects.items():
+        if name in saved and isinstance(live, torch.Tensor | np.ndarray) and memory.has_values(live):
+            with entries.fitting(name):
+                memory.replace(live, saved[name]["value"])

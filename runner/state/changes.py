@@ -1,6 +1,7 @@
 """The state of a run: what its loops have changed, of all that they can still read."""
 
 import itertools
+import re
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -56,7 +57,8 @@ class Changes:
         self.lost: list[str] = []
         """What the latest capture found to have changed, and could not save."""
         self.unmakeable: list[str] = []
-        self.saved_variables: list[str] = []
+        self.saved_variables: list[str] | None = None
+        """The variables that the first capture found to have changed."""
         self._registry, self._device, self._secrets = registry, device, secrets
         self._entered: list[dict[str, Any]] = []
         """The live variables when each open loop began."""
@@ -138,9 +140,9 @@ class Changes:
         graph = encoder.encode(roots, changes, firm)
         self.lost = self._unexcused([*encoder.lost, *self._unreduced()])
         self.unmakeable = self._unexcused(encoder.unmakeable)
-        holders = (baseline.spell(node) for node in itertools.islice(changes.edited, 4096))
-        self.saved_variables = [key.rpartition(":")[2] for key in variables if key not in same]
-        self.saved_variables += [each.partition(".")[0].partition("[")[0] for each in holders]
+        if self.saved_variables is None:
+            self.saved_variables = [key.rpartition(":")[2] for key in variables if key not in same]
+            self.saved_variables += [re.split(r"[.\[']", each)[0] for each in encoder.edited()]
         about = {
             "depth": len(self._entered),
             "frames": list(registry.variables.frames()),

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from runner.seeding import generators
 
@@ -24,6 +25,16 @@ class GlobalGenerators:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         generators.set_global_states(state, self._device)
+
+
+class HookNumbers:
+    """torch numbers hooks through the process. A later one must not get the number of one that was restored."""
+
+    def state_dict(self) -> dict[str, int]:
+        return {"next": RemovableHandle.next_id}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        RemovableHandle.next_id = max(RemovableHandle.next_id, state.get("next", 0))
 
 
 def _use_up_ddp_warning() -> None:

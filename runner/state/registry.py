@@ -76,7 +76,6 @@ class Registry:
             return
         _check_trackable(name, value)
         self.born_inside |= len(here) > 1
-        self._ever.add(name)
         if isinstance(value, nn.Module | Optimizer | LRScheduler) and len(here) > 1:
             self.first_born.setdefault((name, type(value).__name__), here)
         for other in [other for other, each in self.found.items() if each is parts.inner_module(value)]:
@@ -92,6 +91,7 @@ class Registry:
             del self.found[other]
         (self.tracked if is_tracked else self.found)[name] = value
         self._born[name], self._originals = born, None
+        self._ever |= {name} if is_tracked else set()
 
     def namespace(self, initial: dict[str, Any], here: Position, caller: str) -> SimpleNamespace:
         """It replaces the one that `caller` made with the same keys, unless both were made on one stretch."""

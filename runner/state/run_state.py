@@ -14,7 +14,7 @@ from runner.state import best, migration, rank_differences, sharded, weights
 from runner.state.changes import Changes, Outcome
 from runner.state.entries import PATCH, Tracked, packed
 from runner.state.frozen import Frozen
-from runner.state.members import GlobalGenerators, Member, Wrappers
+from runner.state.members import GlobalGenerators, HookNumbers, Member, Wrappers
 from runner.state.migration import unpack
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.views import Address
@@ -51,6 +51,7 @@ class RunState:
         self._device, self._ranks = device, ranks
         self._members: dict[str, Member] = members | {
             "means": self.means,
+            "hooks": HookNumbers(),
             "broadcasts": self.parallel,
             "generators": GlobalGenerators(device),  # Last, since restoring the others may draw.
         }

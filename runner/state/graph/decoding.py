@@ -489,8 +489,8 @@ class Decoder:
                 and not callable(value)
             ):
                 table[name] = value
-        for key in self.made[edit.dropped].tolist() if edit else ():
-            table.pop(key, None)
+        for key, place in zip(self.made[edit.dropped].tolist(), edit.places.tolist(), strict=True) if edit else ():
+            table.pop(keys[place] if type(key) is int and key not in table and place < len(keys) else key, None)
         table.update(put)
         return self._fill(live, section, list(table), list(table.values()))
 

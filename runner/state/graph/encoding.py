@@ -9,7 +9,7 @@ import itertools
 import operator
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,8 @@ class Encoder:
         self.lost: list[str] = []
         """What has changed and cannot be read."""
         self.secrets: list[int] = []
+        self.edited: Callable[[], Iterable[str]] = tuple
+        """The names of the first entries that have changed."""
         self._baseline, self._changes = baseline or Baseline({}), Changes()
         self._elsewhere, self._variable_of, self._is_secret = elsewhere, variable_of, is_secret
         self._arrays, self._counts = ArrayWriter(torch.device(device), self._keep), Counter[str]()
@@ -219,7 +221,7 @@ class Encoder:
     def _edits(self) -> dict[str, Any]:
         """For each section that has changed, the keys that it has lost and the entries that it has gained."""
         baseline, rows = self._baseline, []
-        dropped, keys, values, owners = [], [], [], []
+        dropped, places, keys, values, owners = ([] for _ in range(5))
         for node, sections in self._changes.edited.items():
             group, row = baseline.group_of(node)
             for section in sections:
@@ -227,17 +229,20 @@ class Encoder:
                 gone, put = _difference(section, group.blocks[section].of(row), now)
                 rows.append((section, len(now.values), len(gone), len(put)))
                 dropped += gone
+                places += gone.values()
                 keys += parts.picked(now.keys, put) if now.keys else put
                 values += parts.picked(now.values, put)
                 owners += [(node, section)] * len(put)
         nodes = [node for node, sections in self._changes.edited.items() for _ in sections]
 
         def spell(position: int) -> str:
-            return baseline.spell(owners[position][0]) + parts.step(owners[position][1], keys[position])
+            return (baseline.spell(owners[position][0]) + parts.step(owners[position][1], keys[position])).lstrip(".")
 
+        self.edited = lambda: map(spell, range(min(len(values), 4096)))
         return {
             "objects": self._numbers(list(map(baseline.object, nodes)), str),
             "sizes": numbers(list(itertools.chain.from_iterable(rows))),
+            "places": numbers(places),
             "dropped": self._numbers(dropped, lambda _: "a key"),
             "keys": self._numbers(keys, spell),
             "values": self._numbers(values, spell),
@@ -298,7 +303,7 @@ class Encoder:
                 "roots": dict(zip(names, self._flat(given).tolist(), strict=True)),
                 "places": [*(numbers([step[n] for step in self._steps]) for n in (0, 1, 3)), flat(keys)],
                 "homes": [flat(homes.reshape(-1, 2)[:, 0]), numbers(homes.reshape(-1, 2)[:, 1])],
-                "edits": {key: each if key == "sizes" else flat(each) for key, each in edits.items()},
+                "edits": {key: each if key in ("sizes", "places") else flat(each) for key, each in edits.items()},
                 "arrays": arrays | {"stacks": [[flat(at), *rest] for at, *rest in arrays["stacks"]]},
                 "addresses": flat([each for pair in addresses for each in pair]),
                 "firm": flat([self._known[key] for key in firm if key in self._known]),
@@ -381,24 +386,24 @@ class Encoder:
         return found
 
 
-def _difference(section: int, old: tuple[Any, list[Any]], now: Flat) -> tuple[list[Any], list[int]]:
-    """The keys to drop, and the positions in `now` of the entries to put. A key that has moved is among both."""
+def _difference(section: int, old: tuple[Any, list[Any]], now: Flat) -> tuple[dict[Any, int], list[int]]:
+    """The keys to drop with their places, and the positions in `now` of the entries to put. A key that has moved is among both."""
     if section == MEMBERS:
-        return [], list(range(len(now.values)))
+        return {}, list(range(len(now.values)))
     if section > PAIRS:
         others = itertools.compress(itertools.count(), map(operator.is_not, old[1], now.values))
         put = [n for n in others if not atoms.are_equal(old[1][n], now.values[n])]
-        return [], [*put, *range(len(old[1]), len(now.values))]
+        return {}, [*put, *range(len(old[1]), len(now.values))]
     keys, places, put, last = now.keys or [], dict(zip(old[0], itertools.count())), [], -1
     for count, key in enumerate(keys):
         if places.get(key, -1) <= last and (section == PAIRS or key not in places):
             if section == PAIRS:
-                return list(places), [*put, *range(count, len(keys))]
+                return places, [*put, *range(count, len(keys))]
             put.append(count)
             continue
         last = places.pop(key)
         put += [] if atoms.are_equal(old[1][last], now.values[count]) else [count]
-    return list(places), put
+    return places, put
 
 
 def pack(value: Any, device: torch.device | str = "cpu") -> dict[str, Any]:

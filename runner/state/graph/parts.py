@@ -98,8 +98,10 @@ def _attribute_reader(kind: type) -> Callable[[Any], dict[str, Any]] | None:
     own = next(
         (each for each in found if isinstance(each, types.GetSetDescriptorType | types.MemberDescriptorType)), None
     )
+    is_usual = kind.__getattribute__ is object.__getattribute__ and not isinstance(vars(kind).get("__dict__"), property)
+    table = own and (vars if is_usual else own.__get__)
     if not slots:
-        return own.__get__ if own else None
+        return table
 
     def read(value: Any) -> dict[str, Any]:
         parts = {}
@@ -108,7 +110,7 @@ def _attribute_reader(kind: type) -> Callable[[Any], dict[str, Any]] | None:
                 parts[name] = member.__get__(value)
             except AttributeError:
                 pass
-        return parts | own.__get__(value) if own else parts
+        return parts | table(value) if table else parts
 
     return read
 

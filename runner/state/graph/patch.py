@@ -52,6 +52,7 @@ class Edit(NamedTuple):
     number: int
     section: int
     length: int
+    places: np.ndarray
     dropped: np.ndarray
     keys: np.ndarray
     values: np.ndarray
@@ -82,10 +83,10 @@ class Patch:
 
     @cached_property
     def edits(self) -> list[Edit]:
-        objects, sizes, dropped, keys, values = map(as_array, self.saved["edits"].values())
+        objects, sizes, places, dropped, keys, values = map(as_array, self.saved["edits"].values())
         found, gone, put = [], 0, 0
         for number, (section, length, drops, puts) in zip(objects.tolist(), sizes.reshape(-1, 4).tolist(), strict=True):
-            own = dropped[gone : gone + drops], keys[put : put + puts], values[put : put + puts]
+            own = places[gone : gone + drops], dropped[gone : gone + drops], keys[put : put + puts], values[put : put + puts]
             found.append(Edit(number, section, length, *own))
             gone, put = gone + drops, put + puts
         return found
