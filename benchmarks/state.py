@@ -14,12 +14,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+from runner.observers.check.checker import Checker
 
 from benchmarks.rounds import compare
 from experiments import foo
 from runner import Run
 from runner.checkpoint import BestAndLatest
-from runner.observers.check.checker import Checker
 
 COUNT = 50_000
 Transition = collections.namedtuple("Transition", "state action next_state reward")

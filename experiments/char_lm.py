@@ -67,20 +67,18 @@ def main(run: Run) -> float:
     valid = run.loader("valid", windows(held_out, lanes, cfg.length), cfg.batch_size)
     model = CharLSTM(len(alphabet), cfg.width, cfg.dropout).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
-    run.track(model=model, optimizer=optimizer)
-    state = run.state(hidden=None)  # Each step replaces it, so run.track could not restore it in place.
-    forward = run.parallel(model)
+    forward, hidden = run.parallel(model), None
 
     for step in run.steps(cfg.steps):
         forward.train()
         x, y = train.next()
-        logits, hidden = forward(x, state.hidden)
+        logits, hidden = forward(x, hidden)
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        state.hidden = None if train.pass_ended else detach(hidden)
+        hidden = None if train.pass_ended else detach(hidden)
         run.average(bpc=loss / math.log(2))
         if (step + 1) % cfg.eval_every == 0 or step + 1 == cfg.steps:
             run.log(val_bpc=bits_per_character(model, valid))

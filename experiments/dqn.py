@@ -1,4 +1,4 @@
-"""Deep Q-learning on CartPole. The environment and the replay buffer are tracked as they are."""
+"""Deep Q-learning on CartPole. The environment and the replay buffer are saved as they are."""
 
 import copy
 import random
@@ -58,15 +58,14 @@ def main(run: Run) -> float:
     model = nn.Sequential(*layers, nn.ReLU(), nn.Linear(cfg.width, env.action_space.n)).to(run.device)
     target, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters(), lr=cfg.lr)
     buffer: deque[Transition] = deque(maxlen=cfg.capacity)
-    run.track(model=model, target=target, optimizer=optimizer, env=env, buffer=buffer)
-    now = run.state(state=env.reset(seed=cfg.seed)[0])
+    state = env.reset(seed=cfg.seed)[0]
 
     for step in run.steps(cfg.steps):
         explores = random.random() < max(0.05, 1 - step / cfg.explore_steps)
-        action = int(env.action_space.sample()) if explores else best_action(model, now.state, run.device)
+        action = int(env.action_space.sample()) if explores else best_action(model, state, run.device)
         next_state, reward, terminated, truncated, _ = env.step(action)
-        buffer.append(Transition(now.state, action, float(reward), next_state, terminated))
-        now.state = env.reset()[0] if terminated or truncated else next_state
+        buffer.append(Transition(state, action, float(reward), next_state, terminated))
+        state = env.reset()[0] if terminated or truncated else next_state
         if len(buffer) >= cfg.batch_size:
             loss = td_loss(model, target, random.sample(buffer, cfg.batch_size), cfg.gamma, run.device)
             optimizer.zero_grad()

@@ -65,7 +65,6 @@ def main(run: Run) -> float:
         return min((step + 1) / max(cfg.warmup, 1), (cfg.steps - step) / max(cfg.steps - cfg.warmup, 1))
 
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
-    run.track(model=model, optimizer=optimizer, scheduler=scheduler)
     forward = run.parallel(model)
 
     for step in run.steps(cfg.steps):  # A step is one update of the weights.

@@ -21,7 +21,6 @@ def main(run: Run) -> float:
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, 10))
     model.to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=run.cfg.lr)
-    run.track(model=model, optimizer=optimizer)
     forward = run.parallel(model)
 
     for _ in run.epochs(run.cfg.epochs):

@@ -36,8 +36,6 @@ def main(run: Run) -> float:
     ema = AveragedModel(generator, multi_avg_fn=get_ema_multi_avg_fn(cfg.ema_decay)).requires_grad_(False)
     g_optimizer = torch.optim.Adam(generator.parameters(), lr=cfg.lr, betas=(0.5, 0.999))
     d_optimizer = torch.optim.Adam(discriminator.parameters(), lr=cfg.lr, betas=(0.5, 0.999))
-    run.track(generator=generator, discriminator=discriminator, ema=ema)
-    run.track(g_optimizer=g_optimizer, d_optimizer=d_optimizer)
     generate, judge = run.parallel(generator), run.parallel(discriminator)
 
     for step in run.steps(cfg.steps):

@@ -61,7 +61,6 @@ def main(run: Run) -> float:
     valid = run.loader("valid", Packed(paragraphs[:held_out], cfg.length), **split)
     model = Gpt(cfg.length, cfg.width, cfg.layers, cfg.dropout).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
-    run.track(model=model, optimizer=optimizer)
 
     @torch.no_grad()
     def validate() -> float:

@@ -28,12 +28,10 @@ def main(run: Run) -> float:
     total = cfg.get("epochs", 10) * per_epoch
     optimizer = build(cfg.optimizer, model.parameters())
     scaler = torch.GradScaler(run.device.type, enabled=cfg.get("precision") == "float16")
-    run.track(model=model, optimizer=optimizer, scaler=scaler)
     scheduler = None
     if cfg.get("scheduler"):
         scheduler = build(cfg.scheduler, optimizer, T_max=total, total_steps=total, total_iters=total)
-        run.track(scheduler=scheduler)
-    stopping = run.state(best=-math.inf, waited=0)
+    best, waited = -math.inf, 0
     parallel = model if split or shards else run.parallel(model)
     # With dynamic shapes, a batch's kernels would depend on which shapes this process had met before it.
     forward = torch.compile(parallel, dynamic=False) if cfg.get("compile", False) else parallel
@@ -66,9 +64,9 @@ def main(run: Run) -> float:
             scheduler.step(row.get("val_loss", row["loss"]))
         if cfg.get("patience") is not None:
             merit = row[monitor] if mode == "max" else -row[monitor]
-            stopping.waited = 0 if merit > stopping.best else stopping.waited + 1
-            stopping.best = max(stopping.best, merit)
-            if stopping.waited >= cfg.patience:
+            waited = 0 if merit > best else waited + 1
+            best = max(best, merit)
+            if waited >= cfg.patience:
                 break
 
     if monitor:

@@ -110,9 +110,6 @@ def test_char_lm_carries_its_hidden_state_across_a_kill(files):
     os.killpg(process.pid, signal.SIGKILL)
     assert process.wait().code == -signal.SIGKILL
     killed, unstopped = files.only_run(), files.only_run("unstopped")
-    saved = torch.load(killed / "checkpoints/latest.pt")["_runner"]["tracked"]
-    hidden, cell = saved["run.state(hidden)"]["value"]["hidden"]
-    assert hidden.shape == cell.shape == (1, 4, 16) and hidden.any()
     assert "Resuming at step" in files.run(*command).out
     assert_same_run(killed, unstopped)
     first, second = (json.loads((folder / "sample.json").read_text()) for folder in (killed, unstopped))

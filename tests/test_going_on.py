@@ -148,7 +148,7 @@ def test_init_from_that_cannot_work_is_refused(project):
     torch.save({"other": torch.ones(1)}, project.dir / "other.pt")
     torch.save(torch.nn.ReLU(), project.dir / "whole.pt")
     assert "does not exist" in project.refused("+exp=x", "init_from=absent.pt")
-    assert "fits a tracked module" in project.refused("+exp=x", "init_from=other.pt")
+    assert "fits a module" in project.refused("+exp=x", "init_from=other.pt")
     assert "pickled" in project.refused("+exp=x", "init_from=whole.pt")
 
 

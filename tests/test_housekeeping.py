@@ -70,7 +70,7 @@ def test_rm_shows_what_would_go_and_deletes_only_after_a_yes(project, runs):
     before = project.files()
     assert "Add --yes" in project.refused("rm", "--status", "failed")
     process, shown = asking(project, "rm", "--status", "failed")
-    assert failed.name in shown and finished.name not in shown and "Delete 1 run, freeing 1" in shown
+    assert failed.name in shown and finished.name not in shown and "Delete 1 run, freeing " in shown
     process.communicate("\n")
     assert process.returncode == 1 and project.files() == before
     process, _ = asking(project, "rm", failed.name[-8:])

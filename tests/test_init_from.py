@@ -156,7 +156,7 @@ def test_a_later_model_may_be_a_copy_and_is_refused_if_it_starts_afresh(project)
         assert "later model has other" in project.run("+exp=x", "later='torch.nn.Linear(32, 32)'", code=2).err
 
 
-def test_a_resume_without_its_weights_is_marked_if_it_reads_an_untracked_copy_of_them(project):
+def test_a_resume_without_its_weights_is_refused_if_it_reads_an_untracked_copy_of_them(project):
     code = """
         import copy, torch
         def main(run):
@@ -172,8 +172,7 @@ def test_a_resume_without_its_weights_is_marked_if_it_reads_an_untracked_copy_of
     torch.save({"weight": torch.ones(1, 1)}, project.dir / "ones.pt")
     project.run("+exp=x", code=75)
     (project.dir / "ones.pt").unlink()
-    project.run("+exp=x")
-    assert "teacher" in record(project.only_run())["inexact"][0]
+    assert "teacher.weight" in project.run("+exp=x", code=2).err
 
 
 def start(path, **modules):

@@ -180,7 +180,7 @@ def test_a_stopped_run_seeks_and_has_its_buffer(tmp_path, row, caplog):
         with Run(tmp_path / folder) as run:
             stream, seen = Seekable([200] * 4, ROWS[row]), []
             train = run.loader("train", stream, 2, True, lanes=4, buffer=20, collate_fn=repr, num_workers=workers)
-            run.track(seen=seen)
+            run.ignore("Seekable.read")
             for step in run.steps(220):
                 seen.append(train.next())
                 if step == stop:

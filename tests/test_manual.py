@@ -27,13 +27,13 @@ def test_the_tutorial_works_as_it_is_written(project):
                 wait_for(lambda process=process: "val_acc" in process.text)
                 os.killpg(process.pid, signal.SIGINT)
             shown.append(process.wait())
-            assert shown[-1].code == {"press Ctrl-C": 130, "NOT EXACT": 1, "refused": 2}.get(note, 0), shown[-1].text
+            assert shown[-1].code == {"press Ctrl-C": 130, "refused": 2}.get(note, 0), shown[-1].text
     everything = "".join(result.text for result in shown)
     for promised in (
         "result: 0.98",
         "saved at epoch",
         "Resuming at epoch",
-        "run.track(scheduler=scheduler)",
+        "The resume is proved",
         "Exact: ",
     ):
         assert promised in everything

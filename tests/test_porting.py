@@ -25,8 +25,3 @@ def test_the_experiment_scores_as_the_script_does_and_verifies(guide):
     outputs = [guide.run(*shlex.split(command), "device.threads=1").out for command in commands]
     assert before > 0.9 and record(guide.only_run())["result"] == pytest.approx(before, abs=0.03)
     assert "Exact: " in outputs[-1]
-
-
-def test_verify_names_the_scheduler_once_it_is_left_out(guide):
-    guide.edit("experiments/mine.py", ", scheduler=scheduler)", ")")
-    assert "run.track(scheduler=scheduler)" in guide.run("verify", "+exp=mine", "device.threads=1", code=1).out

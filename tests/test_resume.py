@@ -170,7 +170,7 @@ def test_a_resume_takes_the_recorded_thread_count_and_warns_of_other_changes(sub
     assert "torch 1.0 -> " in warned and "threads 3 -> 1" in warned
 
 
-def test_with_nothing_tracked_a_run_starts_from_zero(project):
+def test_a_run_that_changes_nothing_still_goes_on_from_its_step(project):
     code = """
         import os
         def main(run):
@@ -180,6 +180,6 @@ def test_with_nothing_tracked_a_run_starts_from_zero(project):
                     os.kill(os.getpid(), 9)
     """
     project.experiment("x", code, "checkpoint: {every_steps: 1}")
-    assert "Nothing is tracked" in project.run("+exp=x", env={"KILL": 1}, code=-9).err
-    assert "Resuming" not in project.run("+exp=x").out
+    project.run("+exp=x", env={"KILL": 1}, code=-9)
+    assert "Resuming" in project.run("+exp=x").out
     assert [row["a"] for row in rows(project.only_run())] == [0, 1, 2, 3]

@@ -226,7 +226,7 @@ def test_code_above_the_loop_writes_over_no_later_file_in_a_resume_or_an_eval(pr
     project.run("+exp=x")
     folder = project.only_run()
     assert record(folder)["result"] == ["trained", "trained", "head", "0", "1", "2", "3"]
-    assert [(folder / name).read_text().split() for name in ("held.log.aside", "held.log")] == [list("012"), ["3"]]
+    assert [(folder / name).read_text().split() for name in ("held.log.aside", "held.log")] == [list("0123"), ["3"]]
     before = project.files()
     project.run("eval", folder, "split=other")
     assert {path: content for path, content in project.files().items() if path in before} == before
@@ -239,7 +239,7 @@ def test_what_edited_code_writes_above_the_loop_stands_beside_the_earlier_versio
     project.edit("experiments/x.py", "head ", "heading ")
     assert "rows.csv.aside" in project.run("+exp=x", "code=current").err
     texts = [(project.only_run() / name).read_text().split() for name in ("rows.csv.aside", "rows.csv")]
-    assert texts == [["head", "0", "1", "2"], ["heading", "3"]]
+    assert texts == [["head", *"0123"], ["heading", "3"]]
 
 
 FOREIGN = [

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import enum
 import itertools
-import random
 import threading
 import tracemalloc
 import types
@@ -310,43 +309,6 @@ def test_unusual_keys_names_and_arrays_make_a_checkpoint_that_resumes(tmp_path):
     assert rows(tmp_path / "stopped") == rows(tmp_path / "unstopped")
 
 
-def grow(holder):
-    holder.model.append(nn.Linear(1, 1))
-
-
-def advance(holder):
-    next(holder.numbers)
-
-
-def replace_function(holder):
-    holder.function = lambda x: -x
-
-
-def replace_optimizer(holder):
-    holder.optimizer = torch.optim.Adam(holder.model.parameters())
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (grow, "holder.model has gained or lost entries"),
-        (advance, "holder.numbers is a itertools.count"),
-        (replace_function, "holder.function is a builtins.function"),
-        (replace_optimizer, "holder.optimizer is a new Adam"),
-    ],
-)
-def test_what_changes_and_cannot_be_saved_is_named_at_the_next_save(tmp_path, caplog, change, named):
-    with Run(tmp_path, checkpoint=BestAndLatest(every_steps=1)) as run:
-        model = nn.Sequential(nn.Linear(1, 1))
-        holder = types.SimpleNamespace(model=model, numbers=itertools.count(), function=abs)
-        holder.optimizer = torch.optim.SGD(model.parameters())
-        run.track(holder=holder)
-        for step in run.steps(4):
-            assert caplog.text.count(named) == (step > 1) == bool(caplog.text)
-            if step == 1:
-                change(holder)
-
-
 def test_new_settings_reach_a_plain_object_and_what_training_moved_stays(tmp_path):
     def experiment(patience):
         def main(run, tick):
@@ -379,26 +341,19 @@ def test_a_warm_up_function_that_has_not_changed_is_not_replayed_over_a_later_de
     assert assert_resumes(tmp_path, main, 6) == [pytest.approx(0.001), 6]
 
 
-def test_a_set_whose_order_cannot_be_restored_is_named_only_if_the_code_goes_by_it(tmp_path, caplog):
+def test_a_set_that_comes_back_in_another_order_matters_only_if_the_code_goes_by_it(tmp_path, caplog):
     def main(run, tick, pick):
-        pool = set()
-        run.track(pool=pool)
+        pool, total = set(), torch.zeros(1, requires_grad=True)
         for step in run.steps(3):
             if step == 0:
                 pool.update(range(1000))
                 for number in set(range(1000)) - {3, 40, 64, 513, 999}:
                     pool.remove(number)
-            run.log(picked=pick(pool))
+            total.data += sum(place * number for place, number in enumerate(pick(pool)))
             tick(run)
 
-    def by_order(pool):
-        return random.choice(list(pool))
-
-    def sorting(pool):
-        return random.choice(sorted(pool)) + (3 in pool) + len(pool)
-
-    for pick in (sorting, by_order):
+    for pick in (sorted, list):
         assert not caplog.text
         for stop in (0, None):
             attempt(tmp_path / pick.__name__, lambda run, tick: main(run, tick, pick), stop=stop)  # noqa: B023
-    assert "the set pool has come back with its members in another order" in caplog.text
+    assert "another result in the weights" in caplog.text

@@ -1,4 +1,4 @@
-"""One deliberately broken experiment for each cause that `verify` must name."""
+"""`verify` fails on a difference that reaches the weights, the metrics or the result, and on no other."""
 
 import os
 
@@ -9,9 +9,9 @@ import copy, itertools, random, time
 import numpy as np
 import torch
 
-class Data(torch.utils.data.Dataset):
-    own = np.random.default_rng(0)
+COUNT = itertools.count()
 
+class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 12
 
@@ -29,7 +29,7 @@ class Ramp:
         return self.level
 
     def state_dict(self):
-        return {{"level": self.level, {ramp}}}
+        return {{"level": self.level}}
 
     def load_state_dict(self, state):
         vars(self).update(state)
@@ -39,7 +39,7 @@ def main(run):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     ramp = Ramp()
-    run.track(model=model, optimizer=optimizer, ramp=ramp)
+    run.track(ramp=ramp)  # Its state dict leaves out `calls`.
     {above}
     for epoch in run.epochs(50):
         for x in train:
@@ -53,7 +53,6 @@ def main(run):
 """
 SOUND = {
     "noise": "random.random()",
-    "ramp": '"calls": self.calls',
     "above": "pass",
     "inside": "pass",
     "result": "model.bias",
@@ -75,50 +74,24 @@ def test_timers_and_temporaries_raise_no_false_alarm(project):
     inside = "times.append(time.time()); spent += time.time() - began; "
     inside += "scratch.clear(); scratch.append(loss); run.log(epoch_time=spent)"
     out = verify(project, 0, "--steps", "4", above=above, inside=inside, result="loss")
-    assert "Exact" in out and "epochs 0 to 3 of 50" in out
+    assert "Exact" in out and "epochs 0 to 3 of 50" in out and "two unstopped runs differ in them: epoch_time." in out
 
 
+DATABASE = "import sqlite3; db = sqlite3.connect(':memory:'); db.execute('create table seen (x)')"
+COUNTED = "db.execute('insert into seen values (1)').lastrowid"
 BROKEN = {
     "unseeded generator": (
         {"inside": "model.bias.data += np.random.default_rng().random()"},
         ["two unstopped runs differ", "model.bias, after epoch 0"],
     ),
-    "clock": ({"inside": "run.log(luck=time.time_ns() % 10**9)"}, ["two unstopped runs differ", "the metric luck"]),
-    "dataset state": ({"noise": "self.own.random()"}, ["state inside the dataset", "from loader 'train'"]),
-    "incomplete state_dict": (
-        {"ramp": ""},
-        ["ramp.calls is not restored", "state_dict of Ramp is incomplete", "unstopped:       3"],
+    "dataset state": ({"noise": "next(COUNT)"}, ["state inside the dataset", "from loader 'train'"]),
+    "a database": (
+        {"above": DATABASE, "inside": f"model.bias.data += {COUNTED}"},
+        ["a resumed run differs", "model.bias, after epoch 1", "db may hold state"],
     ),
-    "scheduler": (
-        {"above": "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 20)", "inside": "scheduler.step()"},
-        ["scheduler (experiments/x.py, in main)", "last_epoch=1", "last_epoch=0", "run.track(scheduler=scheduler)"],
-    ),
-    "EMA": (
-        {
-            "above": "ema = copy.deepcopy(model)",
-            "inside": "ema.weight.data.lerp_(model.weight.data, 0.1)",
-            "result": "ema.weight",
-        },
-        ["the result", "run.track(ema=ema)"],
-    ),
-    "scalar": (
-        {"above": "seen = 0", "inside": "seen += 12; run.log(seen=seen)"},
-        ["unstopped:       12", "after restoring: 0", "s = run.state(seen=0)"],
-    ),
-    "scalar with no effect yet": (
-        {"above": "best = 1e9", "inside": "best = min(best, loss.item())"},
-        ["s = run.state(best=1000000000.0)"],
-    ),
-    "own generator": (
-        {"above": "rng = random.Random(0)", "inside": "model.bias.data += rng.random()"},
-        ["run.track(rng=rng)"],
-    ),
-    "rebound tensor": (
-        {
-            "above": "hidden = torch.zeros(1); run.track(hidden=hidden)",
-            "inside": "hidden = hidden + loss.detach(); run.log(h=hidden)",
-        },
-        ["hidden (experiments/x.py", "run.state(hidden=...)"],
+    "a metric that is named as a time": (
+        {"above": DATABASE, "inside": f"run.log(eta={COUNTED})"},
+        ["the metric eta at epoch 1: 2 and 1"],
     ),
 }
 
@@ -130,8 +103,8 @@ def test_verify_names_the_cause(project, changes, expected):
     assert [text for text in expected if text not in out] == [] and out.count("Cause:") == 1, out
 
 
-def test_an_experiment_that_fails_or_tracks_nothing_is_not_passed(project):
+def test_an_experiment_that_fails_or_has_no_loop_is_not_passed(project):
     assert "ZeroDivisionError" in verify(project, 1, inside="1 / 0")
-    project.experiment("x", "def main(run):\n    list(run.steps(3))")
-    assert "nothing is tracked" in project.run("verify", "+exp=x", code=1).out
+    project.experiment("x", "def main(run):\n    pass")
+    assert "it has no loop" in project.run("verify", "+exp=x", code=1).out
     assert "Did you mean foo" in project.refused("verify", "+exp=fo")

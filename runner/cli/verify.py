@@ -110,7 +110,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         )
         if found or not reference.elastic:
             cause = (
-                "something depends on the number of ranks. Each rank sees only its own microbatches: change tracked\n"
+                "something depends on the number of ranks. Each rank sees only its own microbatches: change\n"
                 "    state outside the loop over them, and give values from inside it to run.average."
             )
             return _fail(f"1 rank and {ranks} give different runs", found and found.text, [cause])  # type: ignore[arg-type]

@@ -29,6 +29,7 @@ from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
 from runner.seeding import generators
+from runner.state import migration
 from runner.state.entries import Tracked
 from runner.state.registry import Registry
 from runner.state.run_state import RunState
@@ -173,7 +174,10 @@ class Driver(abc.ABC):
     def tracked_in(self, payload: Payload) -> Tracked:
         """A checkpoint's objects, as this rank is to have them."""
         shares, stored = payload["_runner"].get("ranks", []), self.checkpoints.shards_of(payload)
-        return self.state.own_objects(layout.tracked_in(payload), shares, stored)
+        tracked = self.state.own_objects(layout.tracked_in(payload), shares, stored)
+        if migration.is_old(tracked) and "position" in payload["_runner"]:
+            migration.to_variables(self.state.registry, tracked, self.device)
+        return tracked
 
     def begin(self) -> None:  # noqa: B027
         """Once the folder is held, before the experiment's function runs."""

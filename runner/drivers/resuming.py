@@ -23,7 +23,7 @@ from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
 from runner.state.changes import Outcome
-from runner.state.migration import is_old
+from runner.state.migration import is_old, unsaved
 from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
@@ -216,8 +216,8 @@ class Resuming:
         faults, differences, marked = zip(*driver.ranks.gather("a resume", own), strict=True)
         judge(driver, list(dict.fromkeys(itertools.chain(*faults))))
         judge(driver, list(dict.fromkeys(itertools.chain(*differences))), excuse="" if any(marked) else None)
-        for path, problem, *_ in saved.get("check", {}).get("lost", ()):
-            inexact(f"{problem}, and the release that saved the run could not hold {path}.")
+        for problem in unsaved(saved):
+            inexact(f"{problem}, in the release that saved the run.")
 
     def close(self) -> None:
         if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():

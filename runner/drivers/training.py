@@ -217,7 +217,7 @@ class Training(Driver):
                 store.keep(METRICS)
             info = {"name": self.context.name, "uid": self.context.uid, "config": self.setup.config}
             self.history.open(dir=self.setup.folder, step=self.loops.step, **info)
-            self.live_since, self._first_step = monotonic(), self.loops.step
+            self.live_since, self._first_step = monotonic(), saved["step"] if saved else self.loops.step
             self._divergence.arrive(saved)
             self._divergence.check()
         if self.loops.open and self.ranks.rank == 0:

@@ -270,8 +270,8 @@ def _plan(job: Job, config: Config) -> Plan:
         raise RunnerError("resume=true goes on with the run, and overwrite=true starts it again. Give one of them.")
     if settings["init_from"] and job.script and not job.script.takes_run:
         raise RunnerError(
-            "init_from loads weights into what run.track is given, and this function takes no `run`.\n"
-            "  Write `def main(cfg, run):` and track the model, or load the weights yourself."
+            "init_from loads weights into the experiment's model, and this function takes no `run`.\n"
+            "  Write `def main(cfg, run):`, or load the weights yourself."
         )
     if job.stored is None and not isinstance(settings["resume"], bool | None):
         raise RunnerError("resume=PATH and resume=latest take a run's own config, so give them on the command line.")

@@ -31,7 +31,7 @@ def _sources(wrapper: Any) -> list[Any]:
 
 def catch_up(frame: FrameType, count: int, skipped: int) -> list[str]:
     """Called while `frame` waits for item `count` of a loop. Gives the names of the wrappers that it cannot move."""
-    between, inner = set(), sys._getframe()
+    between, inner = set(), sys._getframe(1)
     while inner is not frame and inner.f_back is not None:
         between.add(inner)
         inner = inner.f_back

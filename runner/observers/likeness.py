@@ -47,7 +47,7 @@ class Likeness:
             self._said.update(new)
             log.warning(
                 "%s differs between the ranks, so the run can go on only with this number of them.\n"
-                "  Each rank sees only its own microbatches. Change tracked state outside that loop, and take means\n"
+                "  Each rank sees only its own microbatches. Change state outside that loop, and take means\n"
                 "  with run.average. If it does not matter, name it in run.ignore.",
                 ", ".join(new),
             )

@@ -100,7 +100,7 @@ class Changes:
         self._registry.variables.heads.pop()
         self._entered.pop()
         if not self._entered:
-            self.baseline = None
+            self.baseline = self.baseline and self.baseline.close()
             self._registry.rest()
 
     def resting(self) -> set[str]:
@@ -142,7 +142,7 @@ class Changes:
         self.unmakeable = self._unexcused(encoder.unmakeable)
         if self.saved_variables is None:
             self.saved_variables = [key.rpartition(":")[2] for key in variables if key not in same]
-            self.saved_variables += [re.split(r"[.\[']", each)[0] for each in encoder.edited()]
+            self.saved_variables += [re.split(r"[.\[']", each)[0] for each in encoder.edited]
         about = {
             "depth": len(self._entered),
             "frames": list(registry.variables.frames()),

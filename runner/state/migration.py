@@ -34,6 +34,13 @@ def is_old(saved: Mapping[str, Any]) -> bool:
     return entries.PATCH not in saved
 
 
+def unsaved(record: Mapping[str, Any]) -> list[str]:
+    """What the release that wrote a checkpoint had found to be missing from it."""
+    found = record.get("check", {})
+    changing = [each[3] for each in found.get("watched", ()) if each[4] and "is built otherwise" not in each[3][1]]
+    return [problem for _, problem, *_ in (*found.get("lost", ()), *changing)]
+
+
 def unpack(packed: dict[str, Any], device: torch.device) -> Any:
     """A value that `pack` has stored, in any format."""
     if "patch" in packed:
@@ -51,6 +58,16 @@ def restore(registry: Registry, saved: entries.Tracked, device: torch.device, sp
             value = _Reader(entry, device, at, made, spared).visit(entry["value"], (name,))
             if value is not roots[name] and not isinstance(value, tuple):
                 raise TypeError(f"it was a {type(value).__name__}, not a {type(roots[name]).__name__}")
+
+
+def to_variables(registry: Registry, saved: entries.Tracked, device: torch.device) -> None:
+    """Takes out each `run.state` that today's code has replaced by variables of the same names, and binds those."""
+    variables = {key.rpartition(":")[2]: key for key in registry.variables.read()}
+    for name in [name for name in saved if name.startswith(NAMESPACE) and name not in registry.tracked]:
+        if len(saved[name]["born"]) == 1 and saved[name]["value"].keys() <= variables.keys():
+            entry = saved.pop(name)
+            values = _Reader(entry, device, {}, {}).visit(entry["value"], (name,))
+            registry.variables.bind({variables[key]: each for key, each in values.items()})
 
 
 def _addresses(entry: entries.Entry) -> list[Address]:

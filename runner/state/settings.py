@@ -131,7 +131,7 @@ class NewSettings:
     """Restores one checkpoint. A `quiet` one lies on the way, and says nothing."""
 
     def __init__(self, registry: Registry, built: Built, old: Settings, names: Collection[str], quiet: bool) -> None:
-        self._old, self._objects = old, registry.originals
+        self._registry, self._old, self._objects = registry, old, registry.originals
         self._new = {a: leaves for a, leaves in built.settings.items() if a[0] in names and a in self._objects}
         self._changed = {address: _changes(old.get(address, {}), new) for address, new in self._new.items()}
         self._groups = {a: copy.deepcopy(groups) for a, groups in built.groups.items() if a in self._new}
@@ -144,7 +144,9 @@ class NewSettings:
         replayed = {address: self._to_replay(address, saved) for address in self._groups}
         # Another kind of scheduler could not load the old state.
         outcome = restore({schedule for counts in replayed.values() for schedule in counts})
-        for address, counts in replayed.items():
+        there = self._registry.originals  # The loop may have put others in their place.
+        replaced = {address for address in self._new if there.get(address) is not self._objects[address]}
+        for address, counts in (pair for pair in replayed.items() if pair[0] not in replaced):
             optimizer, stored = self._objects[address], _stored_at(saved, address) or {}
             before = [float(group["lr"]) for group in stored.get("param_groups", optimizer.param_groups)]
             self._update_groups(address, before)
@@ -154,7 +156,7 @@ class NewSettings:
                 if old != float(group["lr"]):
                     self._warn("%s: the learning rate jumps from %.6g to %.6g", spell(address), old, group["lr"])
         for address, changed in self._changed.items():
-            if changed and address not in (*self._groups, *self._schedules):
+            if changed and address not in (*self._groups, *self._schedules, *replaced):
                 self._update_other(address)
         return outcome
 

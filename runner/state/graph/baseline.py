@@ -265,7 +265,7 @@ class Baseline:
             group, row = self.group_of(node)
             is_cell = group.cls is types.FunctionType and section == ITEMS
             steps.append(f"'s {group.objects[row].__code__.co_freevars[key]}" if is_cell else parts.step(section, key))
-        return (str(origin[2]).rpartition(":")[2].rstrip("'") + "".join(reversed(steps))).lstrip(".")
+        return parts.spelt(str(origin[2]), reversed(steps))
 
     def changes(self) -> Changes:
         found = Changes()
@@ -323,6 +323,11 @@ class Baseline:
             memory.write(value, np.frombuffer(was[1], value.dtype).reshape(value.shape))
             return True
         return False
+
+    def close(self) -> None:
+        """Lets go of the objects now. Groups and blocks refer to each other, and would wait for a collection."""
+        for group in self.groups:
+            group.blocks.clear()
 
     def arrays(self) -> Iterator[Group]:
         return (group for group in self.groups if group.kind.form is Form.ARRAY)

@@ -53,7 +53,7 @@ def class_name(kind: type) -> Name:
 
 def can_make(kind: type) -> bool:
     """Whether an instance can be made, and dropped, without running a library's code."""
-    is_tidy = not hasattr(kind, "__del__") or project.owns_module(kind.__del__.__module__)
+    is_tidy = not hasattr(kind, "__del__") or project.owns_module(getattr(kind.__del__, "__module__", None))
     package = str(kind.__module__).partition(".")[0]
     is_data = package not in sys.stdlib_module_names or package in _PYTHONS_DATA or project.owns_module(package)
     return kind_of(kind).form not in (Form.OPAQUE, Form.OUTSIDE) and is_tidy and is_data

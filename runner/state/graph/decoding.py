@@ -290,7 +290,7 @@ class Decoder:
             self._matching.claimed,
         )
         self._moved, self._toggled = set(self.patch.listed("moved")), set(self.patch.listed("toggled"))
-        self._spans = functools.cache(lambda: arrays.Spans(self.baseline, ()))
+        self._spans = functools.cache(functools.partial(arrays.Spans, self.baseline, ()))
         self._written: set[int] = set()
         for numbers, layout, is_own, found in reader.stacks():
             column = self.patch.column_of(numbers[0])

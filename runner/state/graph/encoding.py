@@ -9,7 +9,7 @@ import itertools
 import operator
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ from runner.state.graph.parts import ITEMS, MEMBERS, PAIRS, Flat, Form, kind_of
 ATOM, BUILT, NAMED, CELL, OUTSIDE, OBJECT = "atom", "built", "named", "cell", "outside", "object"
 _ROWS = 32
 """Until the columns' lengths are known, a number is a column and, in this many low bits, a row."""
-_LEAST_ADDRESS = 2**24
+_LEAST_ADDRESS, _MOST_NAMED = 2**24, 64
 _HAVE_NAMES = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.mean))
 Spell = Callable[[int], str]
 
@@ -61,7 +61,7 @@ class Encoder:
         self.lost: list[str] = []
         """What has changed and cannot be read."""
         self.secrets: list[int] = []
-        self.edited: Callable[[], Iterable[str]] = tuple
+        self.edited: list[str] = []
         """The names of the first entries that have changed."""
         self._baseline, self._changes = baseline or Baseline({}), Changes()
         self._elsewhere, self._variable_of, self._is_secret = elsewhere, variable_of, is_secret
@@ -127,6 +127,7 @@ class Encoder:
         if not known.keys().isdisjoint(ids) or len(set(ids)) < len(ids):
             rows = [row for key, row in dict(zip(ids, rows, strict=True)).items() if key not in known]
         is_usual = not issubclass(cls, (*_HAVE_NAMES, types.CellType)) and not self._is_outside(cls)
+        is_usual = is_usual and not (callable(values[0]) and any(map(parts.wraps_outside_code, values)))
         if not is_usual or not index.keys().isdisjoint(ids) or (self._sealed and not self._sealed.isdisjoint(ids)):
             rows = [row for row in rows if not self._is_referred_to(cls, values[row], is_usual)]
         if owners := parts.owners_of_resources(
@@ -168,7 +169,12 @@ class Encoder:
             self._known[id(value)] = self._append(NAMED, object, [name])[0]
         elif cls is types.CellType and (variable := self._variable_of(value)):
             self._known[id(value)] = self._append(CELL, cls, [variable])[0]
-        elif self._is_outside(cls) or parts.is_outside_function(value) or id(value) in self._sealed:
+        elif (
+            self._is_outside(cls)
+            or parts.is_outside_function(value)
+            or parts.wraps_outside_code(value)
+            or id(value) in self._sealed
+        ):
             self._known[id(value)] = self._append(OUTSIDE, cls, [value])[0]
         return id(value) in self._known
 
@@ -214,7 +220,8 @@ class Encoder:
         def spell(position: int) -> str:
             starts = [0, *itertools.accumulate(flat.lengths)]
             row = bisect.bisect(starts, position) - 1
-            return holder(row) + parts.step(section, flat.keys[position] if flat.keys else position - starts[row])
+            key = flat.keys[position] if flat.keys else position - starts[row]
+            return parts.spelt("", [holder(row), parts.step(section, key)])
 
         return spell
 
@@ -238,7 +245,7 @@ class Encoder:
         def spell(position: int) -> str:
             return (baseline.spell(owners[position][0]) + parts.step(owners[position][1], keys[position])).lstrip(".")
 
-        self.edited = lambda: map(spell, range(min(len(values), 4096)))
+        self.edited = list(map(spell, range(min(len(values), _MOST_NAMED))))
         return {
             "objects": self._numbers(list(map(baseline.object, nodes)), str),
             "sizes": numbers(list(itertools.chain.from_iterable(rows))),
@@ -313,6 +320,8 @@ class Encoder:
                 "secrets": flat(self.secrets),
             }
             patch["arrays"]["views"] = torch.from_numpy(views) if len(views) else None
+            self._columns.clear()  # These refer back to the encoder, and would keep objects alive until a collection.
+            del self._arrays
             return {key: each for key, each in patch.items() if not isinstance(each, list) or each}
 
     def _append_plainly(self, keys: list[Any]) -> np.ndarray:

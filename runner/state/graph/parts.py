@@ -6,11 +6,12 @@ import functools
 import gc
 import operator
 import random
+import re
 import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -387,6 +388,16 @@ def owners_of_resources(kind: type, objects: list[Any]) -> dict[int, set[type]]:
     return {id(each): found for each in objects if (found := _resources_in([each]))}
 
 
+def wraps_outside_code(value: Any) -> bool:
+    """Whether it is a library's object around a function of the outside, as a hook that FSDP adds is."""
+    held = attributes(value).values() if callable(value) and is_instance(value) and not _is_own(type(value)) else ()
+    return any(
+        is_outside_function(each) or kind_of(type(getattr(each, "__self__", 0))).form is Form.OUTSIDE
+        for each in held
+        if callable(each)
+    )
+
+
 def has_state(value: Any) -> bool:
     try:
         return not isinstance(value, type) and all(
@@ -413,8 +424,13 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def spelt(root: str, steps: Iterable[str]) -> str:
+    """A root's name and the steps from it, as the experiment would write them."""
+    path = root.rpartition(":")[2].rstrip("'") + "".join(steps)
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path).lstrip(".")
+
+
 def step(section: int, key: Any) -> str:
-    """As Python would write it."""
     if section == ATTRIBUTES:
-        return "" if key in (WRAPPED, "cell_contents", "_modules", "_parameters", "_buffers") else f".{key}"
+        return "" if key in (WRAPPED, "cell_contents") else f".{key}"
     return f"[{key!r}]" if atoms.is_atom(type(key)) else f"[<{type(key).__name__}>]"

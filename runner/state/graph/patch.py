@@ -86,7 +86,12 @@ class Patch:
         objects, sizes, places, dropped, keys, values = map(as_array, self.saved["edits"].values())
         found, gone, put = [], 0, 0
         for number, (section, length, drops, puts) in zip(objects.tolist(), sizes.reshape(-1, 4).tolist(), strict=True):
-            own = places[gone : gone + drops], dropped[gone : gone + drops], keys[put : put + puts], values[put : put + puts]
+            own = (
+                places[gone : gone + drops],
+                dropped[gone : gone + drops],
+                keys[put : put + puts],
+                values[put : put + puts],
+            )
             found.append(Edit(number, section, length, *own))
             gone, put = gone + drops, put + puts
         return found
@@ -136,7 +141,7 @@ class Patch:
         while (step := self._steps[place])[0] >= 0:
             place, section, position, key = step
             steps.append(parts.step(section, position if key is None else key))
-        return (str(step[3]).rpartition(":")[2].rstrip("'") + "".join(reversed(steps))).lstrip(".")
+        return parts.spelt(str(step[3]), reversed(steps))
 
 
 _NOWHERE = Blank("")

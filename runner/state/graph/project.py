@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import types
 from typing import Any
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -25,4 +26,4 @@ def owns(names: dict[str, Any]) -> bool:
 
 def owns_module(name: object) -> bool:
     module = sys.modules.get(str(name))
-    return name in _packages or (module is not None and owns(object.__getattribute__(module, "__dict__")))
+    return isinstance(module, types.ModuleType) and owns(object.__getattribute__(module, "__dict__"))
