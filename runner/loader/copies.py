@@ -14,12 +14,14 @@ import numpy as np
 import torch
 
 from runner.errors import MisuseError
+from runner.loader.reach import CONTAINERS, contents
 from runner.state.digest import SCALARS
+from runner.state.graph.atoms import is_atom
+from runner.state.graph.parts import ObjectArray
 
 _LONG = 256
 _LARGE_BYTES = 2**24
-_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-_DATA = (*SCALARS, bytes, os.PathLike, np.ndarray, np.generic, torch.Tensor, *_CONTAINERS)
+_DATA = (os.PathLike, np.ndarray, ObjectArray, torch.Tensor, *CONTAINERS)
 _CODE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.nn.Module)
 _READ_ONLY = {"pyarrow", "pandas", "polars", "tokenizers", "transformers", "tiktoken", "sentencepiece", "omegaconf"}
 
@@ -30,7 +32,9 @@ def _items(container: Any) -> Any:
 
 def _is_table(value: Any) -> bool:
     """Whether it is a long container of data, whose items need no copies."""
-    return type(value) in _CONTAINERS and len(value) > _LONG and isinstance(next(iter(_items(value))), _DATA)
+    if type(value) not in CONTAINERS or len(value) <= _LONG:
+        return False
+    return all(issubclass(cls, _DATA) or is_atom(cls) for cls, _ in contents(value))
 
 
 def _is_shared(value: Any) -> bool:
@@ -58,7 +62,7 @@ def parts(stream: Any) -> Iterator[Any]:
         elif isinstance(value, functools.partial):
             waiting += [value.func, value.args, value.keywords]
         else:
-            waiting += _items(value) if isinstance(value, _CONTAINERS) else ()
+            waiting += _items(value) if isinstance(value, CONTAINERS) else ()
             waiting += getattr(value, "__dict__", {}).values()
 
 
@@ -98,7 +102,7 @@ def private_copy(stream: Any) -> Any:
             memo[id(value)] = value
         elif _is_table(value):
             memo[id(value)] = copy.copy(value)
-        elif isinstance(value, io.IOBase) or not (hasattr(value, "__dict__") or isinstance(value, _CONTAINERS)):
+        elif isinstance(value, io.IOBase) or not (hasattr(value, "__dict__") or isinstance(value, CONTAINERS)):
             opaque.append(value)
     for value in opaque:
         memo[id(value)] = _stand_in(value, memo)

@@ -15,6 +15,8 @@ from runner.process.ranks import Ranks
 from runner.tensors import to_device
 
 Reader = Iterator[tuple[Any, bool]]
+_REVISION = 2
+"""Counts the releases that have changed which batches a loader gives."""
 
 
 @dataclass
@@ -152,7 +154,7 @@ class Loader:
             "pass_ended": self.pass_ended,
             "shape": self._shape(),
             "first_length": self._first_length,
-            "revision": 1,
+            "revision": _REVISION,
             "source": getattr(self._source, "state_dict", dict)(),
         }
 
@@ -177,7 +179,8 @@ class Loader:
         elif hasattr(self._source, "load_state_dict"):
             with on_the_cpu():
                 self._source.load_state_dict(state["source"])
-        for rule in () if "revision" in state else getattr(self._source, "rules", list)():
+        revision = state.get("revision", 0)
+        for rule in self._source.rules(revision) if revision < _REVISION and hasattr(self._source, "rules") else ():
             inexact(f"Loader {self._request.name!r} now {rule}, unlike in the release that saved the run.")
 
     def _places(self) -> dict[int, int]:

@@ -1,6 +1,8 @@
 """Batches of a map-style dataset, each a function of its position alone."""
 
+import copy
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,13 +10,15 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from runner.loader.changes import Changes
+from runner.errors import RunnerError
+from runner.inexact import inexact
+from runner.loader.changes import Changes, QuickChanges
+from runner.loader.loading import Loading, Task
 from runner.loader.options import Options, in_memory
 from runner.loader.order import RESEEDED, Order, bounds_of, draw, is_distributed, rest_of_pass, with_own_seed
 from runner.loader.shares import Shares
 from runner.loader.source import Failed, Request, attempt
-from runner.loader.workers import Pool, like_a_worker, may_be_the_workers, warn_of_no_workers
-from runner.seeding.generators import seed_cpu
+from runner.loader.workers import Pool, may_be_the_workers, warn_of_no_workers
 
 # A training step empties the processor's caches, so small work costs several times less in one go.
 _AT_ONCE = 32
@@ -40,27 +44,12 @@ def _gather(data: Any, order: Order, start: int) -> Iterator[Any]:
                 break
 
 
-def _seed_then(seed: int, keys: Any) -> Any:
-    seed_cpu(seed)
-    return keys
-
-
-class _Task:
-    """Keys that seed the process that unpickles them, which a worker does just before it loads them."""
-
-    def __init__(self, seed: int, keys: Any) -> None:
-        self._arguments = (seed, keys)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_then, self._arguments
-
-
 class _Tasks:
     """The sampler that a pool is given."""
 
-    make: Callable[[], Iterator[_Task]]
+    make: Callable[[], Iterator[Task]]
 
-    def __iter__(self) -> Iterator[_Task]:
+    def __iter__(self) -> Iterator[Task]:
         return self.make()
 
 
@@ -76,7 +65,13 @@ class Indexed:
         self._tasks = _Tasks()
         self._batches: Iterator[Any] = iter(())
         self._expected: tuple[int, int] | None = None
+        self._loading = Loading(request.dataset, options.collate_fn, self._batched, options.worker_init_fn)
+        self._quick: QuickChanges | None = None
         self._changes: Changes | None = None
+        """Since the workers got their copies."""
+        self._unproven = False
+        """Whether the workers have given a batch for which only the quick comparison was made."""
+        self._missed, self._refused = "", False
         self._calm, self._restless = _CALM_BATCHES, False
         self._open: dict[int, Any] = {}
         self.workers = options.num_workers
@@ -112,11 +107,16 @@ class Indexed:
         self._settle()
         return self._length
 
-    def rules(self) -> list[str]:
-        """Those of this loader's rules that earlier releases lacked."""
+    def rules(self, revision: int) -> list[str]:
+        """Those of this loader's rules that the release which saved that `revision` lacked."""
         self._settle()
-        reseeded = bool(with_own_seed(self._options.any_sampler, self._request.seed))
-        return [RESEEDED] * reseeded + ["reads all of each rank's own share"] * (self._extra is not None)
+        self._loading.look()
+        rules = {
+            RESEEDED: revision < 1 and with_own_seed(self._options.any_sampler, self._request.seed),
+            "reads all of each rank's own share": revision < 1 and self._extra is not None,
+            "seeds its dataset's own generators for each batch": self._loading.generators,
+        }
+        return [rule for rule, applies in rules.items() if applies]
 
     def _order(self, number: int) -> Order:
         # A sampler is asked afresh, since the experiment may have changed its weights.
@@ -144,7 +144,7 @@ class Indexed:
             return self._gathered(order, start) or self._loaded(order, start)
         if self._options.persistent_workers is False:
             self.close()
-        return (self._fetch(order, index, index == start) for index in range(start, order.length))
+        return self._fetched(order, start)
 
     def _end(self, number: int) -> Iterator[bool]:
         self._open.pop(number, None)
@@ -156,6 +156,8 @@ class Indexed:
 
     def state_dict(self) -> dict[int, Any]:
         """What the open passes were drawn from. A replay buffer or a sampler's weights may have changed since."""
+        self._prove()  # A resume would start new workers, and so hide the edit.
+        self._refuse_missed_edits()
         return dict(self._open)
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
@@ -189,55 +191,101 @@ class Indexed:
         return _gather(data, order, start)
 
     def _loaded(self, order: Order, start: int) -> Iterator[Any]:
+        self._loading.look()
         for first in range(start, order.length, _AT_ONCE):
             for seed, keys in [order.task(index) for index in range(first, min(first + _AT_ONCE, order.length))]:
-                yield attempt(like_a_worker, seed, self._collate, keys)
-
-    def _collate(self, keys: list[Any]) -> Any:
-        dataset = self._request.dataset
-        if not self._batched:
-            return self._options.collate_fn(dataset[keys[0]])
-        many = getattr(dataset, "__getitems__", None)
-        samples, collate = many(keys) if many else [dataset[key] for key in keys], self._options.collate_fn
-        if collate is default_collate and type(samples) is list and set(map(type, samples)) == {tuple}:
-            columns = zip(*samples, strict=True)  # What default_collate comes to, without its search.
-            return [torch.stack(column) if type(column[0]) is torch.Tensor else collate(column) for column in columns]
-        return collate(samples)
+                yield attempt(self._loading.here, seed, keys)
 
     def _load_here(self, order: Order, index: int) -> Any:
-        seed, keys = order.task(index)
-        return attempt(like_a_worker, seed, self._collate, keys)
+        return attempt(self._loading.here, *order.task(index))
 
-    def _fetch(self, order: Order, index: int, first: bool) -> Any:
-        if not self.workers:
-            return self._load_here(order, index)
+    def _fetched(self, order: Order, start: int) -> Iterator[Any]:
+        try:
+            for index in range(start, order.length):
+                wanted = self.workers and self._watch(index == start, index + 1 == order.length)
+                yield self._fetch(order, index) if wanted else self._load_here(order, index)
+        except GeneratorExit:  # The loop has left the pass early. An edit from here on is in time for the next.
+            if not sys.is_finalizing():
+                self._prove()
+            raise
+
+    def _watch(self, first: bool, last: bool) -> bool:
+        """Ends workers whose copies are out of date. Says whether the next batch is to come from workers."""
+        changed = self._quick is None or self._quick.found()
+        if changed and self._unproven:
+            self._compare_whole(self._quick)
+        elif not changed and (first or last):
+            changed = self._compare_whole()
+        self._refuse_missed_edits()
+        if changed:
+            self._stop_workers()
+            self._restless, self._calm = not first and self._calm < _CALM_BATCHES, 0
+        self._calm += 1
+        if self._restless and self._calm <= _CALM_BATCHES:  # It changes too often to start new workers each time.
+            if first:
+                self._loading.look()
+            return False
+        self._unproven = self._pool is not None and not (first or last)
+        if self._pool is None:
+            self._take_stock(thorough=True)
+        return True
+
+    def _take_stock(self, thorough: bool) -> None:
+        reach = self._loading.look(thorough)
+        self._quick, self._changes = QuickChanges(reach), Changes(self._loading.roots, reach)
+
+    def _compare_whole(self, quick: QuickChanges | None = None) -> bool:
+        changed, missed = self._changes.found(quick) if self._changes else (False, [])
+        if missed and self._unproven:
+            self._missed = (
+                f"Loader {self._request.name!r}: {', '.join(missed)} changed in the middle of a pass, "
+                "and its workers may have gone on with the old data."
+            )
+        self._unproven = False
+        return changed
+
+    def _prove(self) -> None:
+        """Finds out whether the batches so far were up to date."""
+        if self._unproven and self._quick is not None:
+            noticed = self._quick.found()
+            if self._compare_whole(self._quick if noticed else None) or noticed:
+                self._quick = None
+
+    def _refuse_missed_edits(self) -> None:
+        if self._missed:
+            self._refused = True
+            raise RunnerError(
+                f"{self._missed}\n"
+                "  Such an edit cannot be looked for at each batch. Make it between passes, assign an edited copy,\n"
+                "  write to a tensor in place, or give the loader num_workers=0."
+            )
+
+    def _fetch(self, order: Order, index: int) -> Any:
         if not self._options.optional_workers:
-            return self._from_workers(order, index, first)
-        batch = attempt(self._from_workers, order, index, first)
+            return self._from_workers(order, index)
+        batch = attempt(self._from_workers, order, index)
         if type(batch) is Failed and self._pool is not None and may_be_the_workers(batch.error, self._options):
             own = self._load_here(order, index)
             if type(own) is not Failed:
                 warn_of_no_workers(self._request.name, batch.error)
-                self.close()
+                self._stop_workers()
                 self.workers = 0
                 return own
         return batch
 
-    def _from_workers(self, order: Order, index: int, first: bool) -> Any:
-        if self._changes is None or self._changes.found(thorough=first):
-            self.close()
-            self._changes = Changes(self._request.dataset, self._options.collate_fn)
-            self._restless, self._calm = not first and self._calm < _CALM_BATCHES, 0
-        self._calm += 1
-        if self._restless and self._calm <= _CALM_BATCHES:  # It changes too often to start new workers each time.
-            return self._load_here(order, index)
+    def _from_workers(self, order: Order, index: int) -> Any:
         runs_on = not self._sampled and self._options.persistent_workers is not False
         if self._pool is None:
             sampler = {"batch_sampler": self._tasks} if self._batched else {"sampler": self._tasks, "batch_size": None}
-            self._pool = Pool(self._request.dataset, self._options, generator=torch.Generator(), **sampler)
+            options = copy.copy(self._options)
+            options.collate_fn, options.worker_init_fn = self._loading, self._loading.start_worker
+            self._pool = Pool(self._request.dataset, options, generator=torch.Generator(), **sampler)
         if self._expected != (order.number, index):
             self._tasks.make = lambda: self._tasks_from(order, index, runs_on)
+            pickles = self._pool.will_pickle
             self._batches = self._pool.restart()
+            if pickles:  # That has moved the tensors to shared memory.
+                self._take_stock(thorough=False)
         self._expected = None
         batch = attempt(next, self._batches)
         if type(batch) is Failed:  # After a timeout the batch would still come, in the next one's place.
@@ -248,16 +296,21 @@ class Indexed:
             self._expected = (order.number + 1, 0)
         return batch
 
-    def _tasks_from(self, order: Order, start: int, runs_on: bool) -> Iterator[_Task]:
+    def _tasks_from(self, order: Order, start: int, runs_on: bool) -> Iterator[Task]:
         while True:
             for index in range(start, order.length):
-                seed, keys = order.task(index)
-                yield _Task(seed, keys if self._batched else keys[0])
+                yield Task(*order.task(index))
             if not runs_on:
                 return
             order, start = self._order(order.number + 1), 0
 
-    def close(self) -> None:
+    def _stop_workers(self) -> None:
         if self._pool is not None:
             self._pool.close()
-        self._pool = self._expected = None
+        self._pool = self._expected = self._changes = None
+
+    def close(self) -> None:
+        self._prove()
+        self._stop_workers()
+        if self._missed and not self._refused:  # The run is ending, with no batch or save left to refuse.
+            inexact(self._missed)

@@ -56,8 +56,8 @@ class Replayed:
     def __len__(self) -> int:
         return len(DataLoader(self._request.dataset, **self._arguments()))
 
-    def rules(self) -> list[str]:
-        return [RESEEDED] * bool(with_own_seed(self._options.any_sampler, self._request.seed))
+    def rules(self, revision: int) -> list[str]:
+        return [RESEEDED] * bool(revision < 1 and with_own_seed(self._options.any_sampler, self._request.seed))
 
     def _note_order(self, number: int, start: int, order: int) -> None:
         if start and self._orders.get(number, order) != order:

@@ -200,6 +200,7 @@ class Pool:
     def __init__(self, dataset: Any, options: Options, **arguments: Any) -> None:
         context = Context(options.multiprocessing_context)
         self._iterators: list[Any] = []
+        self._forks = context.get_start_method() == "fork"
         self.close = weakref.finalize(self, _stop, self._iterators, context.processes, os.getpid())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -216,6 +217,11 @@ class Pool:
                 **arguments,
             )
         self._loader.check_worker_number_rationality = lambda: None  # type: ignore[method-assign]
+
+    @property
+    def will_pickle(self) -> bool:
+        """Whether `restart` will send the dataset to new workers, which do not inherit it."""
+        return not self._forks and not self._iterators
 
     def restart(self) -> Iterator[Any]:
         """Begins the sampler again, on the same workers if they are already there."""

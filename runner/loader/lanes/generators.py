@@ -9,19 +9,14 @@ from typing import Any
 
 from runner.loader.copies import parts
 from runner.seeding.generators import GENERATORS, get_state, set_state
+from runner.state.graph.code import codes_in
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "datasets", "webdataset", "pyarrow", "fsspec"}
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
-
-
 def _named_by(value: Any) -> Iterator[Any]:
     if isinstance(value, types.FunctionType):
-        yield from (value.__globals__.get(name) for name in _names(value.__code__))
+        yield from (value.__globals__.get(name) for code in codes_in(value.__code__) for name in code.co_names)
         yield from value.__defaults__ or ()
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not assigned yet.

@@ -1,0 +1,177 @@
+"""Loads one batch of a map-style dataset, with every generator that it can draw from seeded for that batch."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from runner.loader.reach import Reach, Snapshot, namespace
+from runner.loader.workers import like_a_worker
+from runner.seeding import derive
+from runner.seeding.generators import seed_cpu
+from runner.state.graph import parts
+from runner.state.graph.parts import Form, class_of, kind_of
+from runner.state.graph.raw import Raw
+
+_in_this_worker: "Loading"
+
+
+def _raw(generator: Any) -> Raw:
+    raw = kind_of(type(generator)).raw
+    assert raw is not None
+    return raw
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "_bit_generator", generator)
+
+
+def _is_own(generator: Any) -> bool:
+    """The global ones are seeded already, and a worker cannot draw on a card."""
+    if isinstance(generator, torch.Generator):
+        return generator is not torch.default_generator and generator.device.type == "cpu"
+    return generator is not vars(random)["_inst"] and _bits(generator) is not np.random.mtrand.get_bit_generator()
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed % 2**63)
+    elif isinstance(generator, random.Random):
+        random.Random.seed(generator, seed)
+    elif not isinstance(generator, np.random.RandomState):
+        _raw(generator).write(generator, _raw(generator).read(type(_bits(generator))(seed)))
+    elif type(_bits(generator)) is np.random.MT19937:
+        generator.seed(seed % 2**32)
+    else:
+        generator.set_state(type(_bits(generator))(seed).state)
+
+
+def _is_data(value: Any) -> bool:
+    return kind_of(class_of(value)).form in (Form.ATOM, Form.ARRAY)
+
+
+def _can_be_sent(value: Any) -> bool:
+    """Whether a copy can stand for it. A spawned worker has its own code, files and sentinels."""
+    if isinstance(value, type) or kind_of(class_of(value)).form in (Form.OUTSIDE, Form.OPAQUE):
+        return False
+    with contextlib.suppress(Exception):
+        return bool(pickle.dumps(value, 5, buffer_callback=lambda _: None))
+    return False
+
+
+def _begin_task(seed: int, keys: list[Any]) -> Any:
+    return _in_this_worker.begin(seed, keys)
+
+
+class Task:
+    """Keys that seed the process that unpickles them, which a worker does just before it loads them."""
+
+    def __init__(self, seed: int, keys: list[Any]) -> None:
+        self._arguments = (seed, keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _begin_task, self._arguments
+
+
+class Loading:
+    """The same object loads in the run's process and, as their `collate_fn`, in its workers."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, start: Callable[[int], None] | None
+    ) -> None:
+        self.roots = {"dataset": dataset, "collate_fn": collate}
+        self._batched, self._start = batched, start
+        self._sent: dict[str, Any] = {}
+        self._task: tuple[int, list[Any]] = (0, [])
+        self._reach: Reach | None = None
+        self.generators: dict[str, Any] = {}
+
+    def look(self, thorough: bool = True) -> Reach:
+        """Finds the generators. Unless `thorough`, long containers are taken to hold the same classes as before."""
+        self._reach = reach = Reach(self.roots, None if thorough or self._reach is None else self._reach.tables)
+        self._snapshot = Snapshot(reach)
+        self.generators = {path: each for path, each in reach.generators.items() if _is_own(each)}
+        return reach
+
+    def _has_new_generators(self) -> bool:
+        replaced = self._snapshot.replaced()
+        if not replaced or all(_is_data(old) and _is_data(new) for old, new in replaced):
+            return False
+        before = self.generators
+        self.look(thorough=False)
+        return not self.generators.keys() <= before.keys()
+
+    def _seed(self, seed: int) -> None:
+        for path, generator in self.generators.items():
+            _seed(generator, derive(seed, path))
+
+    @contextlib.contextmanager
+    def _borrowed(self, seed: int) -> Iterator[None]:
+        """The training loop may draw from them too."""
+        states = [(each, _raw(each).read(each)) for each in self.generators.values()]
+        try:
+            self._seed(seed)
+            yield
+        finally:
+            for generator, state in states:
+                _raw(generator).write(generator, state)
+
+    def here(self, seed: int, keys: list[Any]) -> Any:
+        self._has_new_generators()
+        batch = self._load(seed, keys)
+        # One that is made on first use has given this batch its first draws, as it would each worker's first batch.
+        return self._load(seed, keys) if self._has_new_generators() else batch
+
+    def _load(self, seed: int, keys: list[Any]) -> Any:
+        if not self.generators:
+            return like_a_worker(seed, self._collate, keys)
+        with self._borrowed(seed):
+            return like_a_worker(seed, self._collate, keys)
+
+    def _collate(self, keys: list[Any]) -> Any:
+        dataset, collate = self.roots.values()
+        if not self._batched:
+            return collate(dataset[keys[0]])
+        many = getattr(dataset, "__getitems__", None)
+        samples = many(keys) if many else [dataset[key] for key in keys]
+        if collate is default_collate and type(samples) is list and set(map(type, samples)) == {tuple}:
+            columns = zip(*samples, strict=True)  # What default_collate comes to, without its search.
+            return [torch.stack(column) if type(column[0]) is torch.Tensor else collate(column) for column in columns]
+        return collate(samples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker imports the project afresh, so it is sent today's values of the variables."""
+        variables = self._reach.variables if self._reach else {}
+        values = {path: namespace(own)[name] for path, (own, name) in variables.items() if name in namespace(own)}
+        sent = {path: value for path, value in values.items() if _can_be_sent(value)}
+        return vars(self) | {"_sent": sent, "_reach": None, "_snapshot": None, "generators": {}}
+
+    def start_worker(self, worker: int) -> None:
+        global _in_this_worker
+        _in_this_worker = self
+        reach = self._reach or self.look()
+        while paths := self._sent.keys() & reach.variables.keys():
+            for path in paths:
+                (owner, name), value = reach.variables[path], self._sent.pop(path)
+                if namespace(owner).get(name, self) is not value:
+                    parts.set_attribute(owner if isinstance(owner, type) else parts.Globals(owner), name, value)
+            reach = self.look(thorough=False)
+        if self._start is not None:
+            self._start(worker)
+
+    def begin(self, seed: int, keys: list[Any]) -> Any:
+        """In a worker, before torch asks the dataset for the keys that this returns."""
+        self._task = seed, keys
+        self._has_new_generators()
+        seed_cpu(seed)
+        self._seed(seed)
+        return keys if self._batched else keys[0]
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self.roots["collate_fn"](samples)
+        return self._load(*self._task) if self._has_new_generators() else batch
