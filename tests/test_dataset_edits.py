@@ -147,6 +147,10 @@ def set_shift(_):
     Data.shift += 1
 
 
+def with_subclass():
+    return type("Child", (Data,), {"__module__": __name__})(scaled)
+
+
 def imported(*_):
     import test_dataset_edits
 
@@ -162,6 +166,8 @@ CHEAP = {
     "global": (lambda: Data(scaled), set_scale),
     "module attribute": (lambda: Data(imported), set_scale),
     "class attribute": (lambda: Data(scaled), set_shift),
+    "new class attribute": (with_subclass, lambda dataset: setattr(type(dataset), "shift", 1)),
+    "globals()": (lambda: Data(lambda *_: globals()["scale".upper()]), set_scale),
     "append": (lambda: Data(middle, list(range(5000))), lambda dataset: dataset.held.extend([1, 2])),
     "full deque": (lambda: Data(middle, deque(range(5000), 5000)), lambda dataset: dataset.held.append(1)),
 }
@@ -231,7 +237,10 @@ def test_an_edit_after_a_pass_that_was_left_early_is_in_time():
 
 
 def test_what_the_dataset_never_reads_does_not_restart_the_workers():
-    loader, pids = seeded_loader(Data(lambda *_: os.getpid() * SCALE), 2, num_workers=1), set()
+    loader, pids = (
+        seeded_loader(Data(lambda self, _: os.getpid() * SCALE + (self.held == "eval")), 2, num_workers=1),
+        set(),
+    )
     for _ in range(14):
         THIS.step += 1
         Data.steps_taken += 1
@@ -277,16 +286,18 @@ def test_a_stream_is_copied_whole_for_each_lane_whatever_its_long_list_begins_wi
 
 EXPERIMENT = """
     import os
+    from random import random
     import numpy as np
+    import torch
     rng, scale = np.random.default_rng(0), 1
 
     class Data:
         def __init__(self):
-            self.labels, self.weights = [0] * 5000, __import__("torch").ones(3)
+            self.labels, self.weights = [0] * 5000, torch.ones(3)
         def __len__(self):
             return 5
         def __getitem__(self, index):
-            return self.labels[2500] + scale * rng.random()
+            return self.labels[2500] + scale * rng.random() + random()
 
     def main(run):
         global scale

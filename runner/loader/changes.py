@@ -31,7 +31,7 @@ class QuickChanges:
     """Those that can be looked for at each batch."""
 
     def __init__(self, reach: Reach) -> None:
-        self._snapshot = snapshot = Snapshot(reach)
+        self._snapshot = snapshot = Snapshot(reach, with_tables=True)
         self.noticed: set[int] = set()
         """The ids of the arrays and long containers in which `found` has last seen a change."""
         self.watched = snapshot.watched

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import random
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from runner.loader.reach import Reach, Snapshot, namespace
+from runner.loader.reach import SEEDED, Reach, Snapshot, namespace
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
 from runner.seeding.generators import seed_cpu
@@ -22,7 +23,7 @@ _in_this_worker: "Loading"
 
 
 def _raw(generator: Any) -> Raw:
-    raw = kind_of(type(generator)).raw
+    raw = kind_of(class_of(generator)).raw
     assert raw is not None
     return raw
 
@@ -60,6 +61,9 @@ def _can_be_sent(value: Any) -> bool:
     if isinstance(value, type) or kind_of(class_of(value)).form in (Form.OUTSIDE, Form.OPAQUE):
         return False
     with contextlib.suppress(Exception):
+        owner = value.__self__ if kind_of(class_of(value)).base is types.MethodType else value
+        if isinstance(owner, SEEDED) and not _is_own(owner):  # As after `from random import random`.
+            return False
         return bool(pickle.dumps(value, 5, buffer_callback=lambda _: None))
     return False
 
@@ -94,7 +98,7 @@ class Loading:
     def look(self, thorough: bool = True) -> Reach:
         """Finds the generators. Unless `thorough`, long containers are taken to hold the same classes as before."""
         self._reach = reach = Reach(self.roots, None if thorough or self._reach is None else self._reach.tables)
-        self._snapshot = Snapshot(reach)
+        self._snapshot = Snapshot(reach, with_tables=False)
         self.generators = {path: each for path, each in reach.generators.items() if _is_own(each)}
         return reach
 
@@ -140,7 +144,7 @@ class Loading:
         many = getattr(dataset, "__getitems__", None)
         samples = many(keys) if many else [dataset[key] for key in keys]
         if collate is default_collate and type(samples) is list and set(map(type, samples)) == {tuple}:
-            columns = zip(*samples, strict=True)  # What default_collate comes to, without its search.
+            columns: Any = zip(*samples, strict=True)  # What default_collate comes to, without its search.
             return [torch.stack(column) if type(column[0]) is torch.Tensor else collate(column) for column in columns]
         return collate(samples)
 

@@ -26,8 +26,10 @@ CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _MOST_ITEMS = 2**11
 """What is cheap enough to compare for each batch."""
 _CODE = (types.FunctionType, types.ModuleType, type, property, classmethod)
-_ANY_GLOBAL = {"globals", "eval", "exec", "modules"}
-_ANY_ATTRIBUTE = {"getattr", "vars", "attrgetter", "methodcaller", "__dict__", "getmembers", "eval", "exec"}
+_ANY_GLOBAL = {"globals", "eval", "exec"}
+_ANY_ATTRIBUTE = {"getattr", "vars", "attrgetter", "methodcaller", "__dict__", "getmembers"}
+"""With these, code reads what it does not name."""
+SEEDED = (*GENERATORS, np.random.BitGenerator)
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _BARE = {"builtins", "typing", "abc", "collections.abc", Dataset.__module__}
 """The modules whose classes read nothing of a subclass but its special methods."""
@@ -63,15 +65,20 @@ def contents(container: Any) -> Iterator[tuple[type, list[Any]]]:
         if all(kind_of(cls).form is Form.ATOM for cls in classes):
             yield from ((cls, []) for cls in classes)
             return
-        for cls, positions in parts.by_class(found).items():
+        is_uniform = len(classes) == 1 and np.ndarray not in classes
+        by_class = dict.fromkeys(classes, range(len(found))) if is_uniform else parts.by_class(found)
+        for cls, positions in by_class.items():
             kind, objects = kind_of(cls), parts.picked(found, positions)
             if kind.sections and cls is not tuple:  # No cycle is made of tuples alone.
                 fresh = dict(zip(map(id, objects), objects, strict=True))
                 objects = objects if seen.isdisjoint(fresh) else [fresh[key] for key in fresh.keys() - seen]
                 seen.update(fresh)
             yield cls, [] if kind.form is Form.ATOM else objects
-            for section in () if issubclass(cls, _CODE) else kind.sections:
-                level += parts.read(kind, section, objects).values
+            if cls in (tuple, list, dict):
+                level += gc.get_referents(*objects)  # Several times as fast.
+            elif not issubclass(cls, _CODE):
+                for section in kind.sections:
+                    level += parts.read(kind, section, objects).values
 
 
 def _is_long(value: Any) -> bool:
@@ -116,14 +123,14 @@ class Reach:
         self.names: set[str] = set()
         """The attributes that the code names."""
         self._known = tables or {}
-        self._owners: dict[Any, bool] = {}
+        self.owners: dict[Any, bool] = {}
         """The project's modules and classes, and whether the code holds the thing itself, and so may call it."""
         self._waiting, self._seen = deque(roots.items()), dict[int, Any]()
         with parts.no_collection():
             while self._waiting:
                 while self._waiting:
                     self._visit(*self._waiting.popleft())
-                for owner, is_held in self._owners.items():
+                for owner, is_held in self.owners.items():
                     self._follow_attributes(owner, is_held)
 
     def _visit(self, path: str, value: Any) -> None:
@@ -137,10 +144,8 @@ class Reach:
         if issubclass(cls, type):
             return self._note_class(value, is_held=True)
         if issubclass(cls, types.ModuleType):
-            return self._owners.update(
-                {value: True} if project.owns(object.__getattribute__(value, "__dict__")) else {}
-            )
-        if kind.raw and issubclass(cls, (*GENERATORS, np.random.BitGenerator)):
+            return self.owners.update({value: True} if project.owns(object.__getattribute__(value, "__dict__")) else {})
+        if kind.raw and issubclass(cls, SEEDED):
             while path in self.generators:
                 path += "'"
             self.generators[path] = value
@@ -176,7 +181,7 @@ class Reach:
                 classes.add(cls)
                 count += len(objects)
             table = Table(container, classes, count + len(container) <= _MOST_ITEMS)
-        if any(issubclass(cls, (*GENERATORS, np.random.BitGenerator, *_CODE)) for cls in table.classes):
+        if any(issubclass(cls, (*SEEDED, *_CODE)) for cls in table.classes):
             return False
         self.tables[id(container)] = table
         for cls in sorted(table.classes, key=repr):
@@ -184,9 +189,9 @@ class Reach:
         return True
 
     def _note_class(self, cls: type, is_held: bool = False) -> None:
-        if cls.__module__ != "builtins" and (is_held or cls not in self._owners):
+        if cls.__module__ != "builtins" and (is_held or cls not in self.owners):
             for base in filter(lambda each: project.owns_module(each.__module__), cls.__mro__):
-                self._owners[base] = is_held or self._owners.get(base, False)
+                self.owners[base] = is_held or self.owners.get(base, False)
 
     def _follow(self, path: str, owner: Any, name: str) -> None:
         if path not in self.variables:
@@ -197,7 +202,9 @@ class Reach:
         scope = function.__globals__
         names = _names_in(function.__code__, scope.get("__package__"))
         self.names |= names.attributes
-        for name in names.variables if _ANY_GLOBAL.isdisjoint(names.attributes) else sorted(scope):
+        takes_all = not _ANY_GLOBAL.isdisjoint(names.variables) or {"sys", "modules"} <= names.attributes
+        self.names |= _ANY_ATTRIBUTE if takes_all else set()
+        for name in sorted(scope) if takes_all else names.variables:
             if not parts.is_dunder(name):
                 self._follow(f"{_module_name(scope)}.{name}", scope, name)
         for name in names.imports:
@@ -216,10 +223,6 @@ class Reach:
                 continue
             if is_method or (not parts.is_dunder(name) and (takes_all or name in self.names)):
                 self._follow(f"{prefix}.{name}", owner if is_class else own, name)
-        if is_class:  # One that the loop sets on a subclass would hide that of its base.
-            inherited = {name for base in owner.__mro__[1:] if base in self._owners for name in vars(base)}
-            for name in sorted(inherited & self.names - own.keys()):
-                self._follow(f"{prefix}.{name}", owner, name)
 
 
 def namespace(owner: Any) -> Any:
@@ -229,13 +232,14 @@ def namespace(owner: Any) -> Any:
 class Snapshot:
     """As much of a reach as can be compared for each batch, in microseconds. It proves nothing about the rest."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, with_tables: bool) -> None:
         self._variables = [functools.partial(namespace(owner).get, name) for owner, name in reach.variables.values()]
+        self._variables += [functools.partial(len, vars(owner)) for owner in reach.owners]  # One may be added.
         self._holders: list[Any] = []
         self._keys: list[Any] = []
         self.watched: set[int] = set()
         """The ids of the objects in which no edit goes unnoticed."""
-        small = (table.container for table in reach.tables.values() if table.is_small)
+        small = (table.container for table in reach.tables.values() if with_tables and table.is_small)
         inner = [each for container in small for _, objects in contents(container) for each in objects]
         self.arrays = list(filter(_is_array, (*reach.data.values(), *inner)))
         room = _MOST_ITEMS
