@@ -76,6 +76,9 @@ DRAWING = {
     "global": lambda: Data(lambda *_: RNG.random()),
     "class attribute": lambda: Data(lambda self, _: self.held.amount, Jitter()),
     "made on first use": lambda: Data(on_first_use),
+    "in one of many datasets": lambda: data.Subset(
+        data.ConcatDataset([Data(on_first_use) for _ in range(70)]), range(0, 120, 10)
+    ),
 }
 
 

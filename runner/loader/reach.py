@@ -25,11 +25,12 @@ _LONG = 64
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _MOST_ITEMS = 2**11
 """What is cheap enough to compare for each batch."""
-_CODE = (types.FunctionType, types.ModuleType, type, property, classmethod)
 _ANY_GLOBAL = {"globals", "eval", "exec"}
 _ANY_ATTRIBUTE = {"getattr", "vars", "attrgetter", "methodcaller", "__dict__", "getmembers"}
 """With these, code reads what it does not name."""
 SEEDED = (*GENERATORS, np.random.BitGenerator)
+_SINGLED_OUT = (*SEEDED, Dataset, types.FunctionType, types.ModuleType, type)
+"""What is visited one by one, also in a long container."""
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _BARE = {"builtins", "typing", "abc", "collections.abc", Dataset.__module__}
 """The modules whose classes read nothing of a subclass but its special methods."""
@@ -57,7 +58,7 @@ def _names_in(code: types.CodeType, package: str | None) -> _Names:
 
 
 def contents(container: Any) -> Iterator[tuple[type, list[Any]]]:
-    """All that it holds at any depth, class by class, without looking into code. A million rows take no loop here."""
+    """All that it holds at any depth, class by class, without looking into code or datasets."""
     level, seen = [container], set[int]()
     while level:
         found, level = level, []
@@ -69,14 +70,14 @@ def contents(container: Any) -> Iterator[tuple[type, list[Any]]]:
         by_class = dict.fromkeys(classes, range(len(found))) if is_uniform else parts.by_class(found)
         for cls, positions in by_class.items():
             kind, objects = kind_of(cls), parts.picked(found, positions)
-            if kind.sections and cls is not tuple:  # No cycle is made of tuples alone.
+            if kind.form is not Form.ATOM and cls is not tuple:  # No cycle is made of tuples alone.
                 fresh = dict(zip(map(id, objects), objects, strict=True))
-                objects = objects if seen.isdisjoint(fresh) else [fresh[key] for key in fresh.keys() - seen]
+                objects = list(map(fresh.__getitem__, itertools.filterfalse(seen.__contains__, fresh)))
                 seen.update(fresh)
             yield cls, [] if kind.form is Form.ATOM else objects
             if cls in (tuple, list, dict):
                 level += gc.get_referents(*objects)  # Several times as fast.
-            elif not issubclass(cls, _CODE):
+            elif not issubclass(cls, _SINGLED_OUT) or (objects[:1] and objects[0] is container):
                 for section in kind.sections:
                     level += parts.read(kind, section, objects).values
 
@@ -101,6 +102,7 @@ class Table(NamedTuple):
 
     container: Any
     classes: set[type]
+    singled_out: dict[type, list[Any]]
     is_small: bool
 
 
@@ -151,9 +153,8 @@ class Reach:
             self.generators[path] = value
         elif kind.form is Form.ARRAY:
             self.data[path] = value
-        elif _is_long(value) and self._is_table(value):
-            self.data[path] = value
-            return
+        elif _is_long(value):
+            return self._visit_table(path, value)
         elif kind.form is Form.OUTSIDE:
             return self._visit_outside(path, value)
         else:
@@ -173,20 +174,20 @@ class Reach:
         elif issubclass(cls, Dataset) or outside.is_from(cls.__module__, ("datasets", "transformers")):
             self._waiting.append((path, getattr(value, "__dict__", None)))
 
-    def _is_table(self, container: Any) -> bool:
-        """Whether it holds no generator and no code, so that its items need no paths."""
+    def _visit_table(self, path: str, container: Any) -> None:
         if (table := self._known.get(id(container))) is None or table.is_small:
-            classes, count = set(), 0
+            classes, count, singled_out = set(), len(container), dict[type, list[Any]]()
             for cls, objects in contents(container):
                 classes.add(cls)
                 count += len(objects)
-            table = Table(container, classes, count + len(container) <= _MOST_ITEMS)
-        if any(issubclass(cls, (*SEEDED, *_CODE)) for cls in table.classes):
-            return False
-        self.tables[id(container)] = table
+                if kind_of(cls).form is Form.OUTSIDE or issubclass(cls, _SINGLED_OUT):
+                    singled_out.setdefault(cls, []).extend(objects)
+            table = Table(container, classes, singled_out, count <= _MOST_ITEMS)
+        self.tables[id(container)], self.data[path] = table, container
         for cls in sorted(table.classes, key=repr):
             self._note_class(cls)
-        return True
+        for cls, objects in table.singled_out.items():
+            self._waiting += ((f"{path}[<{cls.__name__} {number}>]", each) for number, each in enumerate(objects))
 
     def _note_class(self, cls: type, is_held: bool = False) -> None:
         if cls.__module__ != "builtins" and (is_held or cls not in self.owners):
