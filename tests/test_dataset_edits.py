@@ -14,13 +14,26 @@ import torch
 from project import assert_same, rows
 from torch.utils import data
 
+import runner.loader
 from runner import RunnerError
-from runner.loader import seeded_loader
 
 RNG = np.random.default_rng(0)
 SCALE = 1
 step = 0
 THIS = sys.modules[__name__]
+OPEN = []
+
+
+def seeded_loader(*arguments, **kw):
+    OPEN.append(runner.loader.seeded_loader(*arguments, **kw))
+    return OPEN[-1]
+
+
+@pytest.fixture(autouse=True)
+def no_workers_left():
+    yield
+    while OPEN:
+        OPEN.pop().close()
 
 
 class Data(data.Dataset):
