@@ -23,7 +23,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as name, Run(name, checkpoint=policy) as run:
         folder, pauses = Path(name), []
         run.track(model=state)
-        run.ignore("pauses")
         loop = run.steps(1000)
         next(loop)
 

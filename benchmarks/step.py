@@ -20,7 +20,8 @@ from runner import Run
 from runner.drivers.context import Context
 from runner.drivers.training import Training
 
-EPOCHS = 2
+EPOCHS = 3
+"""The last is timed. The first two hold what a run does once, which `state` measures."""
 Tick = Callable[..., None]
 
 
@@ -118,7 +119,7 @@ def microseconds(train: Callable[..., None], dataset: Any, workers: int) -> floa
     torch.set_deterministic_debug_mode("default")  # A run of ours switches it on for the process.
     ticks: list[float] = []
     train(dataset, workers, lambda: ticks.append(time.perf_counter()))
-    return (ticks[-1] - ticks[0]) / ((EPOCHS - 1) * STEPS) * 1e6
+    return (ticks[-1] - ticks[-2]) / STEPS * 1e6
 
 
 def main() -> None:

@@ -126,7 +126,7 @@ class Run:
         return driver.loader(request)
 
     def track(self, /, **objects: Any) -> None:
-        """Gives objects a name in the checkpoints, and has them saved whole. A name that is tracked again is replaced."""
+        """Names objects in the checkpoints, and has them saved whole. A name that is tracked again is replaced."""
         driver = self._driver
         driver.loops.settle()
         for name, value in objects.items():

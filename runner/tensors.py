@@ -30,6 +30,8 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     """A copy of `data` with `function(tensor)` in the place of each tensor. Other values pass through."""
     if isinstance(data, Tensor):
         return function(data)
+    if type(data) in (list, tuple) and _SCALARS.issuperset(map(type, data)):
+        return type(data)(data)
     return _rebuild(data, lambda item: map_tensors(function, item))
 
 

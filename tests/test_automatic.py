@@ -148,6 +148,25 @@ EXACT = {
     ),
     "enumerate around a bar": script(inside="run.log(n=n)", head="n, epoch in enumerate(tqdm(run.epochs(5)))"),
     "islice": script(head="epoch in itertools.islice(run.epochs(9), 5)"),
+    "queues": script(
+        "import queue; top, later = queue.PriorityQueue(), None",
+        "top.put((abs(epoch - 1), epoch, loss.data)); later = later or queue.Queue(9); later.put(epoch)",
+        result="[top.get()[1:], later.get(), later.qsize()]",
+    ),
+    "work in the background": script(
+        "from concurrent.futures import ThreadPoolExecutor; from multiprocessing.pool import ThreadPool\n"
+        "one, other, jobs = ThreadPoolExecutor(1), ThreadPool(1), []",
+        "jobs.append((one.submit(lambda n: time.sleep(0.02) or n, epoch), other.apply_async(abs, [-epoch])))",
+        result="[(a.result(), b.get()) for a, b in jobs], one.shutdown(), other.terminate()",
+    ),
+    "masked arrays": script(
+        "table = np.ma.masked_invalid([1.0, np.nan]); labels = list(table)",
+        "table += 1",
+        result="[table.sum(), labels[1] is np.ma.masked]",
+    ),
+    "arrays that are filled below the loop": script(
+        "junk = np.random.default_rng().random(7); del junk; scores = np.empty(7)", result="scores.fill(1)"
+    ),
 }
 
 
@@ -165,6 +184,7 @@ BEYOND_SAVING = {
     "rates": script("rates = itertools.cycle([1, 2])", "run.log(rate=next(rates))"),
     "numbers": script("numbers = (n for n in range(9))", "run.log(n=next(numbers))"),
     "later": script("later = None", "later = later or (n for n in range(9)); run.log(n=next(later))"),
+    "job": script("from concurrent.futures import Future; job = None", "job = job or epoch > 1 and Future() or None"),
     "holder.act": script("holder = Meter()", "holder.act = os.getcwd if epoch else None", result="holder.act()"),
 }
 
@@ -381,3 +401,128 @@ BUNDLED = {
 def test_a_bundled_experiment_raises_no_alarm(project, name):
     project.write("text.txt", " ".join(map(str, range(250))))
     assert not project.run(f"+exp={name}", *BUNDLED[name], "checkpoint.every_steps=3", "device=cpu").err
+
+
+GATHERED = """
+import os
+def main(run):
+    def score(pair):
+        if os.environ.get("STOP") == str(run.step):
+            run.stop()
+        return pair[1] + epoch
+    def generator(items):
+        for item in items:
+            yield score(item)
+    for epoch in run.epochs(3):
+        batches = run.enumerate(range(6))
+        run.log(total={})
+"""
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        "sum(score(each) for each in batches)",
+        "sum([score(each) for each in batches])",
+        "sum({score(each): n for each in batches for n in 'ab'})",
+        "sum(map(score, batches))",
+        "sum([*generator(batches)])",
+    ],
+)
+def test_a_loop_whose_items_are_gathered_is_run_again_from_its_start(tmp_path, monkeypatch, caplog, total):
+    run_script(tmp_path, GATHERED.format(total), "whole")
+    for step in ("9", "11", "14", ""):
+        monkeypatch.setenv("STOP", step)
+        run_script(tmp_path, GATHERED.format(total))
+    assert rows(tmp_path / "run") == rows(tmp_path / "whole") and not caplog.text
+
+
+def test_a_comprehension_inside_a_loop_does_not_keep_a_resume_from_skipping(tmp_path, monkeypatch, capsys):
+    text = script(inside="print(epoch, [[a for a in 'ab' for b in 'c'] for c in 'd'], [1, *'a', 2])")
+    monkeypatch.setenv("STOP", "2")
+    run_script(tmp_path, text), capsys.readouterr()
+    run_script(tmp_path, text)
+    assert capsys.readouterr().out.startswith("3 ")
+
+
+def test_enumerate_around_a_generator_that_filters_the_loop_is_refused(tmp_path, monkeypatch):
+    text = script(head="n, epoch in enumerate(each for each in run.epochs(9) if each % 2)")
+    monkeypatch.setenv("STOP", "3")
+    run_script(tmp_path, text)
+    with pytest.raises(RunnerError, match=r"enumerate\(\) around the loop"):
+        run_script(tmp_path, text)
+
+
+def test_a_gradient_into_what_a_save_has_cut_off_is_named_while_the_run_trains(tmp_path, caplog):
+    inside = "total = total + probe.sum()\nif epoch == 2:\n    total.backward()"
+    run_script(tmp_path, script("total, probe = 0, torch.ones(1, requires_grad=True)", inside))
+    assert "total had an autograd graph" in caplog.text
+
+
+def test_load_best_takes_an_average_of_the_weights_back_and_leaves_a_snapshot(tmp_path):
+    class Average:
+        def __init__(self, model):
+            self.shadow = {name: p.data.clone() for name, p in model.named_parameters()}
+
+    with Run(tmp_path, checkpoint=BestAndLatest("score", "min")) as run:
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([model.weight], 0.1)
+        average, in_place, snapshot = Average(model), [torch.zeros(1, 2), torch.zeros(1)], None
+        for epoch in run.epochs(4):
+            if epoch == 2:
+                optimizer.add_param_group({"params": [model.bias]})
+            model.bias.data.fill_(epoch)
+            average.shadow["bias"] = model.bias.data + 10
+            in_place[1] += 1
+            run.log(score=abs(epoch - 1))
+            snapshot = {name: each.clone() for name, each in model.state_dict().items()}
+        run.load_best()
+        assert [each.item() for each in (model.bias, average.shadow["bias"], in_place[1], snapshot["bias"])] == [
+            1,
+            11,
+            2,
+            3,
+        ]
+        assert len(optimizer.param_groups) == 2
+
+
+def test_a_module_that_is_first_imported_in_the_loop_keeps_its_state(project):
+    project.write(
+        "counter.py",
+        "import logging\nlog, CALLS = logging.getLogger(), []\ndef tick():\n    CALLS.append(1)\n    return len(CALLS)",
+    )
+    module = "def evaluate():\n    import counter\n    return counter.tick()"
+    project.experiment("x", script("n = 0", "n = n if epoch % 2 else evaluate()", module, result="n"))
+    assert "Warning: counter" not in project.run("+exp=x", env={"STOP": 0}, code=143).err
+    project.run("+exp=x", env={"STOP": 2}, code=143)
+    assert "result: 3" in project.run("+exp=x").out
+
+
+def test_edited_code_finds_a_variable_that_has_moved_and_is_marked_if_one_is_renamed(project):
+    project.experiment("x", script("seen = 0", "seen += 1; print('seen is', seen)"))
+    project.run("+exp=x", env={"STOP": 0}, code=143)
+    project.edit("experiments/x.py", "def main(run):", "def main(run):\n    return train(run)\ndef train(run):")
+    assert "seen is 3" in project.run("+exp=x", "code=current", env={"STOP": 2}, code=143).out
+    assert "inexact" not in record(project.only_run())
+    for old in ("seen = 0", "seen += 1", "seen)"):
+        project.edit("experiments/x.py", old, old.replace("seen", "count"))
+    project.run("+exp=x", "code=current")
+    assert "seen had changed in the loop" in record(project.only_run())["inexact"][0]
+
+
+def test_a_library_that_is_installed_into_a_folder_of_its_own_is_not_the_projects(project, tmp_path):
+    (site := tmp_path / "target" / "lib-1.dist-info").mkdir(parents=True)
+    (site / "top_level.txt").write_text("lib")
+    (site.parent / "lib.py").write_text("import itertools\nSERIALS = itertools.count()")
+    project.experiment(
+        "x", script(inside="next(lib.SERIALS)", module=f"import sys; sys.path.append({str(site.parent)!r})\nimport lib")
+    )
+    assert "cannot be saved" not in project.run("+exp=x", env={"STOP": 1}, code=143).err
+    assert "is proved" in project.run("+exp=x").out
+
+
+def test_init_from_reaches_a_copy_of_the_weights_in_a_dict(project):
+    torch.save({"weight": torch.ones(1, 2), "bias": torch.full((1,), 7.0)}, project.dir / "start.pt")
+    above = "shadow = {k: v.clone() for k, v in model.state_dict().items()}; sums = [torch.zeros_like(p) for p in model.parameters()]"
+    project.experiment("x", script(above, result="[shadow['bias'].item(), sums[1].item()]"))
+    assert "result: [7.0, 0.0]" in project.run("+exp=x", "init_from=start.pt").out

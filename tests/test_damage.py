@@ -157,6 +157,7 @@ CRASHING = """
                 if left[0] == -1:
                     os.kill(os.getpid(), 9)
 
+        run.ignore("left")
         sys.addaudithook(count)
         fsync = os.fsync
         os.fsync = lambda descriptor: (sys.audit("fsync"), fsync(descriptor))

@@ -181,9 +181,9 @@ def test_state_that_depends_on_the_ranks_is_named(split):
     first, _ = run_ranks(split, 2, "+exp=split", "kind=counts", env={"KILL": 6}, codes=-9)
     assert first.err.count("run.state(rows) differs between the ranks") == 1
     assert "saved by 2 rank(s)" in split.refused("+exp=split", "kind=counts")
-    limits = ["--ranks", "2", "--steps", "1", "--inner", "2"]
-    assert "1 rank and 2 give different runs" in split.run("verify", "+exp=split", "kind=counts", *limits, code=1).out
-    assert "That is on 1 to 2 ranks" in split.run("verify", "+exp=split", *limits).out
+    verify = ["verify", "+exp=split", "--ranks", "2", "--steps", "1", "--inner"]
+    assert "1 rank and 2 give different runs" in split.run(*verify, "4", "kind=counts", code=1).out
+    assert "That is on 1 to 2 ranks" in split.run(*verify, "2").out
 
 
 @pytest.mark.parametrize(
@@ -238,8 +238,9 @@ SEEN = """
             for i, x in run.enumerate(train):
                 forward(x[:, None].float()).mean().backward()
                 optimizer.step(), optimizer.zero_grad()
-                with open(f"seen-{epoch}", "a") as file:
-                    file.write("".join(f"{n} " for n in x.tolist()))
+                if run.step <= int(os.environ.get("STOP", run.step)):  # The step after a stop is only its witness.
+                    with open(f"seen-{epoch}", "a") as file:
+                        file.write("".join(f"{n} " for n in x.tolist()))
                 if os.environ.get("STOP") == str(run.step):
                     run.stop()
         return optimizer.state[model.weight]["step"].item() - run.step
@@ -296,6 +297,7 @@ SMALL = """
         models = [torch.nn.Linear(9, 9).to(dtype) for dtype in (torch.bfloat16, torch.float16)]
         optimizer = torch.optim.SGD([p for model in models for p in model.parameters()], 0.5)
         run.track(models=models, optimizer=optimizer)
+        run.ignore("seconds")
         for _, batch in run.enumerate(train):
             for x in batch:
                 loss = sum(model(x.to(model.weight.dtype)).square().mean() for model in models)

@@ -116,5 +116,9 @@ def test_a_notebook_is_told_when_its_folder_leaves_nothing_to_train(tmp_path, ca
         assert "nothing is trained" not in caplog.text
         with Run(tmp_path) as run:
             run.track(weight=torch.zeros(1))
-            assert list(run.epochs(2)) == expected
+            ran = []
+            run.ignore("ran")
+            for epoch in run.epochs(2):
+                ran.append(epoch)
+            assert ran == expected
     assert "nothing is trained" in caplog.text

@@ -239,7 +239,7 @@ def test_what_edited_code_writes_above_the_loop_stands_beside_the_earlier_versio
     project.edit("experiments/x.py", "head ", "heading ")
     assert "rows.csv.aside" in project.run("+exp=x", "code=current").err
     texts = [(project.only_run() / name).read_text().split() for name in ("rows.csv.aside", "rows.csv")]
-    assert texts == [["head", *"0123"], ["heading", "3"]]
+    assert texts == [["head", *"012"], ["heading", "3"]]
 
 
 FOREIGN = [

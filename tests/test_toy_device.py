@@ -77,7 +77,7 @@ def test_a_stopped_run_ends_with_the_same_bits_and_its_best_state_in_place(proje
 def test_the_peak_on_resume_and_in_load_best_does_not_exceed_trainings(project):
     def peaks(*overrides):
         said = project.run("+exp=x", "device=toy", *overrides).out
-        return [int(word) for word in said.partition("peaks")[2].split()[:3]]
+        return [int(word) for word in said.rpartition("peaks")[2].split()[:3]]
 
     project.experiment("x", TRAINING, BEST)
     _, training, in_load_best = peaks("directory.root=unstopped")
@@ -219,7 +219,7 @@ DEFAULT_DEVICE = """
         def __len__(self):
             return 8
         def __getitem__(self, index):
-            return torch.randn(4) * int(os.environ["NOISE"]) + index
+            return (torch.randn if os.environ["NOISE"] == "1" else torch.zeros)(4) + index
 
     class Stream(data.IterableDataset):
         def __iter__(self):

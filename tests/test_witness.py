@@ -132,3 +132,82 @@ def test_a_checkpoint_that_names_a_dangerous_function_runs_nothing(project, name
         project.run("eval", folder, "--checkpoint", "latest"), project.run("export", folder, "-o", "weights.pt")
         project.run("+exp=x", f"init_from={path}", "directory.root=next")
     assert not (project.dir / "ran").exists()
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_with_state_out_of_sight_a_resume_goes_back_to_a_witness(project, has_state):
+    inside = f"{COUNTED if has_state else 'db.commit()'}\ntime.sleep(2 * (os.environ.get('STOP') == str(epoch)))"
+    project.experiment("x", script(COUNTER, inside), "checkpoint: {every_steps: 1}")
+    project.run("+exp=x", env={"STOP": 2}, code=143)
+    resumed = project.run("+exp=x", code=2 * has_state)
+    assert "Going back" in resumed.out and ("Step 2 was repeated" in resumed.err) == has_state
+    if not has_state:
+        project.run("+exp=x", "directory.root=whole")
+        assert_same_run(project.only_run(), project.only_run("whole"))
+
+
+def test_with_state_out_of_sight_and_no_witness_a_resume_is_refused(project):
+    project.experiment("x", script(COUNTER, f"{COUNTED}\ntime.sleep(2 * ('STOP' in os.environ))"))
+    project.run("+exp=x", env={"STOP": 0}, code=143)
+    assert "no witness, and db may hold state" in project.run("+exp=x", code=2).err
+    project.run("+exp=x", "checkpoint.on_inexact=continue")
+    assert "no witness" in record(project.only_run())["inexact"][0]
+
+
+def test_persistent_workers_of_torchs_loader_are_named_at_the_save_and_refused(project):
+    above = "valid = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)"
+    project.experiment("x", script(above, "epoch % 3 or list(valid)"))
+    assert "valid._iterator changed in the loop" in project.run("+exp=x", env={"STOP": 0}, code=143).err
+    assert "valid._iterator changed in the loop" in project.run("+exp=x", code=2).err
+
+
+def test_a_stop_gives_up_its_witness_rather_than_remove_a_file_twice(project):
+    inside = "kept.append(run.dir / f'w{epoch}'); len(kept) > 1 and os.remove(kept.pop(0)); kept[-1].touch()"
+    project.experiment("x", script("kept = []", inside))
+    project.run("+exp=x", env={"STOP": 1}, code=143)
+    project.run("+exp=x")
+    assert [path.name for path in project.only_run().glob("w?")] == ["w4"]
+
+
+PHASES = """
+    import os, torch
+    def main(run):
+        for phase in (0, 1):
+            for epoch in run.epochs(2 + 2 * phase):
+                for _ in run.steps(1):
+                    if (phase, epoch) == (1, 1) and "STOP" in os.environ:
+                        run.stop()
+                if epoch == 1 - phase:
+                    torch.save(phase, "best.pt")
+            print("it ended at", epoch)
+        return torch.load("best.pt")
+"""
+
+
+def test_a_replay_does_not_leave_an_old_version_of_a_file_outside_the_run(project):
+    project.experiment("x", PHASES, "checkpoint: {every_steps: 1}")
+    project.run("+exp=x", env={"STOP": 1}, code=75)
+    assert "result: 1" in project.run("+exp=x").out
+
+
+BETWEEN = """
+    import os, torch
+    def main(run):
+        path = run.dir / "mine.pt" if run.cfg.inside else "mine.pt"
+        for step in run.steps(3):
+            step or torch.save(1, path)
+        first = torch.load(path)
+        for step in run.steps(6):
+            step or torch.save(2, path)
+            if os.environ.get("STOP") == str(step):
+                run.stop()
+        return [first, torch.load(path)]
+"""
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_code_between_two_loops_reads_a_file_as_it_was_then(project, inside):
+    project.experiment("x", BETWEEN, f"inside: {inside}\ncheckpoint: {{every_steps: 1}}")
+    for step in (1, 3):
+        project.run("+exp=x", env={"STOP": step}, code=75)
+    assert "result: [1, 2]" in project.run("+exp=x").out

@@ -1,7 +1,7 @@
 """`init_from`: weights, and nothing else, from a run, a state-dict file or safetensors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from runner.process.ranks import Ranks
 from runner.state import hugging_face, sharded
 from runner.state.digest import device_digest
 from runner.state.foreign_weights import Fit, load_weights
+from runner.state.graph.arrays import are_equal
 from runner.state.graph.memory import has_values, write
 from runner.state.modules import state_tensors
 
@@ -27,6 +28,17 @@ def _is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) and any(
         isinstance(item, torch.Tensor) or sharded.is_mark(item) for item in value.values()
     )
+
+
+def _ways_to_copy(module: nn.Module) -> list[list[Any]]:
+    state, weights = [each for each in module.state_dict().values() if torch.is_tensor(each)], list(module.parameters())
+    floating = [each for each in state if each.is_floating_point()]
+    return [state, floating, weights, [p for p in weights if p.requires_grad]]
+
+
+def _are_equal(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
+    pairs = zip(one, other, strict=True)
+    return len(one) == len(other) and all(has_values(a) and has_values(b) and are_equal(a, b) for a, b in pairs)
 
 
 def _digests(module: nn.Module) -> list[int]:
@@ -105,14 +117,18 @@ class InitialWeights:
     def is_waiting(self) -> bool:
         return self._content is not None and not self._taken and not self._modules
 
-    def fill(self, found: Mapping[str, Any]) -> set[str]:
+    def fill(self, found: Mapping[str, Any], lists: Iterable[list[torch.Tensor]]) -> set[str]:
         """For modules that nobody has tracked, when the first loop begins. A copy that the experiment has made of one,
         as for an average, gets the weights too. Gives the names of all that have changed."""
         modules = {name: each for name, each in found.items() if isinstance(each, nn.Module)}
         modules = dict(sorted(modules.items(), key=lambda pair: not any(p.requires_grad for p in pair[1].parameters())))
         before = {name: _digests(each) for name, each in modules.items()}
+        sources = [own for each in modules.values() for own in _ways_to_copy(each)]
+        shadows = [(own, each) for each in lists for own in sources if _are_equal(own, each)]
         self.apply(modules)
         self.check_used()
+        for theirs, own in (pair for source, shadow in shadows for pair in zip(source, shadow, strict=True)):
+            write(own, theirs.detach())
         filled = {name for name, each in modules.items() if _digests(each) != before[name]}
         copies = {name: other for name in modules.keys() - filled for other in filled if before[name] == before[other]}
         for name, other in copies.items():
@@ -169,7 +185,8 @@ class InitialWeights:
         if content is not None and not self._taken:
             raise RunnerError(
                 f"init_from: nothing in {self._path} fits a module of the experiment. It holds: "
-                f"{', '.join(map(str, list(content)[:8]))}\n  Check the path, and that the model is made above the first loop."
+                f"{', '.join(map(str, list(content)[:8]))}\n"
+                "  Check the path, and that the model is made above the first loop."
             )
         unfit, taken, self._unfit, self._taken = self._unfit, self._taken, [], []
         for weights, fit in unfit:

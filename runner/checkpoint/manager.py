@@ -71,8 +71,13 @@ class Manager:
         self._remade: list[Path] | None = []
         """The best files that a replay has written. None once the folder has been rewound."""
 
-    def find(self, usable: Callable[[dict[str, Any]], bool], needs_best: bool = True) -> Payload | None:
-        """The newest sound checkpoint that is `usable`, or None when the run must start from 0."""
+    def find(
+        self, usable: Callable[[dict[str, Any]], bool], needs_best: bool = True, passes_later: bool = False
+    ) -> Payload | None:
+        """The newest sound checkpoint that is `usable`, or None when the run must start from 0.
+
+        With `passes_later`, newer ones are sound too, and stay until the run has come as far.
+        """
         lame: Payload | None = None
         passed: list[int] = []
         for step in saved_steps(self.folder):
@@ -81,7 +86,7 @@ class Manager:
                 continue
             best = payload["_runner"]["best"][:1]
             if not needs_best or not best or not best[0]["file"] or self._is_sound(self.folder / best[0]["file"]):
-                self._went_back = bool(passed)
+                self._went_back = passes_later or bool(passed)
                 return payload
             lame, passed = lame or payload, [*passed, step]  # An earlier step makes the lost best file again.
         if lame is not None:

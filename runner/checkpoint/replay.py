@@ -62,11 +62,11 @@ class Replay:
         self.ended.pop(loop, None)
         self._way = way_to(self.position, self.ended, self.saved["births"])
 
-    def jump(self, here: Position) -> Payload | None:
+    def jump(self, here: Position, skips: bool) -> Payload | None:
         """The checkpoint to go on from, for a loop that stands at a boundary."""
         loop, count = here[:-1], here[-1]
         goal = next((stop for stop in self._way.get(loop, ()) if stop >= count), None)
-        return None if goal is None else self._read(loop, count, goal)
+        return None if goal is None else self._read(loop, count, goal if skips else count)
 
     def skip_to_end(self, here: Position) -> Payload | None:
         """The same for a loop that has been left, perhaps sooner than the first time, as on a timer."""

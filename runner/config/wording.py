@@ -10,7 +10,7 @@ PROGRAM = "python -m runner"
 _START = r"(?<![^\s(`'])"  # Not inside a path, or after `runner.`
 _OPTIONS = "auto|cpu|cuda|mps|exact|warn|fast|seeded|plain|none|latest|project|script|hashed|named|timestamped|NAME"
 _KEY = re.compile(
-    rf"{_START}(\+*)((?:code|overwrite|resume|init_from)=|(?:{'|'.join(GROUPS)}|diagnostics)\.(?!py\b|pt\b)[a-z_]+\b(?!\(|:))"
+    rf"{_START}(\+*)((?:code|overwrite|resume|init_from|name(?==OTHER))=|(?:{'|'.join(GROUPS)}|diagnostics)\.(?!py\b|pt\b)[a-z_]+\b(?!\(|:))"
 )
 _GROUP = re.compile(rf"{_START}((?:{'|'.join(GROUPS)})=(?:{_OPTIONS})\b|checkpoint/storage)")
 _LAUNCHED = re.compile(r"(torchrun \S+) -m runner")

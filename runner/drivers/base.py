@@ -29,7 +29,7 @@ from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
 from runner.seeding import generators
-from runner.state import migration
+from runner.state import migration, weight_copies
 from runner.state.entries import Tracked
 from runner.state.registry import Registry
 from runner.state.run_state import RunState
@@ -128,7 +128,9 @@ class Driver(abc.ABC):
         """Weights of `init_from` that no tracked module has taken go to the modules that the variables lead to."""
         if self.initial.is_waiting:
             self.state.changes.look(self.loops.here)
-            self.state.registry.filled |= self.initial.fill(dict(self.state.registry.found))
+            registry = self.state.registry
+            lists = [list(weight_copies.held(each)) for each in weight_copies.containers(registry).values()]
+            registry.filled |= self.initial.fill(dict(registry.found), lists)
         self.initial.check_used()
 
     def _enter_state(self, loop: Loop) -> list[str]:

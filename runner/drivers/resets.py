@@ -18,9 +18,9 @@ from torch.utils.hooks import RemovableHandle
 from runner.drivers.base import Driver
 from runner.state import sharded
 from runner.state.digest import device_digest
-from runner.state.weights import few_of, has_values, named_weights, optimised
+from runner.state.weights import has_values, named_weights, optimised
 
-_WEIGHTS = 16
+_WEIGHTS, _NUMBERS = 16, 64
 _RELATED = 0.7
 """The cosine below which a weight has little left of what it was."""
 
@@ -45,7 +45,7 @@ class Seen:
 
 def _sample(weight: torch.Tensor, untrained: Sample | None = None) -> Sample:
     part = sharded.local(weight).detach()
-    numbers = few_of(part).tolist() if has_values(part) else []
+    numbers = part.flatten()[:: part.numel() // _NUMBERS + 1].tolist() if has_values(part) else []
     return device_digest(part) if numbers and (untrained is None or numbers == untrained[1]) else 0, numbers
 
 

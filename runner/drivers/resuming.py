@@ -13,7 +13,9 @@ from runner.checkpoint.replay import Replay
 from runner.checkpoint.storage import Payload
 from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
-from runner.drivers.verdict import judge
+from runner.drivers.file_guard import FileGuard
+from runner.drivers.verdict import goes_on, judge
+from runner.drivers.witness import witnessed
 from runner.errors import RunnerError
 from runner.files import shown
 from runner.inexact import inexact, is_marked
@@ -22,8 +24,8 @@ from runner.loop.wrappers import catch_up
 from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
-from runner.state.changes import Outcome
 from runner.state.migration import is_old, unsaved
+from runner.state.restoring import Outcome
 from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
@@ -39,6 +41,8 @@ def find_target(driver: Driver) -> Payload | None:
             "  Put back a copy, or start again with overwrite=true."
         )
     _agree(driver, found)
+    if found and found["_runner"].get("doubts") and driver.is_same_code(found["_runner"]) and not goes_on(driver):
+        found = _with_a_witness(driver, found)
     saved = found["_runner"] if found else {}
     # A child run may have another number of ranks, and says that it is not exact.
     if (
@@ -58,6 +62,17 @@ def find_target(driver: Driver) -> Payload | None:
     return found
 
 
+def _with_a_witness(driver: Driver, newest: Payload) -> Payload:
+    """Only a witness can tell whether what the save could not see into mattered."""
+    known = witnessed(driver)
+    if newest["_runner"]["witness"] in known:
+        return newest
+    older = driver.checkpoints.find(lambda s: driver.is_same_code(s) and s.get("witness") in known, passes_later=True)
+    if older:
+        log.info("Going back to a checkpoint that has a witness, since %s", newest["_runner"]["doubts"][0])
+    return older or newest
+
+
 def _agree(driver: Driver, found: Payload | None) -> None:
     if len(set(driver.ranks.gather("a resume", found and found["_runner"]["step"]))) > 1:
         raise RunnerError(
@@ -72,13 +87,14 @@ class Resuming:
         self,
         driver: Driver,
         built: Built,
+        guard: FileGuard,
         target: Payload,
         jumped: Callable[[dict[str, Any]], None],
         arrived: Callable[[dict[str, Any]], None],
     ) -> None:
         self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
         self._replay = Replay(driver.checkpoints, target)
-        self._announced = False
+        self._guard, self._announced = guard, False
         self.hints: list[str] = []
         self._inherited = not driver.is_own(target["_runner"])
         """Whether this is a child run that has saved nothing itself."""
@@ -102,6 +118,8 @@ class Resuming:
             self._driver.context.hold.check()
             if not self._driver.is_same_code(self._replay.saved):
                 own_files.accept_changes(self._driver.setup.folder)
+            else:
+                self._guard.keeps_outside = True
             if self._replay.passes_earlier_work():
                 own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1:
@@ -152,7 +170,7 @@ class Resuming:
         replay, here = self._replay, loop.position
         if here > replay.position:
             raise replay.lost()
-        if self._restore(loop, replay.jump(here)):
+        if self._restore(loop, replay.jump(here, skips=not loop.is_gathered)):
             return
         length = replay.length(loop.key)
         if length is not None and loop.count >= length and not replay.is_open(loop.key):
@@ -193,7 +211,8 @@ class Resuming:
             outcome = NewSettings(registry, self._built, saved["settings"], tracked, not final).restore(
                 tracked, restore
             )
-        faults = [f"{name}() around the loop at line {loop.frame.f_lineno} cannot skip iterations" for name in stuck]
+        where = f"around the loop at line {loop.frame.f_lineno}"
+        faults = [f"{name}() {where} cannot skip iterations. Keep its count in a variable" for name in stuck]
         if final or (len(loop.key) == 1 and not self._replay.is_open(loop.key)):  # A later one replaces any other.
             self._judge(saved, outcome, faults)
         else:
@@ -213,13 +232,14 @@ class Resuming:
         driver, self.hints = self._driver, outcome.hints
         is_alike = len(saved["ranks"]) == driver.ranks.world_size
         own = [*faults, *outcome.faults], outcome.differences * is_alike, is_marked()
-        faults, differences, marked = zip(*driver.ranks.gather("a resume", own), strict=True)
-        judge(driver, list(dict.fromkeys(itertools.chain(*faults))))
+        all_faults, differences, marked = zip(*driver.ranks.gather("a resume", own), strict=True)
+        judge(driver, list(dict.fromkeys(itertools.chain(*all_faults))))
         judge(driver, list(dict.fromkeys(itertools.chain(*differences))), excuse="" if any(marked) else None)
         for problem in unsaved(saved):
             inexact(f"{problem}, in the release that saved the run.")
 
     def close(self) -> None:
+        self._guard.keeps_outside = False
         if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():
             own_files.put_back(self._driver.setup.folder)
 

@@ -133,10 +133,8 @@ class Saving:
         changes = self._driver.state.changes
         if not self._said:
             sizes = {name: nbytes(entry["value"]) for name, entry in tracked.items()}
-            rest, others = (
-                sizes.pop(PATCH, 0),
-                [each for each in dict.fromkeys(changes.saved_variables or ()) if each not in sizes],
-            )
+            rest = sizes.pop(PATCH, 0)
+            others = [each for each in dict.fromkeys(changes.saved_variables or ()) if each not in sizes]
             named = [f"{name} ({format_bytes(size)})" if size else name for name, size in sizes.items()]
             more = [*others[:_MOST_NAMES], *[f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)]
             self._said.add("")
@@ -149,8 +147,8 @@ class Saving:
             self._said.update(lost)
             log.warning(
                 "%s changed in the loop and cannot be saved, so a resume would be refused.\n"
-                "  Keep that state in plain objects, or track one with state_dict() and load_state_dict(). Take batches\n"
-                "  from run.loader. If it does not matter: run.ignore(%r)",
+                "  Keep that state in plain objects, or track one with state_dict() and load_state_dict().\n"
+                "  Take batches from run.loader. If it does not matter: run.ignore(%r)",
                 *(", ".join(lost[:_MOST_NAMES]), lost[0]),
             )
 
@@ -162,7 +160,8 @@ class Saving:
         tracked, shares, split = driver.state.capture()
         self.cost = monotonic() - began
         self._say(tracked)
-        token = self._witness.await_one() if self._loops.open and self._loops.open[-1].more else self._witness.drop()
+        self._witness.drop()
+        token = self._witness.await_one() if self._loops.open and self._loops.open[-1].more else None
         share_reasons(functools.partial(driver.ranks.gather, "a save"))
         self._saved_at, self.position = monotonic(), loops["position"]
         self._anchor_here()
@@ -178,6 +177,7 @@ class Saving:
             births=self._births(),
             trains=self.trains(),
             witness=token or "",
+            doubts=[] if self._witness.agreed else driver.state.changes.hints(),
             monitor=[driver.policy.monitor, driver.policy.mode],
             since_best=self._scores.since_best and asdict(self._scores.since_best),
             resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.

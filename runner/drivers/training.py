@@ -11,6 +11,7 @@ from runner.directory.names import FINISHED, LOG, METRICS
 from runner.directory.store import RunStore
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
+from runner.drivers.file_guard import FileGuard
 from runner.drivers.resuming import Resuming, find_target
 from runner.drivers.saving import Saving
 from runner.drivers.scores import Scores
@@ -18,6 +19,7 @@ from runner.drivers.verdict import goes_on, judge
 from runner.drivers.witness import Witness
 from runner.errors import RunnerError
 from runner.inexact import is_marked
+from runner.inputs import audit
 from runner.loop.stack import Exit, Loop
 from runner.observers.display import Display
 from runner.observers.divergence import Divergence
@@ -43,7 +45,7 @@ class Training(Driver):
         self._built, self._mistakes = Built(self.state.registry), Mistakes()
         self._replicas = Replicas(self)
         self._scores = Scores(self, self._built)
-        self._witness = Witness(self)
+        self._witness, self._guard = Witness(self), FileGuard(self)
         self.state.changes.on_cut = self._gradient_is_cut
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
         self.saving = Saving(self, self._built, self._scores, self._divergence, self._replicas.compare, self._witness)
@@ -51,7 +53,9 @@ class Training(Driver):
         target = find_target(self)
         if target:
             self.prepare_for(target)
-        self._resuming = Resuming(self, self._built, target, self._jumped, self._arrived) if target else None
+        self._resuming = (
+            Resuming(self, self._built, self._guard, target, self._jumped, self._arrived) if target else None
+        )
         self.resumed = target is not None
         self._on_trial: tuple[Resuming, dict[str, Any]] | None = None
         """A resume that has arrived, and writes nothing until its witness agrees."""
@@ -78,6 +82,7 @@ class Training(Driver):
         return (self._resuming or self._on_trial) is not None and self.loops.phases > 0
 
     def begin(self) -> None:
+        audit.guard = self._guard if self.saves else None
         if self.policy.monitor is not None and self.policy.keep_best and self.ranks.rank == 0:
             self._scores.resets.watch()
         if self._resuming:
@@ -151,9 +156,13 @@ class Training(Driver):
         self._resuming, self._signals.deferred = None, True
         self.saving.arrived(saved)
         self._witness.expect(saved)
+        is_own, doubts = saved["id"] == self.context.id, saved.get("doubts") and self._hints
         if self._witness.expected:
             self._excuse = self._excuse_for(saved)
-        elif self.loops.open[-1].more and saved["id"] == self.context.id:
+        elif self.ranks.most("a resume", bool(doubts))[0]:
+            hint = next(each for own in self.ranks.gather("a resume", self._hints) for each in own)
+            judge(self, [f"The checkpoint has no witness, and {hint}"], excuse=self._excuse_for(saved))
+        elif is_own and (self.loops.open[-1].more or len(self.loops.open) > 1):
             log.info("That checkpoint has no witness, so this resume is not proved")
         if self._witness.expected and self._excuse is None and not goes_on(self):
             self.history.held = []
@@ -165,7 +174,7 @@ class Training(Driver):
     def _excuse_for(self, saved: dict[str, Any]) -> str | None:
         if not self.is_same_code(saved):
             return ", under code or settings that may have changed"
-        if self._witness.has_other_threads:
+        if self._witness.expected and self._witness.has_other_threads:
             return ", on another number of threads"
         return "" if self.ranks.most("a resume", is_marked())[0] else None
 
@@ -201,6 +210,8 @@ class Training(Driver):
         if self.ranks.most("a stop", is_slow or self._witness.step is None)[0]:
             self._signals.stop(number)
         self._stopping, self._signals.saved = number, True
+        if self.ranks.world_size == 1:  # What a write or a removal has done might not bear being done again.
+            self._guard.interrupt = lambda: None if self._signals.raised else self._signals.stop(number)
 
     def _go_live(self, saved: dict[str, Any] | None) -> None:
         """From here on the run writes."""
@@ -437,6 +448,7 @@ class Training(Driver):
             (self.setup.folder / FINISHED).touch()
 
     def close(self, status: str) -> None:
+        audit.guard = None
         if self._watchdog is not None:
             self._watchdog.close()
         self._scores.resets.close()

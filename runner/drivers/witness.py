@@ -23,12 +23,20 @@ Testimony = dict[str, int]
 """Digests, by what they are of."""
 
 
+def witnessed(driver: Driver) -> set[str]:
+    """The names of the witnesses that the run's folder holds."""
+    known = read_json(driver.setup.folder / WITNESS) if driver.ranks.rank == 0 else None
+    return set(driver.ranks.gather("a resume", list(known or ()))[0])
+
+
 class Witness:
     def __init__(self, driver: Driver) -> None:
         self.step: int | None = None
         """The run's step at the save, while the iteration after it is under way."""
         self.expected: list[Testimony] | None = None
         """On a resume, each rank's."""
+        self.agreed = False
+        """Whether this process has resumed, and proved it."""
         self._driver, self._path, self._observe = driver, driver.setup.folder / WITNESS, driver.loaders.usage.observe
         self._token, self._batches = "", list[int]()
         self._known: dict[str, list[Testimony]] = {}
@@ -90,7 +98,7 @@ class Witness:
     @property
     def has_other_threads(self) -> bool:
         """A sum over another number of threads has another order."""
-        ranks, expected = self._driver.ranks, self.expected or [{}]
+        ranks, expected = self._driver.ranks, self.expected or []
         threads = expected[ranks.rank % len(expected)].get("threads")
         return bool(ranks.most("a resume", self._driver.device.type == "cpu" and threads != torch.get_num_threads())[0])
 
@@ -100,7 +108,9 @@ class Witness:
         self.drop()
         pairs = list(zip(now, expected, strict=False))
         found = dict.fromkeys(key for own, was in pairs for key in own if own[key] != was.get(key, own[key]))
-        return [key for key in found if len(now) == len(expected) or (key.startswith("the ") and key != "the batch")]
+        other = [key for key in found if len(now) == len(expected) or (key.startswith("the ") and key != "the batch")]
+        self.agreed = not other
+        return other
 
     def forget(self) -> None:
         """Once the run has finished."""

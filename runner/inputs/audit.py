@@ -19,6 +19,13 @@ class Listener(Protocol):
     def wrote(self, path: str, is_temporary: bool = False) -> None: ...
     def made_folder(self, path: str) -> None: ...
     def imported(self, path: str) -> None: ...
+    def is_experiments(self, path: str) -> bool: ...
+
+
+class Guard(Protocol):
+    def hears(self, path: str, is_change: bool) -> bool: ...
+    def before_read(self, path: str) -> None: ...
+    def before_change(self, path: str, only_adds: bool) -> None: ...
 
 
 _IMPORT_SYSTEM = ("importlib._bootstrap_external", "_frozen_importlib_external")
@@ -31,8 +38,12 @@ _BOOKKEEPERS = tuple(
     )
 )
 """What these read is not read for the experiment."""
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CHANGES = ("os.mkdir", "os.rename", "os.remove", "shutil.rmtree", "os.link", "os.symlink", "torch.save")
 _listener: Listener | None = None
 _thread = threading.local()
+guard: Guard | None = None
+"""Told first of what the experiment's main thread does to files of its own."""
 
 
 def listen(listener: Listener | None) -> None:
@@ -51,14 +62,14 @@ def unheard() -> Iterator[None]:
         _thread.is_unheard = before
 
 
-def is_bookkeeping(is_library: Callable[[str], bool]) -> bool:
-    """Whether the event that is being heard comes from one of `_BOOKKEEPERS`, directly or through libraries."""
+def is_bookkeeping(is_library: Callable[[str], bool], keepers: tuple[str, ...] = _BOOKKEEPERS) -> bool:
+    """Whether the event that is being heard comes from one of the modules `keepers`, directly or through libraries."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = f"{frame.f_globals.get('__name__')}."
-        if module.startswith(_BOOKKEEPERS):
-            return True
         passes_on = module.startswith(("runner.inputs.", "runner.files."))
+        if module.startswith(keepers) and not passes_on:
+            return True
         if not passes_on and (module.startswith("runner.") or not is_library(frame.f_code.co_filename)):
             return False
         frame = frame.f_back
@@ -86,10 +97,19 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
             index, tell = _EVENTS[event]
             if isinstance(path := arguments[index], str | bytes | os.PathLike):
                 tell(listener, os.fsdecode(path), arguments)
+                if guard is not None and threading.current_thread() is threading.main_thread():
+                    _announce(guard, listener, event, os.path.abspath(os.fsdecode(path)), arguments)
         except (OSError, ValueError, RunnerError):  # The call itself is about to meet it, or does not depend on it.
             pass
         finally:
             _thread.is_unheard = False
+
+
+def _announce(guard: Guard, listener: Listener, event: str, path: str, arguments: tuple[Any, ...]) -> None:
+    flags = arguments[2] if event == "open" else os.O_TRUNC * (event in _CHANGES)
+    is_change = bool(flags & _WRITES) and not (event == "os.mkdir" and os.path.isdir(path))
+    if (is_change or event == "open") and guard.hears(path, is_change) and listener.is_experiments(path):
+        guard.before_change(path, bool(flags & os.O_APPEND)) if is_change else guard.before_read(path)
 
 
 def _is_importing() -> bool:
@@ -99,7 +119,7 @@ def _is_importing() -> bool:
 
 def _opened(listener: Listener, path: str, arguments: tuple[Any, ...]) -> None:
     flags = arguments[2]
-    if flags & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND):
+    if flags & _WRITES:
         listener.wrote(path, is_temporary=bool(flags & os.O_EXCL))
     elif path.endswith((".py", ".pyc")) and _is_importing():
         listener.imported(importlib.util.source_from_cache(path) if path.endswith(".pyc") else path)

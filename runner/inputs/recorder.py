@@ -51,7 +51,7 @@ class Recorder:
         self._seen: set[tuple[str, str]] = set()
         declared = (text for text, mask in scope.secrets.masks.items() if mask.startswith("<secret:"))
         self._declared = [os.fsencode(text) for text in declared if len(text) >= _SHORTEST_SECRET]
-        self._sites = site_folders()
+        self._sites, self._pid = site_folders(), os.getpid()
         self._is_library = functools.cache(lambda file: file.startswith("<frozen") or self._is_installed(file))
         self._locks: dict[int, threading.RLock] = {}
 
@@ -155,6 +155,12 @@ class Recorder:
         matters = self._knows(FILE, path) or any((kind, folder) in self.record.entries for kind in (NAMES, SIZES))
         if matters or not (is_temporary or self.is_full):
             self.add(OUTPUT, self._name(path, typed))
+
+    def is_experiments(self, path: str) -> bool:
+        """Whether the experiment itself is changing a file of its own. Forked workers do not count."""
+        is_own = self.places.admits(path) or path.startswith(f"{self.scope.run.absolute()}/")
+        keepers = ("runner.", "importlib.", "_frozen_importlib_external.")
+        return is_own and os.getpid() == self._pid and not audit.is_bookkeeping(self._is_library, keepers)
 
     def made_folder(self, typed: str) -> None:
         if os.path.isdir(typed):

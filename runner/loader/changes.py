@@ -16,6 +16,7 @@ import torch
 from runner.loader.reach import Reach, Snapshot, namespace
 from runner.state.graph import atoms, memory, parts
 from runner.state.graph.baseline import Baseline
+from runner.state.graph.kinds import Globals
 
 _MOST_BYTES = 2**17
 """Of the arrays that are compared for each batch."""
@@ -67,7 +68,7 @@ class QuickChanges:
 
 def _hidden(value: Any) -> Collection[str]:
     """A reach has chosen among the variables of modules and classes already."""
-    if type(value) is parts.Globals:
+    if type(value) is Globals:
         return value.names
     return vars(value) if isinstance(value, type) else ("grad",) if isinstance(value, torch.Tensor) else ()
 
@@ -84,7 +85,7 @@ def _is_shared_memory(value: Any) -> bool:
         return value.is_cpu
     with contextlib.suppress(TypeError, OSError):
         is_array = isinstance(value, np.ndarray | torch.Tensor)
-        address = memory.layouts([value])[1][0] if is_array else ctypes.addressof(value)
+        address = memory.placement([value]).addresses[0] if is_array else ctypes.addressof(value)
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, rights, *_ = line.split()
             if int(address) in range(*(int(end, 16) for end in span.split(b"-"))):
@@ -104,11 +105,13 @@ class Changes:
     def __init__(self, roots: dict[str, Any], reach: Reach) -> None:
         variables = {path: namespace(owner).get(name) for path, (owner, name) in reach.variables.items()}
         sealed = {*map(id, reach.generators.values()), *map(id, filter(_is_read_only, reach.data.values()))}
-        self._baseline = Baseline(roots | variables | reach.data, hidden=_hidden, sealed=sealed)
+        self._baseline = Baseline(
+            roots | variables | reach.data, hidden=lambda own: list(map(_hidden, own)), sealed=sealed
+        )
 
     def found(self, quick: QuickChanges | None) -> tuple[bool, list[str]]:
         """Whether there is any, and the paths of a few that may be older than what `quick` has just found."""
-        changes = self._baseline.changes()
+        changes = self._baseline.differences()
         nodes = sorted({*changes.edited, *changes.rewritten, *changes.toggled, *changes.recast, *changes.unreadable})
         missed = (node for node in nodes if self._was_missed(node, changes.edited.get(node, []), quick))
         return bool(nodes), list(map(self._baseline.spell, islice(missed, 3)))

@@ -17,7 +17,7 @@ from runner.errors import MisuseError
 from runner.loader.reach import CONTAINERS, contents
 from runner.state.digest import SCALARS
 from runner.state.graph.atoms import is_atom
-from runner.state.graph.parts import ObjectArray
+from runner.state.graph.kinds import ObjectArray
 
 _LONG = 256
 _LARGE_BYTES = 2**24

@@ -70,6 +70,7 @@ class Loader:
     def __init__(self, request: Request, source: Source, usage: Usage | None = None, passes: int = 0) -> None:
         self.dataset = request.dataset
         self.batch_size = request.batch_size
+        self.sampler, self.batch_sampler = request.options.get("sampler"), request.options.get("batch_sampler")
         self.pass_ended = False
         """Whether the latest batch was the last of its pass."""
         self._request, self._source, self._usage = request, source, usage or Usage()

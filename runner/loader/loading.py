@@ -16,7 +16,7 @@ from runner.loader.workers import like_a_worker
 from runner.seeding import derive
 from runner.seeding.generators import seed_cpu
 from runner.state.graph import parts
-from runner.state.graph.parts import Form, class_of, kind_of
+from runner.state.graph.kinds import Form, Globals, class_of, kind_of
 from runner.state.graph.raw import Raw
 
 _in_this_worker: "Loading"
@@ -163,7 +163,7 @@ class Loading:
             for path in paths:
                 (owner, name), value = reach.variables[path], self._sent.pop(path)
                 if namespace(owner).get(name, self) is not value:
-                    parts.set_attribute(owner if isinstance(owner, type) else parts.Globals(owner), name, value)
+                    parts.set_attribute(owner if isinstance(owner, type) else Globals(owner), name, value)
             reach = self.look(thorough=False)
         if self._start is not None:
             self._start(worker)

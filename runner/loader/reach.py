@@ -17,9 +17,9 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from runner.seeding.generators import GENERATORS
-from runner.state.graph import outside, parts, project
+from runner.state.graph import outside, parts, paths, project
 from runner.state.graph.code import codes_in
-from runner.state.graph.parts import Form, class_of, kind_of
+from runner.state.graph.kinds import MEMBERS, PAIRS, Form, ObjectArray, class_of, is_dunder, kind_of
 
 _LONG = 64
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -84,7 +84,7 @@ def contents(container: Any) -> Iterator[tuple[type, list[Any]]]:
 
 def _is_long(value: Any) -> bool:
     base = kind_of(class_of(value)).base
-    if base is parts.ObjectArray:
+    if base is ObjectArray:
         return bool(value.size > _LONG)
     return issubclass(base, CONTAINERS) and base.__len__(value) > _LONG
 
@@ -162,7 +162,7 @@ class Reach:
         if cls is types.FunctionType and project.owns(value.__globals__):
             self._follow_code(value)
         for section, key, part in parts.children(value):
-            self._waiting.append((path + ("{}" if section == parts.MEMBERS else parts.step(section, key)), part))
+            self._waiting.append((path + ("{}" if section == MEMBERS else paths.step(section, key)), part))
 
     def _visit_outside(self, path: str, value: Any) -> None:
         """No checkpoint holds these, but some decide what a batch is."""
@@ -206,7 +206,7 @@ class Reach:
         takes_all = not _ANY_GLOBAL.isdisjoint(names.variables) or {"sys", "modules"} <= names.attributes
         self.names |= _ANY_ATTRIBUTE if takes_all else set()
         for name in sorted(scope) if takes_all else names.variables:
-            if not parts.is_dunder(name):
+            if not is_dunder(name):
                 self._follow(f"{_module_name(scope)}.{name}", scope, name)
         for name in names.imports:
             self._follow(name, sys.modules, name)
@@ -222,7 +222,7 @@ class Reach:
             is_method = is_class and hasattr(type(own[name]), "__get__")
             if name in _CONSTRUCTORS and not is_held and self.names.isdisjoint({"type", "__class__", "replace", name}):
                 continue
-            if is_method or (not parts.is_dunder(name) and (takes_all or name in self.names)):
+            if is_method or (not is_dunder(name) and (takes_all or name in self.names)):
                 self._follow(f"{prefix}.{name}", owner if is_class else own, name)
 
 
@@ -246,7 +246,7 @@ class Snapshot:
         room = _MOST_ITEMS
         for value in (*reach.objects, *inner):
             kind = kind_of(class_of(value))
-            if kind.raw or not kind.sections or kind.form is Form.ARRAY or kind.base is parts.ObjectArray:
+            if kind.raw or not kind.sections or kind.form is Form.ARRAY or kind.base is ObjectArray:
                 continue
             holders = [value, (None,)]  # With nothing between them, an item could move to the next one unseen.
             with contextlib.suppress(AttributeError):
@@ -254,7 +254,7 @@ class Snapshot:
             if (size := len(gc.get_referents(*holders))) <= room:
                 room -= size
                 self._holders += holders
-                self._keys += [dict.keys(value)] if parts.PAIRS in kind.sections else []
+                self._keys += [dict.keys(value)] if PAIRS in kind.sections else []
                 self.watched.add(id(value))
         self._parts = self._read()
 

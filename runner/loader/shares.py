@@ -10,10 +10,11 @@ from torch.utils.data import Subset
 from runner.errors import RunnerError
 from runner.loader.frozen import checksum
 from runner.loader.source import Request
-from runner.state.digest import digest
+from runner.state.digest import device_digest, digest
+from runner.state.graph import memory
 
 _PATIENCE_SECONDS = 60
-_ROWS = 16
+_ROWS = 64
 
 
 class _Given(NamedTuple):
@@ -40,16 +41,12 @@ def _has_rows(part: Any) -> bool:
     return part.ndim > 0 if type(part) is np.ndarray else type(part) in (list, tuple, range)
 
 
-def _some_rows(column: Any) -> int:
-    return digest([checksum(column[at]) for at in _spread(len(column))])
-
-
-def _spread(length: int) -> list[int]:
-    """At most about `_ROWS` indices: both ends, and evenly between."""
-    if length <= _ROWS:
-        return list(range(length))
-    edge = _ROWS // 4
-    return sorted({*range(edge), *range(0, length, 2 * length // _ROWS + 1), *range(length - edge, length)})
+def _digest_of(column: Any) -> int:
+    """What is mapped from a file is not read."""
+    if isinstance(column, torch.Tensor | np.ndarray) and column.dtype != object:
+        address = int(memory.placement([column]).addresses[0])
+        return 0 if any(address in each for each in memory.mapped_files()) else device_digest(column)
+    return digest([checksum(list(column[at : at + _ROWS])) for at in range(0, len(column), _ROWS)])
 
 
 def _length(dataset: Any) -> int:
@@ -60,9 +57,9 @@ def _given(dataset: Any, keys: Any, batches: int) -> _Given:
     marks = keys.numpy() if isinstance(keys, torch.Tensor) else np.array(list(map(checksum, keys)))
     selection = [_length(dataset)]
     while isinstance(dataset, Subset):
-        selection.append(_some_rows(dataset.indices))
+        selection.append(_digest_of(dataset.indices))
         dataset = dataset.dataset
-    columns = list(map(_some_rows, _columns(dataset, _length(dataset))))
+    columns = list(map(_digest_of, _columns(dataset, _length(dataset))))
     return _Given(digest(marks), digest(np.sort(marks)), batches, selection, columns)
 
 
@@ -72,7 +69,7 @@ def _are_apart(everyone: list[_Given]) -> bool:
 
 def _have_other_rows(first: _Given, second: _Given) -> bool:
     """Only what proves it. Features that each rank has computed may differ in their last bits, but not their labels."""
-    unlike = [a != b for a, b in zip(first.columns, second.columns, strict=False)]
+    unlike = [a != b for a, b in zip(first.columns, second.columns, strict=False) if a and b]
     return first.selection != second.selection or (bool(unlike) and all(unlike))
 
 

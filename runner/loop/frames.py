@@ -3,11 +3,14 @@
 import dis
 import inspect
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from runner.state.liveness import NO_NEXT, accesses, live_at
 
 _AT_A_YIELD = ("YIELD_VALUE", "RESUME", "SEND", "CLEANUP_THROW")
+_GATHERING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+_BY_HAND = ("next", "__next__", "send")
 _PASSING = ("runner.loop.stack", "runner.loop.iterations", "collections.abc")
 
 
@@ -19,6 +22,15 @@ def loop_frame() -> FrameType:
     ):
         frame = frame.f_back
     return frame
+
+
+def frames_up_to(last: FrameType) -> Iterator[FrameType]:
+    """Called from a generator: those that hand its items on, and the one that takes them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith(("runner.", "collections.abc")) or frame is last:
+            yield frame
+        frame = None if frame is last else frame.f_back
 
 
 def left_on_purpose(frame: FrameType, code: "LoopCode") -> bool:
@@ -43,6 +55,11 @@ def is_for_statement(frame: FrameType) -> bool:
     return not is_generator and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "GET_ITER"
 
 
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, last_line, column, last_column = (each or 0 for each in instruction.positions or (0, 0, 0, 0))
+    return (line, column), (last_line, last_column)
+
+
 class LoopCode:
     """The `for` statement at which a frame stands."""
 
@@ -56,6 +73,19 @@ class LoopCode:
         body = self._code[self._head : self._exit]
         self.assigned = {name for each in body for action, name in accesses(each) if action == "STORE"}
         self._last_line = max((each.positions.end_lineno or 0 for each in body if each.positions), default=sys.maxsize)
+        self.gathers = self._is_comprehension(body) if body else self._is_consumer(head)
+        """Whether the items go into a comprehension or a call such as `sum`, whose result so far is in no variable."""
+
+    def _is_comprehension(self, body: list[dis.Instruction]) -> bool:
+        """An instruction that gathers counts the iterators that lie above its container."""
+        inner = [range(each.offset, each.argval) for each in body[1:] if each.opname == "FOR_ITER"]
+        adding = (each for each in body if each.opname in _GATHERING)
+        return any((each.arg or 0) > 1 + sum(each.offset in loop for loop in inner) for each in adding)
+
+    def _is_consumer(self, head: dis.Instruction) -> bool:
+        start, end = _span(head)
+        inside = (each for each in self._code if start <= _span(each)[0] <= end)
+        return head.opname not in _AT_A_YIELD and not any(each.argval in _BY_HAND for each in inside)
 
     def is_at_head(self, frame: FrameType) -> bool:
         return (

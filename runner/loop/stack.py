@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from runner.errors import MisuseError
 from runner.loop.feeds import Feed
-from runner.loop.frames import LoopCode, LoopCodes, left_on_purpose, loop_frame
+from runner.loop.frames import LoopCode, LoopCodes, frames_up_to, left_on_purpose, loop_frame
 from runner.position import Ended, Position, Way, plural
 
 
@@ -53,6 +53,8 @@ class Loop:
     is_ending: bool = False
     is_wrapped: bool = False
     """Whether something such as `enumerate` may stand between it and its `for`."""
+    is_gathered: bool = False
+    """Whether its items go into a comprehension or the like. A resume can then skip none of them."""
 
     @property
     def position(self) -> Position:
@@ -110,7 +112,7 @@ class Stack:
         """`left` is told the count at which the loop ends."""
         self.settle()
         loop, boundary, serials = self._begin(unit, feed), self._driver.boundary, self._serials
-        loop.is_wrapped = is_wrapped
+        loop.is_wrapped |= is_wrapped
         try:
             self._driver.enter(loop)
             while loop.more:
@@ -145,6 +147,8 @@ class Stack:
     def _begin(self, unit: str, feed: Feed) -> Loop:
         frame = loop_frame()
         loop = Loop(self.here, unit, feed, frame, self._codes.at(frame), began_at=self.step)
+        gathering = [self._codes.at(each).gathers for each in frames_up_to(frame)]
+        loop.is_gathered, loop.is_wrapped = any(gathering), len(gathering) > 1
         feed.open()
         loop.measure()
         if not self.open:

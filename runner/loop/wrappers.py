@@ -13,6 +13,8 @@ from collections import deque
 from types import FrameType
 from typing import Any
 
+from runner.state.graph.outside import is_outside_module
+
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 _COUNT_NOTHING = (filter, itertools.chain, itertools.starmap, itertools.takewhile, itertools.filterfalse)
 _WRAPPERS = {enumerate, zip, map, filter, *(each for each in vars(itertools).values() if isinstance(each, type))}
@@ -38,14 +40,21 @@ def catch_up(frame: FrameType, count: int, skipped: int) -> list[str]:
     everything = [each for each in gc.get_objects() if type(each) in _WRAPPERS or type(each) is types.GeneratorType]
     running = (each for each in everything if type(each) is types.GeneratorType and each.gi_running)
     waiting = deque(each for each in running if each.gi_frame in between)
+    # Only a bar is known to give one item for each of the loop's.
+    is_even = all(is_outside_module(each.gi_frame.f_globals.get("__name__")) for each in waiting if each.gi_frame)
     wrappers, stuck = [(each, _sources(each)) for each in everything if type(each) in _WRAPPERS], []
     while waiting:
         ours = waiting.popleft()
         for wrapper, sources in wrappers:
             if places := [place for place, each in enumerate(sources) if each is ours]:
                 waiting.append(wrapper)
-                stuck += [] if _move(wrapper, sources, places[0], count, skipped) else [type(wrapper).__name__]
+                is_moved = _move(wrapper, sources, places[0], count, skipped) and (is_even or not _counts(wrapper))
+                stuck += [] if is_moved else [type(wrapper).__name__]
     return stuck
+
+
+def _counts(wrapper: Any) -> bool:
+    return type(wrapper) not in _COUNT_NOTHING and (type(wrapper) is not map or len(_sources(wrapper)) > 1)
 
 
 def _move(wrapper: Any, sources: list[Any], place: int, count: int, skipped: int) -> bool:
@@ -61,7 +70,7 @@ def _move(wrapper: Any, sources: list[Any], place: int, count: int, skipped: int
         return True
     if kind not in (zip, map):
         return kind in _COUNT_NOTHING
-    # Those before ours have given their items already. zip puts them into a tuple of its own, if nobody else holds that.
+    # Those before ours have given their items. zip puts them into a tuple of its own, if nobody else holds that.
     if place and (kind is map or count):
         return False
     for position, source in enumerate(sources):

@@ -1,7 +1,6 @@
 """In a run with microbatches, finds what differs between the ranks, and so depends on how many there are."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,11 +10,6 @@ from runner.state.entries import PATCH
 from runner.state.ignoring import is_ignored
 
 log = logging.getLogger("runner")
-_CLOCK = re.compile(
-    r"(^|[^a-z])(time[sr]?|runtime|clock|seconds?|secs?|ms|minutes|elapsed|duration|latency|eta|speed|throughput"
-    r"|per_s|[sf]ps|mem|memory|dt|mfu)($|[^a-z])",
-    re.IGNORECASE,
-)
 
 
 class Likeness:
@@ -27,7 +21,7 @@ class Likeness:
         return is_ignored(name, self.ignored)
 
     def _that_matter(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if not self.is_ignored(name) and not _CLOCK.search(name)}
+        return {name for name in names if not self.is_ignored(name)}
 
     def values(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         """Refuses a logged or returned number that differs: the plain mean over the ranks is not the run's."""
@@ -37,7 +31,8 @@ class Likeness:
             raise RunnerError(
                 f"{', '.join(names)} differs between the ranks, so it would be otherwise on another number of them.\n"
                 "  Each rank sees only its own microbatches. Give values from inside that loop to run.average, and\n"
-                f"  take their means from the row that run.log returns. If it may differ: run.ignore({names[0]!r})"
+                f"  take their means from the row that run.log returns.\n"
+                f"  If it may differ, as a time does: run.ignore({names[0]!r})"
             )
 
     def state_differs(self, shares: list[dict[str, Any]]) -> bool:

@@ -25,6 +25,12 @@ class Mistakes:
     def enter(self, loop: Loop) -> None:
         code, top = loop.code, len(loop.key) == 1
         self._entered[code] += top
+        if loop.is_gathered and loop.unit != "batch":
+            self._warn(
+                "The loop at line %d of %s feeds a comprehension or a call such as list(), whose result so far\n"
+                "  cannot be saved. A resume has to run it again from its start. Make it a `for` statement.",
+                *(loop.frame.f_lineno, loop.frame.f_code.co_name),
+            )
         if self._entered[code] > _MOST_PHASES:
             self._warn(
                 "The loop at line %d of %s stands inside a plain loop, so a resume has to pass every one\n"

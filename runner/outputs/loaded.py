@@ -1,12 +1,13 @@
 """The versions of artifacts that `run.load` gave, so that a replay gets those and not what was saved over them."""
 
 import hashlib
+import shutil
 from collections import Counter
 from pathlib import Path
 
 from runner.directory.names import LOADED, listing
 from runner.directory.store import RunStore
-from runner.files import duplicate
+from runner.files import PARTIAL, duplicate
 from runner.position import Position
 
 
@@ -26,6 +27,15 @@ class Loaded:
         self._counts[name] += 1
         key = hashlib.sha256(name.encode()).hexdigest()[:12]
         return self._folder / f"{key}-{self._counts[name]}@{'-'.join(map(str, here))}"
+
+    def keep(self, links: list[Path], path: Path) -> None:
+        """For a file that is about to be written in place, which a hard link would not outlast."""
+        RunStore(self._folder.parent).keep(LOADED)
+        self._folder.mkdir(exist_ok=True)
+        shutil.copyfile(path, draft := self._folder / PARTIAL)
+        for link in links:
+            duplicate(draft, link)
+        draft.unlink()
 
     def note(self, link: Path, here: Position, path: Path) -> None:
         RunStore(self._folder.parent).keep(LOADED)

@@ -16,14 +16,21 @@ from runner.errors import RunnerError
 from runner.files import PARTIAL
 
 log = logging.getLogger("runner")
+_OUTSIDE = f"{KEPT}-outside"
+"""Among the copies, the folder for those of files elsewhere, under their absolute paths."""
+
+
+def _live(folder: Path, name: str) -> Path:
+    """The file that a copy is of."""
+    return Path(name.removeprefix(_OUTSIDE)) if name.startswith(f"{_OUTSIDE}/") else folder / name
 
 
 def _copy(folder: Path, names: Iterable[str], place: Path) -> None:
-    for name in (name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()):
+    for name in (name for name in names if _live(folder, name).is_file() and not _live(folder, name).is_symlink()):
         draft = folder / f"{KEPT}{PARTIAL}-file"
         try:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(folder / name, draft)
+            shutil.copy2(_live(folder, name), draft)
             draft.rename(place / name)
         except OSError as error:
             draft.unlink(missing_ok=True)
@@ -51,10 +58,19 @@ def keep_artifact(folder: Path, name: str) -> None:
         _copy(folder, [name], folder / KEPT)
 
 
+def keep_file(folder: Path, path: str, inside: bool) -> None:
+    """One anywhere, by its absolute path. One in the folder counts only with `inside`."""
+    if not Path(path).is_relative_to(folder.absolute()):
+        keep_artifact(folder, _OUTSIDE + path)
+    elif inside:
+        keep_artifact(folder, os.path.relpath(path, folder))
+
+
 def _changed(folder: Path) -> list[str]:
     kept = folder / KEPT
     names = (str(Path(place, name).relative_to(kept)) for place, _, names in os.walk(kept) for name in names)
-    return [name for name in names if not (folder / name).is_file() or not filecmp.cmp(folder / name, kept / name)]
+    files = ((name, _live(folder, name)) for name in names)
+    return [name for name, path in files if not path.is_file() or not filecmp.cmp(path, kept / name)]
 
 
 def _has_grown(path: Path, copy: Path) -> bool:
@@ -84,10 +100,10 @@ def put_back(folder: Path) -> None:
     names, store = _changed(folder), RunStore(folder)
     held = {each.path for each in psutil.Process().open_files()} if names else set()
     for name in names:
-        if os.path.realpath(folder / name) in held:
-            _let_stand(store, name)
-        else:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(folder / KEPT / name, folder / name)  # `checkpoints` may be on another disk.
+        if os.path.realpath(path := _live(folder, name)) not in held:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder / KEPT / name, path)  # It may be on another disk.
             store.seal(*{name}.intersection(store.artifacts()))
+        elif path == folder / name:
+            _let_stand(store, name)
     shutil.rmtree(folder / KEPT, ignore_errors=True)

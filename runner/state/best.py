@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from runner.errors import RunnerError
-from runner.state import entries, modules, sharded, views
+from runner.state import entries, modules, sharded, views, weight_copies
 from runner.state.digest import device_digest
 from runner.state.entries import PATCH, Tracked
 from runner.state.graph import memory
@@ -21,7 +21,7 @@ from runner.state.graph.matching import Claim
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.shown import Shown, fetch
 
-_SMALL = 2**24
+_SMALL, _COPY = 2**24, "run.copy "
 
 
 def _is_apart(address: views.Address, value: Any) -> bool:
@@ -46,7 +46,7 @@ def _digests(module: nn.Module) -> list[int]:
     return [device_digest(each) for each in modules.state_tensors(module) if memory.has_values(each)]
 
 
-def capture(registry: Registry, device: torch.device, resting: Container[str]) -> Tracked:
+def capture(registry: Registry, device: torch.device, resting: Container[str], copies: dict[str, Any]) -> Tracked:
     """Of a large module that is `resting` it keeps only digests."""
     saved: Tracked = {}
     for name, value in registry.objects.items():
@@ -56,30 +56,33 @@ def capture(registry: Registry, device: torch.device, resting: Container[str]) -
             saved[name] = entries.entry_of(registry, name, device)
     roots = {name: each for name, each in registry.objects.items() if not _is_apart((name,), each)}
     encoder = Encoder(_ends(registry), device, Shown(saved), leaves_code=True)
-    graph = encoder.encode(roots)
+    graph = encoder.encode(roots | {_COPY + name: each for name, each in copies.items()})
     return saved | {PATCH: {"value": {"graph": graph, **encoder.tensors}, "born": (0,), "notes": {}}}
 
 
 def restore(registry: Registry, saved: Tracked, names: Container[str], device: torch.device) -> None:
     for name, value in registry.found.items():
-        if (entry := saved.get(f"run.resting {name}")) and entry["born"] == registry.born[name]:
-            if entry["value"] != _digests(value):
-                raise RunnerError(
-                    f"The best state leaves out {name}, which did not train then and has changed since.\n"
-                    f"  To have it in every best state, add run.track({name}={name}), and start again."
-                )
+        entry = saved.get(f"run.resting {name}")
+        if entry and entry["born"] == registry.born[name] and entry["value"] != _digests(value):
+            raise RunnerError(
+                f"The best state leaves out {name}, which did not train then and has changed since.\n"
+                f"  To have it in every best state, add run.track({name}={name}), and start again."
+            )
     own = {name: entry for name, entry in saved.items() if name in names}
     entries.load_own_states(registry, own, device)
     load_weights(registry, own)
     for address, live, note, view in entries.noted(registry, dict(own)):
         if isinstance(live, Optimizer) and (sharded.is_zero(live) or not entries.is_as_noted(live, note)):
-            with entries.fitting(views.spell(address)):
-                entries.load_optimizer(live, view, note)
+            if address[0] in registry.tracked or entries.has_same_groups(live, note):  # Else it stays as it is.
+                with entries.fitting(views.spell(address)):
+                    entries.load_optimizer(live, view, note)
             own = {name: entry for name, entry in own.items() if (name,) != address}
     with entries.fitting("a tracked object"):
         decoder = Decoder(saved[PATCH]["value"]["graph"], fetch(saved), device, _ends(registry))
         for name in own:
             decoder.match(name, registry.objects[name], Claim.ALL)
+        for name, live in weight_copies.containers(registry).items():
+            decoder.match(_COPY + name, live, Claim.ALL)
         decoder.apply()
 
 

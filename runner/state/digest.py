@@ -38,6 +38,8 @@ def digest(value: Any, crc: int = 0) -> int:
     if isinstance(value, set | frozenset):
         value = sorted(digest(item) for item in value)
     if isinstance(value, list | tuple | deque):
+        if value and SCALARS.issuperset(map(type, value)):
+            return zlib.crc32(f"{','.join(map(repr, value))},]".encode(), crc)
         for item in value:
             crc = digest(item, crc)
         return zlib.crc32(b"]", crc)

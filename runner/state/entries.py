@@ -14,6 +14,7 @@ from runner.state.finding import MODELS
 from runner.state.graph import memory, parts
 from runner.state.graph.decoding import unpack
 from runner.state.graph.encoding import pack
+from runner.state.graph.kinds import PAIRS
 from runner.state.registry import Registry
 from runner.state.views import Address
 
@@ -39,6 +40,11 @@ def optimizer_kinds(optimizer: Optimizer) -> list[str]:
 
 def is_as_noted(optimizer: Optimizer, note: dict[str, Any]) -> bool:
     return _note_on(optimizer) == note
+
+
+def has_same_groups(optimizer: Optimizer, note: dict[str, Any]) -> bool:
+    now = _note_on(optimizer)
+    return all(now[key] == note[key] for key in ("optimizer", "sizes"))
 
 
 def _note_on(optimizer: Optimizer) -> dict[str, Any]:
@@ -133,7 +139,7 @@ def load_optimizer(live: Any, state: dict[str, Any], note: dict[str, Any]) -> No
             if isinstance(item, torch.Tensor) and isinstance(old.get(key), torch.Tensor):
                 memory.write(old[key], item)
                 new[key] = old[key]
-        parts.fill(group, parts.PAIRS, list(new), list(new.values()))
+        parts.fill(group, PAIRS, list(new), list(new.values()))
     if live.state is not table:
         table.update(live.state)
     with contextlib.suppress(AttributeError):  # A wrapper's are properties.

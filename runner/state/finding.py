@@ -1,8 +1,9 @@
 """Finds the modules, optimizers and trainable tensors, tracked or not. They get names, and make up a best state."""
 
+import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import Dataset
 
 from runner.state.digest import NATIVE
 from runner.state.graph import parts, project
-from runner.state.graph.parts import ATTRIBUTES, MEMBERS, Form, kind_of
+from runner.state.graph.kinds import ATTRIBUTES, MEMBERS, Form, class_of, inner_module, kind_of
 from runner.state.views import LONG, Address, key_of, spell
 
 MODELS = (nn.Module, Optimizer, LRScheduler, torch.GradScaler)
@@ -21,13 +22,12 @@ _SHORT = 64
 
 
 def is_model(value: Any) -> bool:
-    return issubclass(type(value), MODELS) or (
-        issubclass(type(value), torch.Tensor) and value.requires_grad and value.is_leaf
-    )
+    cls = type(value)
+    return issubclass(cls, MODELS) or (issubclass(cls, torch.Tensor) and value.requires_grad and value.is_leaf)
 
 
 def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
-    kind = kind_of(parts.class_of(value))
+    kind = kind_of(class_of(value))
     if type(value) is types.FunctionType and project.owns(value.__globals__):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         yield from ((name, each) for name, cell in cells for each in parts.attributes(cell).values())
@@ -48,7 +48,7 @@ def walk(roots: Iterable[tuple[Address, Any]], seen: set[int], ends: Any) -> Ite
         if type(value) not in NATIVE and id(value) not in seen:
             seen.add(id(value))
             yield address, value
-            if not issubclass(type(value), (*MODELS, Dataset)) and not ends(value):
+            if not issubclass(type(value), (*MODELS, torch.Tensor, Dataset)) and not ends(value):
                 waiting += (((*address, key), each) for key, each in _inside(value))
 
 
@@ -66,10 +66,10 @@ def in_tracked(tracked: Mapping[str, Any]) -> dict[Address, Any]:
 
 def untracked(variables: Iterable[tuple[str, Any]], known: Iterable[Any]) -> list[tuple[str, Any]]:
     """The outermost models that are not among `known` or part of one, each with the name that the code has for it."""
-    roots = sorted(variables, key=lambda pair: parts.inner_module(pair[1]) is not pair[1])
+    roots = sorted(variables, key=lambda pair: inner_module(pair[1]) is not pair[1])
     reached = walk((((name,), each) for name, each in roots), set(), lambda _: False)
-    found = [(address, parts.inner_module(each)) for address, each in reached if is_model(each)]
-    others = {id(each): each for each in map(parts.inner_module, known)}
+    found = [(address, inner_module(each)) for address, each in reached if is_model(each)]
+    others = {id(each): each for each in map(inner_module, known)}
     found = [(address, each) for address, each in found if id(each) not in others]
     held: set[int] = set()
     for module in (each for each in (*others.values(), *(each for _, each in found)) if isinstance(each, nn.Module)):
@@ -89,11 +89,16 @@ def _has_weights(module: nn.Module) -> bool:
 
 def nearby(values: Iterable[Any]) -> set[int]:
     """The ids of the models among some values or directly in one. While these stay, no walk is worth its time."""
-    found: list[Any] = []
-    for value in values:
-        found.append(value)
+    found = list(values)
+    for value in found.copy():
         if type(value) in (list, tuple, dict):
             found += (value.values() if type(value) is dict else value) if len(value) <= _SHORT else ()
-        elif (kind := kind_of(type(value))).form is Form.PLAIN and ATTRIBUTES in kind.sections and not is_model(value):
-            found += kind.sections[ATTRIBUTES](value).values()
+        elif read := _attributes_of(type(value)):  # type: ignore[arg-type]
+            found += read(value).values()
     return {id(each) for each in found if type(each) not in NATIVE and is_model(each)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_of(cls: Any) -> Callable[[Any], dict[str, Any]] | None:
+    kind = kind_of(cls)
+    return kind.sections.get(ATTRIBUTES) if kind.form is Form.PLAIN and not issubclass(cls, MODELS) else None

@@ -4,12 +4,12 @@ import ast
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.state.finding import is_model
 from runner.state.graph import parts
-from runner.state.graph.parts import PAIRS, Globals
+from runner.state.graph.kinds import PAIRS, Globals, inner_module, kind_of
 
 _STEP = re.compile(r"\.(\w+)|\[([^\]]+)\]")
 
@@ -31,8 +31,10 @@ class Ignored:
         """The ids of what ignored variables hold, which a closure may reach too."""
         self._keys: dict[int, set[Any]] = {}
 
-    def keys_of(self, value: Any) -> Collection[Any]:
-        return self.names if type(value) is Globals else self._keys.get(id(value), ())
+    def keys_of(self, objects: Sequence[Any]) -> list[Collection[Any]]:
+        if type(objects[0]) is Globals:
+            return [self.names] * len(objects)
+        return [self._keys.get(id(each), ()) for each in objects] if self._keys else []
 
     def resolve(self, roots: Iterable[tuple[str, Any]]) -> None:
         self._keys, self.objects = defaultdict(set), set()
@@ -47,7 +49,7 @@ class Ignored:
 
     def _follow(self, value: Any, steps: list[Any]) -> None:
         for step in steps[:-1]:
-            children: Mapping[Any, Any] = {k: v for _, k, v in parts.children(parts.inner_module(value))}
+            children: Mapping[Any, Any] = {k: v for _, k, v in parts.children(inner_module(value))}
             value = children.get(step, children.get("_modules", {}).get(step))
-        if steps and min(parts.kind_of(type(value)).sections, default=PAIRS + 1) <= PAIRS:
-            self._keys[id(parts.inner_module(value))].add(steps[-1])
+        if steps and min(kind_of(type(value)).sections, default=PAIRS + 1) <= PAIRS:
+            self._keys[id(inner_module(value))].add(steps[-1])

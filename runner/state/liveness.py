@@ -6,11 +6,16 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 
-from runner.state.graph.code import codes_in
-
 NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_READ_ALL = {"locals", "vars", "globals", "eval", "exec", "f_locals"}
+_EMPTY = {"empty", "empty_like", "new_empty"}
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
 
 
 def accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
@@ -19,6 +24,14 @@ def accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
     if words[1:2] in (["FAST"], ["DEREF"], ["NAME"], ["CLOSURE"]) and "CLEAR" not in words and words[0] != "IMPORT":
         names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         yield from zip(("STORE" if word == "DELETE" else word for word in words[::2]), names, strict=False)
+
+
+def _reads_all(steps: list[dis.Instruction]) -> bool:
+    """Whether these begin a call such as `locals()`. `vars(args)` is none."""
+    if steps[0].opname not in ("LOAD_GLOBAL", "LOAD_NAME"):
+        return False
+    has_argument = any(each.opname.startswith("LOAD") for each in steps[1:])
+    return steps[0].argval in ("locals", "globals", "eval", "exec") or (steps[0].argval == "vars" and not has_argument)
 
 
 def _inner_reads(code: CodeType, inner: CodeType) -> set[str]:
@@ -64,6 +77,8 @@ def _analysed(code: CodeType) -> dict[int, frozenset[str]]:
             live = after[number] = caught.union(*(before[each] for each in follows[number]))
             for action, name in reversed(list(accesses(steps[number]))):
                 live = live - {name} if action == "STORE" else live | {name}
+            if _reads_all(steps[number : number + 3]):
+                live |= assigned(code)
             if isinstance(steps[number].argval, CodeType):
                 live |= _inner_reads(code, steps[number].argval)
             if (live := live | caught) != before[number]:
@@ -74,7 +89,15 @@ def _analysed(code: CodeType) -> dict[int, frozenset[str]]:
 @functools.lru_cache(maxsize=1024)
 def live_at(code: CodeType, offset: int) -> frozenset[str]:
     """The variables that may be read, with the values that they have while the instruction at `offset` runs."""
-    if _READ_ALL & set(code.co_names):
-        return assigned(code)
     after = _analysed(code)
     return (after[max(each for each in after if each <= offset)] | _shared(code)) & assigned(code)
+
+
+def left_empty(code: CodeType) -> set[str]:
+    """The variables and attributes that a statement sets which calls `empty`, `empty_like` or `new_empty`."""
+    found, is_empty = set(), False
+    for each in dis.get_instructions(code) if _EMPTY.intersection(code.co_names) else ():
+        if each.opname.startswith("STORE") and is_empty:
+            found.add(each.argval if isinstance(each.argval, str) else (each.argval or ("",))[0])
+        is_empty = (is_empty and not each.opname.startswith(("STORE", "POP_TOP"))) or each.argval in list(_EMPTY)
+    return found

@@ -22,6 +22,7 @@ from runner.seeding import generators
 from runner.state import entries, modules, sharded
 from runner.state.digest import SCALARS
 from runner.state.graph import code, decoding, memory, parts, raw
+from runner.state.graph.kinds import ATTRIBUTES, class_of, kind_of
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.views import Address, key_of
 
@@ -194,7 +195,7 @@ class _Reader:
         if isinstance(made, type):
             made = (tuple if issubclass(made, tuple) else frozenset).__new__(made, items)
         else:
-            parts.fill(made, max(parts.kind_of(parts.class_of(made)).sections), keys, items)
+            parts.fill(made, max(kind_of(class_of(made)).sections), keys, items)
         self._set_attributes(made, note.get("attributes", {}), (*address, "__dict__"))
         return made
 
@@ -273,8 +274,8 @@ def _class(module: str, name: str, base: type = object) -> Any:
 
 
 def _instance(module: str, name: str, attributes: Mapping[str, Any] = {}) -> Any:
-    made = parts.kind_of(kind := _class(module, name)).base.__new__(kind)
-    parts.fill(made, parts.ATTRIBUTES, list(attributes), list(attributes.values()))
+    made = kind_of(kind := _class(module, name)).base.__new__(kind)
+    parts.fill(made, ATTRIBUTES, list(attributes), list(attributes.values()))
     return made
 
 
@@ -316,7 +317,7 @@ def _empty(tag: Any) -> Any:
         case ("class", module, name, _, factory, base_name):
             base, kind = _BASES[base_name], code.find_class(module, name)
             kind = kind if kind is not None and issubclass(kind, base) and code.can_make(kind) else base
-            made: Any = kind if base in (tuple, frozenset) else base.__new__(kind)
+            made: Any = kind if base in (tuple, frozenset) else base.__new__(kind)  # type: ignore[type-var]
             if isinstance(made, defaultdict) and factory in _FACTORIES:
                 made.default_factory = getattr(builtins, factory)
             return made

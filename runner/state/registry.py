@@ -15,7 +15,7 @@ from runner.errors import MisuseError, RunnerError
 from runner.position import Position
 from runner.state import finding
 from runner.state.graph import parts
-from runner.state.graph.parts import Form, kind_of
+from runner.state.graph.kinds import Form, inner_module, kind_of
 from runner.state.holders import is_only_held_by
 from runner.state.ignoring import Ignored
 from runner.state.variables import Variables
@@ -78,7 +78,7 @@ class Registry:
         self.born_inside |= len(here) > 1
         if isinstance(value, nn.Module | Optimizer | LRScheduler) and len(here) > 1:
             self.first_born.setdefault((name, type(value).__name__), here)
-        for other in [other for other, each in self.found.items() if each is parts.inner_module(value)]:
+        for other in [other for other, each in self.found.items() if each is inner_module(value)]:
             del self.found[other]
         self._holders.pop(name, None)
         self.tracked.pop(name, None)
@@ -140,7 +140,8 @@ class Registry:
         reached += (pair for scope in self.variables.modules() for pair in parts.attributes(scope).items())
         self.ignored.resolve([*reached, *self.tracked.items()])
         reached = [pair for pair in reached if pair[0] not in self.ignored.names]
-        models = finding.untracked(reached, finding.in_tracked(self.tracked).values())
+        in_tracked = finding.in_tracked(self.tracked)
+        models = finding.untracked(reached, in_tracked.values())
         before, wanted = {id(each): name for name, each in self.found.items()}, dict(reversed(models))
         kept = {name: each for name, each in self.found.items() if wanted.get(name, each) is each}
         named = {name: each for name, each in kept.items() if not anew or any(each is other for _, other in models)}
@@ -149,7 +150,8 @@ class Registry:
             names = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
             name = next(each for each in names if each not in named and each not in self.tracked and each != "_runner")
             named[name], self._born[name], self._new[name] = each, born.get(before.get(id(each), ""), here), None
-        self.found, self._originals = weakref.WeakValueDictionary(named), None
+        self.found = weakref.WeakValueDictionary(named)
+        self._originals = in_tracked | {(name,): each for name, each in named.items()} if self.variables.heads else None
 
     def enter(self, here: Position, variables: Mapping[str, Any], thorough: bool) -> list[str]:
         """When a loop begins. Gives the names that are new to it."""

@@ -11,12 +11,13 @@ from runner.outputs.means import Means, total
 from runner.position import Position
 from runner.process.ranks import Ranks
 from runner.state import best, migration, rank_differences, sharded, weights
-from runner.state.changes import Changes, Outcome
+from runner.state.changes import Changes
 from runner.state.entries import PATCH, Tracked, packed
 from runner.state.frozen import Frozen
 from runner.state.members import GlobalGenerators, HookNumbers, Member, Wrappers
 from runner.state.migration import unpack
 from runner.state.registry import NAMESPACE, Registry
+from runner.state.restoring import Outcome, Restoring
 from runner.state.views import Address
 
 
@@ -71,9 +72,7 @@ class RunState:
         if self._device.type != "cpu":  # Any stream may still be writing, as one that updates an average does.
             torch.accelerator.synchronize(self._device)
         self.changes.look(self.here())
-        tracked = (
-            self.changes.capture() if complete else best.capture(self.registry, self._device, self.changes.resting())
-        )
+        tracked = self.changes.capture() if complete else self.changes.capture_best()
         self.frozen.leave_out(tracked)
         split = sharded.split(tracked, self._ranks.world_size)
         return split.tracked if split else tracked, split
@@ -106,7 +105,7 @@ class RunState:
 
     def restore(self, saved: Tracked, same_code: bool, spared: Collection[Address] = ()) -> Outcome:
         if not migration.is_old(saved):
-            return self.changes.restore(saved, self.here(), same_code, spared)
+            return Restoring(self.changes, self.registry, self._device).restore(saved, self.here(), same_code, spared)
         migration.restore(
             self.registry, {k: v for k, v in saved.items() if k in self.registry.objects}, self._device, spared
         )

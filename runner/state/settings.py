@@ -22,6 +22,7 @@ from runner.state import views
 from runner.state.digest import SCALARS
 from runner.state.entries import Tracked
 from runner.state.graph import parts
+from runner.state.graph.kinds import is_instance
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.views import Address, spell
 
@@ -66,7 +67,7 @@ def _read(objects: dict[Address, Any]) -> Settings:
 
 
 def _is_plain(value: Any) -> bool:
-    return parts.is_instance(value) and not (parts.has_state(value) or isinstance(value, torch.utils.data.Dataset))
+    return is_instance(value) and not (parts.has_state(value) or isinstance(value, torch.utils.data.Dataset))
 
 
 def _mark(value: Any) -> int:

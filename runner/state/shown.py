@@ -20,8 +20,10 @@ class Shown:
 
 
 def _key(tensor: torch.Tensor) -> Any:
-    part = modules.memory_of(sharded.local(tensor).detach())
-    return part and (*part, sharded.is_sharded(tensor))
+    if not sharded.is_sharded(tensor):
+        return modules.memory_of(tensor)
+    part = sharded.local(tensor)  # It may be empty on this rank.
+    return part.untyped_storage()._cdata, part.storage_offset(), tensor.shape
 
 
 def fetch(saved: Tracked) -> Callable[[Any], torch.Tensor]:

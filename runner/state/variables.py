@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.state import liveness
 from runner.state.graph import code, project
-from runner.state.graph.parts import Globals
+from runner.state.graph.kinds import Globals
 
 _LAUNCHERS = ("runner.launch.", "runner.cli.")
 
@@ -40,41 +40,61 @@ class Variables:
         self.heads: list[tuple[FrameType, int]] = []
         """Where each open loop begins. After a `break`, a longer run may go on from there."""
         self._maker = maker
-        self._read_by_functions: dict[CodeType, set[str]] = {}
+        self._keys: dict[int, tuple[str | None, CodeType]] = {}
+        self._known: dict[tuple[int, ...], tuple[frozenset[str], CodeType]] = {}
+        """The live variables at places in some code. Both tables go by its id, since hashing code is slow."""
 
     def frames(self) -> dict[str, FrameType]:
         """Outermost first."""
-        found: list[FrameType] = []
+        found: list[tuple[str, FrameType]] = []
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_LAUNCHERS):
-            found += [frame] if project.owns(frame.f_globals) else []
+        while frame is not None and (key := (self._keys.get(id(frame.f_code)) or self._key(frame))[0]) is not None:
+            if key:
+                found.append((key, frame))
             frame = None if frame.f_code is self._maker else frame.f_back
         named: dict[str, FrameType] = {}
-        for frame in reversed(found):
-            key = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}"
+        for key, frame in reversed(found):
             while key in named:
                 key += "'"
             named[key] = frame
         return named
 
+    def _key(self, frame: FrameType) -> tuple[str | None, CodeType]:
+        """Empty for a frame that is not the project's, and None for the launcher's, where the experiment ends."""
+        module = str(frame.f_globals.get("__name__"))
+        key = f"{module}:{frame.f_code.co_qualname}" * project.owns(frame.f_globals)
+        return self._keys.setdefault(id(frame.f_code), (None if module.startswith(_LAUNCHERS) else key, frame.f_code))
+
+    def enter(self, frame: FrameType) -> None:
+        """When a loop begins in that frame."""
+        if not self.heads:
+            project.include(frame.f_globals)
+            self._keys.clear()
+        self.heads.append((frame, frame.f_lasti))
+
     def _live(self, frame: FrameType) -> frozenset[str]:
-        places = {frame.f_lasti, *(offset for each, offset in self.heads if each is frame)}
-        live = frozenset[str]().union(*(liveness.live_at(frame.f_code, offset) for offset in places))
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            return live
-        if frame.f_code not in self._read_by_functions:  # In a notebook, those of earlier cells.
-            own = (each.__code__ for each in code.functions_in(frame.f_globals) if each.__globals__ is frame.f_globals)
-            names = {name for each in own for inner in code.codes_in(each) for name in inner.co_names}
-            self._read_by_functions[frame.f_code] = names & liveness.assigned(frame.f_code)
-        return live | self._read_by_functions[frame.f_code]
+        key = id(frame.f_code), frame.f_lasti, *[offset for each, offset in self.heads if each is frame]
+        if key not in self._known:
+            live = frozenset[str]().union(*(liveness.live_at(frame.f_code, offset) for offset in key[1:]))
+            if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A script's functions read its variables too.
+                names = frame.f_globals
+                own = (each.__code__ for each in code.functions_in(names) if each.__globals__ is names)
+                read = {name for each in own for inner in liveness.codes_in(each) for name in inner.co_names}
+                live |= read & liveness.assigned(frame.f_code)
+            self._known[key] = live, frame.f_code
+        return self._known[key][0]
 
     def read(self) -> dict[str, Any]:
         """Those that may be read again."""
         found = {}
         for key, frame in self.frames().items():
-            live = self._live(frame)
-            found.update({f"{key}:{name}": value for name, value in local_variables(frame).items() if name in live})
+            if live := self._live(frame):
+                found.update({f"{key}:{name}": each for name, each in local_variables(frame).items() if name in live})
         return found
+
+    def names(self) -> set[str]:
+        """Of all that the open functions set, live or not."""
+        return set[str]().union(*(liveness.assigned(each.f_code) for each in self.frames().values()))
 
     def modules(self) -> list[Globals]:
         """The globals of the open frames, less those that are the variables of a script's own frame."""

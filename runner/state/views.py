@@ -13,8 +13,8 @@ from torch.utils.data import Dataset
 
 from runner.state import modules, sharded
 from runner.state.digest import NATIVE, SCALARS
-from runner.state.graph import atoms, memory, parts
-from runner.state.graph.parts import ITEMS, MEMBERS, PAIRS, Form, kind_of
+from runner.state.graph import atoms, memory, parts, resources
+from runner.state.graph.kinds import ITEMS, MEMBERS, PAIRS, Form, Kind, class_of, kind_of
 
 Address = tuple[Any, ...]
 """A name, and the keys and attributes that lead down from it."""
@@ -27,11 +27,11 @@ def view(value: Any, above: tuple[int, ...] = (), whole: bool = False) -> Any:
     """Unless `whole`, a long container is a tensor if it holds numbers, and a line of text if it holds objects."""
     if type(value) in NATIVE:
         return hex(value) if type(value) is int and value.bit_length() > _LONGEST_INT else value
-    kind = kind_of(parts.class_of(value))
+    kind = kind_of(class_of(value))
     if kind.form is Form.ATOM:
         return _atom(value)
     if kind.form is Form.ARRAY:
-        return memory.stored(value) if memory.has_values(value) else None
+        return memory.stored(value) if memory.has_values(value) and not isinstance(value, np.memmap) else None
     if id(value) in above or len(above) > _DEEPEST or isinstance(value, torch.Tensor):
         return None
     above = (*above, id(value))
@@ -45,7 +45,7 @@ def view(value: Any, above: tuple[int, ...] = (), whole: bool = False) -> Any:
         return view(kind.raw.read(value), above) if kind.raw else None
     if kind.sections.keys() & {PAIRS, ITEMS, MEMBERS} and (kind.form is Form.PLAIN or kind.base in (tuple, frozenset)):
         return _container(value, kind, above, whole)
-    if kind.form is not Form.PLAIN or isinstance(value, Dataset) or parts.owners_of_resources(type(value), [value]):
+    if kind.form is not Form.PLAIN or isinstance(value, Dataset) or resources.owners_of_resources(type(value), [value]):
         return None
     return {str(key): view(each, above, whole) for key, each in parts.attributes(value).items()}
 
@@ -61,7 +61,7 @@ def _atom(value: Any) -> Any:
     return view(base(value)) if base else str.__str__(str(value))
 
 
-def _container(value: Any, kind: parts.Kind, above: tuple[int, ...], whole: bool) -> Any:
+def _container(value: Any, kind: Kind, above: tuple[int, ...], whole: bool) -> Any:
     if len(value) >= LONG and not whole:
         classes = set(map(type, value)) if PAIRS not in kind.sections else {dict}
         return torch.from_numpy(np.array(list(value), np.float64)) if classes == {float} else _ONLY_IN_THE_PATCH

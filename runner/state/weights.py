@@ -9,30 +9,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.state import modules, sharded
-from runner.state.digest import digest
+from runner.state.digest import device_digest
 from runner.state.registry import Registry
 from runner.state.views import spell
 
-_SAMPLES = 64
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def few_of(weight: torch.Tensor) -> torch.Tensor:
-    """Evenly spaced numbers."""
-    return weight.flatten()[:: weight.numel() // _SAMPLES + 1]
-
-
 def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
-    """Changes when the tracked parameters do, or None if there are none. Writes through `.data` show in the samples."""
+    """Changes when the named parameters do, or None if there are none. Only the digest shows a write to `.data`."""
     found: list[Any] = []
     for value in registry.originals.values():
         if isinstance(value, nn.Module):
             sharded.reshard(value)
         found += value.parameters() if isinstance(value, nn.Module) else [value] * isinstance(value, torch.Tensor)
-    usable = (p for p in found if not nn.parameter.is_lazy(p) and not p.is_inference() and p.layout == torch.strided)
-    weights = (p for p in usable if p.requires_grad or isinstance(p, nn.Parameter))
-    parts = ((p._version, sharded.local(p).detach()) for p in weights)
-    return [(version, digest(few_of(part))) for version, part in parts] or None
+    usable = (p for p in found if not nn.parameter.is_lazy(p) and not p.is_inference() and not p.is_meta)
+    return [(p._version, device_digest(p)) for p in usable if p.requires_grad or isinstance(p, nn.Parameter)] or None
 
 
 def optimised(value: Any) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """The tensors and arrays of a patch. Those that shared memory share it again, and many small ones are stacked."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -33,9 +32,7 @@ class Spans:
 
     def __init__(self, baseline: Baseline, moved: Collection[int]) -> None:
         groups = [group for group in baseline.arrays() if not group.in_set]
-        rows = [
-            (*memory.spans(g.layouts, g.addresses), g.first + np.arange(len(g.objects)), g.addresses) for g in groups
-        ]
+        rows = [(*g.placement.spans(), g.first + np.arange(len(g.objects)), g.placement.addresses) for g in groups]
         starts, ends, nodes, addresses = np.concatenate([np.array([[-1], [-1], [-1], [1]]), *map(np.array, rows)], 1)
         order = np.flatnonzero((addresses != 0) & ~np.isin(nodes, list(moved)))
         order = order[np.argsort(starts[order], kind="stable")]
@@ -46,9 +43,8 @@ class Spans:
     def around(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each span the node that holds it, or -1, and its offset there."""
         best = self._furthest[np.searchsorted(self._starts, starts, "right") - 1]
-        return np.where((self._ends[best] >= ends) & (ends > starts), self._nodes[best], -1), starts - self._starts[
-            best
-        ]
+        is_inside = (self._ends[best] >= ends) & (ends > starts)
+        return np.where(is_inside, self._nodes[best], -1), starts - self._starts[best]
 
 
 class ArrayWriter:
@@ -59,21 +55,29 @@ class ArrayWriter:
         self._arrays: list[Array] = []
         self._found: list[Layout] = []
         self._columns: list[Any] = []
+        self._learning: dict[int, list[int]] = {}
+
+    def learning(self, first: int) -> list[int]:
+        """The rows of those that require a gradient, among the arrays that were added from `first` on."""
+        return self._learning[first]
 
     def add(self, arrays: list[Array], first: int, is_free: np.ndarray) -> None:
         """Of one class. The memory of those that are not free is part of the baseline."""
-        found, addresses = memory.layouts(arrays)
+        placement, at = memory.placement(arrays), first + np.arange(len(arrays))
         self._arrays += arrays
-        self._found += found
-        at = first + np.arange(len(arrays))
-        self._columns.append(np.array([*memory.spans(found, addresses), at, is_free & (addresses != 0)]))
+        learns = np.take([each.learns for each in placement.distinct], placement.which)
+        self._learning[first] = np.flatnonzero(learns).tolist()
+        self._found += placement.layouts()
+        which = np.array(list(map(self._layout, placement.distinct)))[placement.which]
+        is_free = is_free & (placement.addresses != 0)
+        self._columns.append(np.array([*placement.spans(), at, is_free, which, np.full(len(at), first)]))
 
     def _layout(self, layout: Layout) -> int:
         return self._layouts.setdefault(layout, len(self._layouts))
 
     def finish(self, spans: Callable[[], Spans], built: Callable[[int], int]) -> dict[str, Any]:
         """`built` gives the number of a node of the baseline. All numbers are still the encoder's."""
-        starts, ends, at, is_free = np.concatenate([np.empty((4, 0), np.int64), *self._columns], 1)
+        starts, ends, at, is_free, which, firsts = np.concatenate([np.empty((6, 0), np.int64), *self._columns], 1)
         free = np.flatnonzero(is_free & (ends > starts))
         views: dict[int, tuple[int, int]] = {}
         if len(free):
@@ -94,20 +98,20 @@ class ArrayWriter:
             data = memory.as_bytes(self._arrays[first], int(before + start), int(before + end))
             blocks.append((self._keep(data), self._where(self._found[first].device)))
             views |= {n: (-len(blocks), starts[n] - start) for n in rows}
-        alike: dict[int, list[int]] = defaultdict(list)
-        for row, layout in enumerate(self._found):
-            alike[id(layout)].append(row)
-        stacks = [each for rows in alike.values() for each in self._stacks([n for n in rows if n not in views], at)]
+        rest = np.delete(np.arange(len(at)), list(views))
+        rest = rest[np.lexsort((which[rest], firsts[rest]))]
+        alike = np.split(rest, np.flatnonzero(np.diff(which[rest]) | np.diff(firsts[rest])) + 1)
+        stacks = [each for rows in alike for each in self._stacks(rows, at)]
         columns = ((at[n], base, offset, self._layout(self._found[n])) for n, (base, offset) in views.items())
         listed = np.array(list(columns), np.int64).reshape(-1, 4)
         described = list(map(self._described, self._layouts))
         return {"stacks": stacks, "views": listed, "blocks": blocks, "layouts": described}
 
-    def _stacks(self, rows: list[int], at: np.ndarray) -> Iterator[list[Any]]:
+    def _stacks(self, rows: np.ndarray, at: np.ndarray) -> Iterator[list[Any]]:
         """Each is the numbers, their layout, whether they are stacked, and their data."""
-        if not rows:
+        if not len(rows):
             return
-        layout, arrays = self._found[rows[0]], [self._arrays[n] for n in rows]
+        layout, arrays = self._found[rows[0]], list(map(self._arrays.__getitem__, rows.tolist()))
         is_packed = layout.strides is not None and sorted(layout.strides, reverse=True) == list(layout.strides)
         if len(rows) < _MANY or layout.nbytes > _SMALL or not is_packed or not memory.has_values(arrays[0]):
             data = [self._keep(memory.stored(each)) if memory.has_values(each) else None for each in arrays]
@@ -160,9 +164,9 @@ class ArrayReader:
             found: Any
             if is_stacked and is_numpy:
                 stack = memory.as_numpy(self._fetch(data), layout.dtype, (len(at), *layout.shape))
-                found = map(np.array, stack)
+                found = map(np.ndarray.copy if layout.shape else np.array, stack)
             elif is_stacked:  # A view would keep the whole stack alive, and have another alignment.
-                found = torch.unbind_copy(self._fetch(data))  # type: ignore[attr-defined]
+                found = torch.unbind_copy(self._fetch(data))  # type: ignore[func-returns-value]
             else:
                 found = (None if each is None else self._fetch(each) for each in data)
                 found = (memory.as_numpy(each, layout.dtype, layout.shape) for each in found) if is_numpy else found

@@ -68,7 +68,9 @@ def are_equal(one: Any, other: Any) -> bool:
     kind = type(one)
     if kind is not type(other) or kind not in NATIVE:
         return False
-    return bool(repr(one) == repr(other) if kind in (float, complex) else one == other)
+    if kind is complex or (kind is float and (one == 0 or one != one)):  # Zeros have a sign, and NaN equals nothing.
+        return repr(one) == repr(other)
+    return bool(one == other)
 
 
 def write(kind: type, values: list[Any]) -> Any:
@@ -86,8 +88,8 @@ def write(kind: type, values: list[Any]) -> Any:
     return ("coded", list(map(_codec(kind)[0], values)))  # type: ignore[index]
 
 
-def read(kind: Callable[[], Any], saved: Any) -> list[Any]:
-    """`kind` gives the class, for the forms that need it."""
+def read(kind: Any, saved: Any) -> list[Any]:
+    """Only the form "coded" needs the class."""
     form, values = saved
     if form == "native":
         return list(values)
@@ -95,7 +97,6 @@ def read(kind: Callable[[], Any], saved: Any) -> list[Any]:
         return list(values.tolist())
     if form == "numpy":
         return [each for dtype, data in values for each in data.numpy().view(np.lib.format.descr_to_dtype(dtype))]
-    found = kind()
-    if (codec := _codec(found)) is None:
-        raise TypeError(f"{found} is no plain value")
-    return [codec[1](found, each) for each in values]
+    if (codec := _codec(kind)) is None:
+        raise TypeError(f"{kind} is no plain value")
+    return [codec[1](kind, each) for each in values]

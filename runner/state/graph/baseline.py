@@ -20,14 +20,17 @@ from torch.utils.data import Dataset
 
 from runner.state import sharded
 from runner.state.digest import device_digest, digest
-from runner.state.graph import atoms, memory, outside, parts, project
+from runner.state.graph import atoms, memory, outside, parts, paths, project, resources
+from runner.state.graph.kinds import ATTRIBUTES, ITEMS, MEMBERS, PAIRS, Form, Globals, Kind, class_of, kind_of
 from runner.state.graph.opaque import mark
-from runner.state.graph.parts import ATTRIBUTES, ITEMS, MEMBERS, PAIRS, Flat, Form, Globals, Kind, kind_of
+from runner.state.graph.parts import Flat
+from runner.state.liveness import codes_in
 
 KEYS = 4
 """A further section, for the keys of a dict that are objects."""
 _END = Kind(Form.OUTSIDE)
-_SMALL, _LARGE = 2**12, 2**24
+_SMALL, _PINNED, _LARGE = 2**12, 2**20, 2**24
+"""In bytes: up to where an array is copied, and a pinned one is compared, and from where one may lie in a file."""
 
 
 @dataclass
@@ -62,11 +65,11 @@ class Group:
     marks: list[Any] = field(default_factory=list)
     """For each one, whatever tells a change that its parts do not show."""
     layouts: list[memory.Layout] = field(default_factory=list)
-    addresses: Any = None
+    placement: Any = None
 
 
 @dataclass
-class Changes:
+class Differences:
     edited: dict[int, list[int]] = field(default_factory=dict)
     """The sections that differ, by node."""
     rewritten: set[int] = field(default_factory=set)
@@ -84,7 +87,12 @@ def _holds_constants(cls: type) -> bool:
     """Whether tracking one means only what changes in it, and its state dict."""
     kind = kind_of(cls)
     is_code = kind.base in (types.FunctionType, types.MethodType) or kind.form in (Form.OPAQUE, Form.OUTSIDE)
-    return is_code or issubclass(cls, Dataset) or hasattr(cls, "state_dict") or bool(kind.raw and kind.raw.digest)
+    return (
+        is_code
+        or issubclass(cls, Dataset | np.memmap)
+        or hasattr(cls, "state_dict")
+        or bool(kind.raw and kind.raw.digest)
+    )
 
 
 class Baseline:
@@ -124,7 +132,7 @@ class Baseline:
                 self._walk(self._add_roots(later, False) if later else self._found_in(self._members.pop()))
 
     def _add_roots(self, roots: Mapping[str, Any], is_pinned: bool) -> list[Group]:
-        found = ((parts.class_of(value), name, value) for name, value in roots.items())
+        found = ((class_of(value), name, value) for name, value in roots.items())
         return [group for cls, name, value in found for group in self._add(cls, [value], None, [name], is_pinned)]
 
     def _add(self, cls: type, values: list[Any], source: Block | None, at: Sequence[Any], pins: bool) -> list[Group]:
@@ -136,8 +144,8 @@ class Baseline:
             firsts = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
             rows = sorted(row for key, row in firsts.items() if key not in self.index)
             ids, values, at = ([each[row] for row in rows] for each in (ids, values, at))
-        owners = parts.owners_of_resources(cls, values) if values else {}
-        ends = {key for key in (*owners, *(self._sealed and filter(self._sealed.__contains__, ids)))} - self._tracked
+        owners = resources.owners_of_resources(cls, values) if values else {}
+        ends = {*owners, *(self._sealed and filter(self._sealed.__contains__, ids))} - self._tracked
         if not ends:
             return [self._group(cls, kind, values, source, at, pins)] if values else []
         made = []
@@ -180,7 +188,7 @@ class Baseline:
         for module in objects if issubclass(group.cls, nn.Module) else ():
             sharded.reshard(module)
         # A gradient is left out, or each would stay in memory after the loop has replaced it.
-        hidden = (lambda _: ("grad",)) if issubclass(group.cls, torch.Tensor) else self.hidden
+        hidden = (lambda own: [("grad",)] * len(own)) if issubclass(group.cls, torch.Tensor) else self.hidden
         flats = {section: parts.read(kind, section, objects, hidden) for section in kind.sections}
         if PAIRS in flats and not {*map(type, flats[PAIRS].keys or ())} <= {*atoms.NATIVE, tuple}:
             flats[KEYS] = Flat(flats[PAIRS].lengths, None, flats[PAIRS].keys or [])
@@ -188,18 +196,19 @@ class Baseline:
             group.blocks[section] = Block(group, section, flat, [0, *itertools.accumulate(flat.lengths)])
         self._note_code(group)
         if kind.form is Form.ARRAY:
-            group.layouts, group.addresses = memory.layouts(objects)
+            group.placement = memory.placement(objects)
+            group.layouts = group.placement.layouts()
             group.marks = [
-                self._array_mark(*each) for each in zip(objects, group.layouts, group.addresses, strict=True)
+                None if group.is_pinned and layout.nbytes > _PINNED else self._array_mark(array, layout, address)
+                for array, layout, address in zip(objects, group.layouts, group.placement.addresses, strict=True)
             ]
         elif kind.raw is not None:
             group.marks = list(map(kind.raw.digest or kind.raw.read, objects))
         elif kind.form is Form.OPAQUE:
             group.marks = list(map(mark, objects))
             is_code = issubclass(group.cls, type | nn.Module) or callable(objects[0])
-            self.unseen += [group.first + row for row, each in enumerate(group.marks) if each is None and not is_code][
-                :1
-            ]
+            if None in group.marks and not is_code:
+                self.unseen.append(group.first + group.marks.index(None))
         return iter(group.blocks.values())
 
     def _note_code(self, group: Group) -> None:
@@ -230,7 +239,7 @@ class Baseline:
         if id(array) in self._assumed:
             return None
         if isinstance(array, np.ndarray) and layout.nbytes <= _SMALL:
-            return 0, array.tobytes()
+            return 0, np.ndarray.tobytes(array)
         is_numpy = isinstance(array, np.ndarray)
         version = 0 if is_numpy or not memory.has_values(array) or array.is_inference() else array._version
         is_file = isinstance(array, np.memmap) and array.filename is not None
@@ -264,18 +273,18 @@ class Baseline:
             node, section, key, _ = origin
             group, row = self.group_of(node)
             is_cell = group.cls is types.FunctionType and section == ITEMS
-            steps.append(f"'s {group.objects[row].__code__.co_freevars[key]}" if is_cell else parts.step(section, key))
-        return parts.spelt(str(origin[2]), reversed(steps))
+            steps.append(f"'s {group.objects[row].__code__.co_freevars[key]}" if is_cell else paths.step(section, key))
+        return paths.spelt(str(origin[2]), reversed(steps))
 
-    def changes(self) -> Changes:
-        found = Changes()
+    def differences(self) -> Differences:
+        found = Differences()
         with parts.no_collection():
             for group in self.groups:
                 self._compare(group, found)
         self._rewritten |= {node for node in found.rewritten if self.group_of(node)[0].kind.form is Form.ARRAY}
         return found
 
-    def _compare(self, group: Group, found: Changes) -> None:
+    def _compare(self, group: Group, found: Differences) -> None:
         kind, objects, first = group.kind, group.objects, group.first
         for section in kind.sections if kind.form is not Form.FIXED else kind.sections.keys() & {ATTRIBUTES}:
             for row in _differing(group.blocks[section], parts.read(kind, section, objects, self.hidden)):
@@ -283,9 +292,10 @@ class Baseline:
         if kind.form is Form.PLAIN and kind.base is object and {*map(type, objects)} != {group.cls}:
             found.recast |= {first + row for row, each in enumerate(objects) if type(each) is not group.cls}
         if kind.form is Form.ARRAY:
-            layouts, addresses = memory.layouts(objects)
-            for row, (was, now) in enumerate(zip(group.layouts, layouts, strict=True)):
-                if was[:4] != now[:4] or addresses[row] != group.addresses[row] or type(objects[row]) is not group.cls:
+            placement = memory.placement(objects)
+            has_left = (placement.addresses != group.placement.addresses).tolist()
+            for row, (was, now) in enumerate(zip(group.layouts, placement.layouts(), strict=True)):
+                if was[:4] != now[:4] or has_left[row] or type(objects[row]) is not group.cls:
                     found.moved.add(first + row)
                 if was.learns != now.learns:
                     found.toggled.add(first + row)
@@ -305,11 +315,16 @@ class Baseline:
         if was is None or group.first + row in self._rewritten:
             return True
         if type(was[1]) is bytes:
-            return bool(array.tobytes() != was[1])
+            return bool(np.ndarray.tobytes(array) != was[1])
         is_versioned = isinstance(array, torch.Tensor) and memory.has_values(array) and not array.is_inference()
         if (is_versioned and array._version != was[0]) or (was[1] is not None and device_digest(array) != was[1]):
             self._rewritten.add(group.first + row)
         return group.first + row in self._rewritten
+
+    def has_changed(self, array: Any) -> bool:
+        """True for one that is new, too."""
+        node = self.index.get(id(array))
+        return node is None or not (found := self.group_of(node))[0].marks or self.is_rewritten(*found)
 
     def revert(self, node: int) -> bool:
         """Gives an array or a generator its first data again. Says whether that was kept."""
@@ -328,6 +343,11 @@ class Baseline:
         """Lets go of the objects now. Groups and blocks refer to each other, and would wait for a collection."""
         for group in self.groups:
             group.blocks.clear()
+
+    def codes(self) -> Iterator[types.CodeType]:
+        """Of the project's functions that the walk has reached."""
+        functions = (each for group in self.groups if group.cls is types.FunctionType for each in group.objects)
+        return (inner for each in functions if project.owns(each.__globals__) for inner in codes_in(each.__code__))
 
     def arrays(self) -> Iterator[Group]:
         return (group for group in self.groups if group.kind.form is Form.ARRAY)

@@ -1,4 +1,4 @@
-"""Classes and functions by name. A checkpoint can name only what this process has, and nothing that it names is called."""
+"""Classes and functions by name. A checkpoint can name only what this process has, and none of it is called."""
 
 import functools
 import sys
@@ -6,8 +6,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from runner.state.graph import outside, project
-from runner.state.graph.parts import Form, kind_of
+from runner.state.graph import futures, outside, project
+from runner.state.graph.kinds import Form, kind_of
+from runner.state.liveness import codes_in
 
 Name = tuple[str, str]
 _COMPUTING = (
@@ -16,7 +17,7 @@ _COMPUTING = (
     *("torch._C._linalg", "torch._C._special", "torch._C._fft", "numpy.linalg", "numpy._core.fromnumeric"),
 )
 _PYTHONS_DATA = {"builtins", "collections", "types", "argparse", "functools", "weakref", "random", "array", "time"}
-_PYTHONS_DATA |= {"fractions", "uuid", "statistics", "abc"}
+_PYTHONS_DATA |= {"queue", "fractions", "uuid", "statistics", "abc"}
 _FUNCTIONS = {
     "builtins": {"abs", "min", "max", "sum", "pow", "round", "len", "sorted", "any", "all", "divmod"}
     | {"int", "float", "bool", "str", "list", "dict", "set", "tuple", "frozenset", "complex"},
@@ -56,6 +57,7 @@ def can_make(kind: type) -> bool:
     is_tidy = not hasattr(kind, "__del__") or project.owns_module(getattr(kind.__del__, "__module__", None))
     package = str(kind.__module__).partition(".")[0]
     is_data = package not in sys.stdlib_module_names or package in _PYTHONS_DATA or project.owns_module(package)
+    is_data = is_data or issubclass(kind, futures.CLASSES)
     return kind_of(kind).form not in (Form.OPAQUE, Form.OUTSIDE) and is_tidy and is_data
 
 
@@ -96,13 +98,6 @@ def by_name(module: str, name: str) -> Any:
     found = _at(module, name)
     found = find_class(module, name) if found is None or isinstance(found, type) else found
     return found if callable(found) and name_of(found) == (module, name) else None
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
 
 
 def functions_in(names: Any, depth: int = 3) -> Iterator[types.FunctionType]:

@@ -15,16 +15,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from runner.state.graph import atoms, code, opaque, parts
+from runner.state.graph import atoms, code, futures, opaque, parts, paths, resources
 from runner.state.graph.arrays import ArrayWriter, Spans, numbers
-from runner.state.graph.baseline import Baseline, Changes
-from runner.state.graph.parts import ITEMS, MEMBERS, PAIRS, Flat, Form, kind_of
+from runner.state.graph.baseline import Baseline, Differences
+from runner.state.graph.kinds import ITEMS, MEMBERS, PAIRS, Form, ObjectArray, is_outside_function, kind_of
+from runner.state.graph.parts import Flat
 
 ATOM, BUILT, NAMED, CELL, OUTSIDE, OBJECT = "atom", "built", "named", "cell", "outside", "object"
 _ROWS = 32
 """Until the columns' lengths are known, a number is a column and, in this many low bits, a row."""
-_LEAST_ADDRESS, _MOST_NAMED = 2**24, 64
+_LEAST_ADDRESS, _MOST_NAMED, _MANY = 2**24, 64, 8
 _HAVE_NAMES = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.mean))
 Spell = Callable[[int], str]
 
@@ -52,18 +54,22 @@ class Encoder:
         sealed: Collection[int] = (),
         leaves_code: bool = False,
     ) -> None:
-        """`elsewhere` says where the checkpoint holds a tensor already, and `variable_of` whose cell one is. The objects
-        with the ids `sealed` count as outside, and with `leaves_code` so do functions and all that cannot be read."""
+        """`elsewhere` says where the checkpoint holds a tensor already, and `variable_of` whose cell one is.
+
+        The objects with the ids `sealed` count as outside. With `leaves_code`, so do functions and what cannot be read.
+        """
         self._sealed, self._leaves_code = set(sealed), leaves_code
         self.tensors: dict[str, torch.Tensor] = {}
         self.unmakeable: list[str] = []
         """What is new, and comes back only if the code on the way to the checkpoint makes it again."""
         self.lost: list[str] = []
         """What has changed and cannot be read."""
+        self.with_graphs: list[tuple[str, torch.Tensor]] = []
+        """Some of the tensors that are saved without their autograd graphs."""
         self.secrets: list[int] = []
         self.edited: list[str] = []
         """The names of the first entries that have changed."""
-        self._baseline, self._changes = baseline or Baseline({}), Changes()
+        self._baseline, self._changes = baseline or Baseline({}), Differences()
         self._elsewhere, self._variable_of, self._is_secret = elsewhere, variable_of, is_secret
         self._arrays, self._counts = ArrayWriter(torch.device(device), self._keep), Counter[str]()
         self._columns: dict[tuple[str, Any], _Column] = {}
@@ -105,7 +111,7 @@ class Encoder:
                 own = np.arange(own.start, own.stop)
             else:
                 own = self._of_objects(cls, own, at, spell)
-            found[slice(None) if len(at) == len(values) else at] = own
+            found[slice(None) if len(at) == len(values) else np.fromiter(at, np.int64, len(at))] = own
         return found
 
     def _of_texts(self, texts: list[str]) -> list[int]:
@@ -123,26 +129,32 @@ class Encoder:
 
     def _of_objects(self, cls: Any, values: list[Any], at: Sequence[int], spell: Spell) -> Any:
         ids, known, index = list(map(id, values)), self._known, self._baseline.index
+        column = self._columns.get((OBJECT, cls))
+        start = column.first + len(column.values) if column else len(self._columns) << _ROWS
+        fresh = dict(zip(ids, itertools.count(start)))  # These are their numbers, if all are new and stored whole.
         rows: Any = range(len(ids))
-        if not known.keys().isdisjoint(ids) or len(set(ids)) < len(ids):
-            rows = [row for key, row in dict(zip(ids, rows, strict=True)).items() if key not in known]
+        if len(fresh) < len(ids) or not known.keys().isdisjoint(fresh.keys()):
+            rows = [number - start for key, number in fresh.items() if key not in known]
         is_usual = not issubclass(cls, (*_HAVE_NAMES, types.CellType)) and not self._is_outside(cls)
-        is_usual = is_usual and not (callable(values[0]) and any(map(parts.wraps_outside_code, values)))
-        if not is_usual or not index.keys().isdisjoint(ids) or (self._sealed and not self._sealed.isdisjoint(ids)):
+        is_usual = is_usual and not (callable(values[0]) and any(map(resources.wraps_outside_code, values)))
+        has_nodes = not index.keys().isdisjoint(fresh.keys())
+        if not is_usual or has_nodes or not fresh.keys().isdisjoint(self._sealed):
             rows = [row for row in rows if not self._is_referred_to(cls, values[row], is_usual)]
-        if owners := parts.owners_of_resources(
-            cls, new := [values[n] for n in rows if ids[n] not in index] if index else parts.picked(values, rows)
-        ):
-            known.update(
-                zip(owners, self._append(OUTSIDE, cls, [each for each in new if id(each) in owners]), strict=True)
-            )
+        new = [values[row] for row in rows if ids[row] not in index] if has_nodes else parts.picked(values, rows)
+        if owners := resources.owners_of_resources(cls, new):
+            outside = self._append(OUTSIDE, cls, [each for each in new if id(each) in owners])
+            known.update(zip(owners, outside, strict=True))
+            for row in rows if issubclass(cls, _BaseDataLoaderIter) else ():  # Its workers have drawn, and so has it.
+                if ids[row] in owners:
+                    self.lost.append(spell(at[row]))
+                    self._marks.append((known[ids[row]], None, self.lost[-1]))
             rows = [row for row in rows if ids[row] not in owners]
         if rows:
             given = self._append(OBJECT, cls, parts.picked(values, rows), parts.picked(at, rows), spell)  # type: ignore[arg-type]
-            known.update(zip(fresh := parts.picked(ids, rows), given, strict=True))
-            if not index.keys().isdisjoint(fresh):
-                nodes = ((number, index.get(key)) for number, key in zip(given, fresh, strict=True))
-                self._homes |= {n: node for n, node in nodes if node is not None and not self._is_in_set(node)}
+            fresh = fresh if len(rows) == len(ids) else dict(zip(parts.picked(ids, rows), given, strict=True))
+            known.update(fresh)
+            nodes = ((number, index[key]) for key, number in fresh.items() if key in index) if has_nodes else ()
+            self._homes |= {number: node for number, node in nodes if not self._is_in_set(node)}
             if len(rows) == len(ids):
                 return np.arange(given.start, given.stop)
         return list(map(known.__getitem__, ids))
@@ -171,8 +183,8 @@ class Encoder:
             self._known[id(value)] = self._append(CELL, cls, [variable])[0]
         elif (
             self._is_outside(cls)
-            or parts.is_outside_function(value)
-            or parts.wraps_outside_code(value)
+            or is_outside_function(value)
+            or resources.wraps_outside_code(value)
             or id(value) in self._sealed
         ):
             self._known[id(value)] = self._append(OUTSIDE, cls, [value])[0]
@@ -213,22 +225,34 @@ class Encoder:
                 lengths, keys, values = column.sections.setdefault(section, ([], [], []))
                 spell = self._speller(flat, section, lambda row, first=first: self._spell(first + row))  # type: ignore[misc]
                 lengths += flat.lengths
-                keys.append(self._numbers(flat.keys or [], spell))
-                values.append(self._numbers(flat.values, spell))
+                keys.append(self._by_field(flat.keys or [], flat.lengths, spell))
+                values.append(self._by_field(flat.values, flat.lengths, spell))
+
+    def _by_field(self, values: list[Any], lengths: list[int], spell: Spell) -> np.ndarray:
+        """Many short objects of one length mostly have values of one class in each place, or one name."""
+        width = len(values) // len(lengths)
+        if len(lengths) < _MANY * width or lengths.count(width) < len(lengths):
+            return self._numbers(values, spell)
+        found = np.empty(len(values), np.int64)
+        for place in range(width):
+            own = values[place::width]
+            own = own[:1] if all(map(operator.is_, own, itertools.repeat(own[0]))) else own
+            found[place::width] = self._numbers(own, lambda row, place=place: spell(row * width + place))  # type: ignore[misc]
+        return found
 
     def _speller(self, flat: Flat, section: int, holder: Spell) -> Spell:
         def spell(position: int) -> str:
             starts = [0, *itertools.accumulate(flat.lengths)]
             row = bisect.bisect(starts, position) - 1
             key = flat.keys[position] if flat.keys else position - starts[row]
-            return parts.spelt("", [holder(row), parts.step(section, key)])
+            return paths.spelt("", [holder(row), paths.step(section, key)])
 
         return spell
 
     def _edits(self) -> dict[str, Any]:
         """For each section that has changed, the keys that it has lost and the entries that it has gained."""
         baseline, rows = self._baseline, []
-        dropped, places, keys, values, owners = ([] for _ in range(5))
+        dropped, places, keys, values, owners = (list[Any]() for _ in range(5))
         for node, sections in self._changes.edited.items():
             group, row = baseline.group_of(node)
             for section in sections:
@@ -243,7 +267,7 @@ class Encoder:
         nodes = [node for node, sections in self._changes.edited.items() for _ in sections]
 
         def spell(position: int) -> str:
-            return (baseline.spell(owners[position][0]) + parts.step(owners[position][1], keys[position])).lstrip(".")
+            return (baseline.spell(owners[position][0]) + paths.step(owners[position][1], keys[position])).lstrip(".")
 
         self.edited = list(map(spell, range(min(len(values), _MOST_NAMED))))
         return {
@@ -255,7 +279,7 @@ class Encoder:
             "values": self._numbers(values, spell),
         }
 
-    def _take(self, changes: Changes) -> None:
+    def _take(self, changes: Differences) -> None:
         """A change to what only a set holds is a change of that set."""
         baseline, self._changes = self._baseline, changes
         for node in [each for each in (*changes.edited, *changes.rewritten) if self._is_in_set(each)]:
@@ -274,18 +298,23 @@ class Encoder:
     def _addresses(self) -> list[tuple[int, int]]:
         """The numbers that are the `id` of an object, each with that object's."""
         column, index = self._columns.get((ATOM, int)), self._baseline.index
-        found = [(n, each) for n, each in enumerate(column.values) if each > _LEAST_ADDRESS] if column else []
+        if column is None or max(column.values) < _LEAST_ADDRESS:
+            return []
+        found = [(n, each) for n, each in enumerate(column.values) if each >= _LEAST_ADDRESS]
         for key in [key for _, key in found if key in index and key not in self._known]:
             self._built(index[key])
-        return [(column.first + n, self._known[key]) for n, key in found if key in self._known] if column else []
+        return [(column.first + n, self._known[key]) for n, key in found if key in self._known]
 
     def encode(
-        self, roots: Mapping[str, Any], changes: Changes | None = None, firm: Collection[int] = ()
+        self, roots: Mapping[str, Any], changes: Differences | None = None, firm: Collection[int] = ()
     ) -> dict[str, Any]:
         """The objects with the ids `firm` are put back whole under any code."""
         with parts.no_collection():
-            self._take(changes or Changes())
+            self._take(changes or Differences())
             baseline, changes, names = self._baseline, self._changes, list(roots)
+            for node in (baseline.index[key] for key in firm if key in baseline.index):
+                if baseline.group_of(node)[0].is_pinned:
+                    changes.edited.pop(node, None)
             given = self._numbers(list(roots.values()), lambda n: names[n].rpartition(":")[2])
             self._numbers(list(map(baseline.object, sorted(changes.rewritten | changes.recast))), str)
             edits = self._edits()
@@ -370,6 +399,11 @@ class Encoder:
         values, kind = column.values, kind_of(column.cls)
         found: Any = None
         lacking: Sequence[int] = () if code.can_make(column.cls) else range(len(values))
+        if issubclass(column.cls, futures.CLASSES):
+            futures.wait_for(values)
+            for number in (column.first + row for row, each in enumerate(values) if not futures.read(each)):
+                self.lost.append(self._spell(number))
+                self._marks.append((number, None, self.lost[-1]))
         if kind.raw is not None:
             found = [pack(kind.raw.read(each)) for each in values]
             lacking = lacking if kind.raw.make else range(len(values))
@@ -381,11 +415,12 @@ class Encoder:
             lacking = [row for row, each in enumerate(values) if not kind.sections[ITEMS](each)]
         elif kind.base is deque:
             found = [each.maxlen for each in values]
-        elif kind.base is parts.ObjectArray:
+        elif kind.base is ObjectArray:
             found = [each.shape for each in values]
         elif issubclass(column.cls, torch.Tensor):
-            cut = itertools.compress(itertools.count(), map(operator.attrgetter("grad_fn"), values))
-            found = {row: self._spell(column.first + row) if row < 8 else "a tensor" for row in cut}
+            cut = (row for row in self._arrays.learning(column.first) if values[row].grad_fn)
+            found = {row: self._spell(column.first + row) if n < 8 else "a tensor" for n, row in enumerate(cut)}
+            self.with_graphs += [(name, values[row]) for row, name in itertools.islice(found.items(), 8)]
         for row in (row for row in lacking if column.first + row not in self._homes):
             name = self._spell(column.first + row) if len(self.unmakeable) < 64 else column.cls.__name__
             self.unmakeable.append(name)
@@ -396,7 +431,7 @@ class Encoder:
 
 
 def _difference(section: int, old: tuple[Any, list[Any]], now: Flat) -> tuple[dict[Any, int], list[int]]:
-    """The keys to drop with their places, and the positions in `now` of the entries to put. A key that has moved is among both."""
+    """The keys to drop, with their places, and the positions in `now` to put. A key that has moved is in both."""
     if section == MEMBERS:
         return {}, list(range(len(now.values)))
     if section > PAIRS:

@@ -13,7 +13,7 @@ import torch
 
 from runner.state.graph import parts
 from runner.state.graph.encoding import OBJECT, OUTSIDE
-from runner.state.graph.parts import ITEMS, MEMBERS, Form, kind_of
+from runner.state.graph.kinds import ITEMS, MEMBERS, Form, class_of, inner_module, is_instance, kind_of
 from runner.state.graph.patch import Patch
 
 _LONGEST = 4096
@@ -48,7 +48,7 @@ class Matching:
         self._work()
 
     def _push(self, live: Any, section: int, keys: np.ndarray, values: np.ndarray, claim: Claim) -> None:
-        kind = kind_of(parts.class_of(live))
+        kind = kind_of(class_of(live))
         is_data = len(values) > _LONGEST and (section == ITEMS or claim < Claim.ALL)
         if section == MEMBERS or section not in kind.sections or is_data or self._ready[values].all():
             return
@@ -71,14 +71,14 @@ class Matching:
                 continue
             is_lazy = torch.nn.parameter.is_lazy(live) or getattr(type(live), "cls_to_become", None) is not None
             if not (column.holds(live) or is_lazy):
-                if (inner := parts.inner_module(live)) is not live:
+                if (inner := inner_module(live)) is not live:
                     self._waiting.append((number, inner, claim))
                 continue
-            is_first, kind = number not in self.alike, kind_of(parts.class_of(live))
+            is_first, kind = number not in self.alike, kind_of(class_of(live))
             self.alike.setdefault(number, live)
             is_needed = kind.form is Form.OPAQUE or (kind.raw is not None and kind.raw.make is None)
             is_free = id(live) not in self._taken and id(live) not in self._patch.baseline.index
-            if is_free and (is_needed or claim >= Claim.THIS or (claim and parts.is_instance(live))):
+            if is_free and (is_needed or claim >= Claim.THIS or (claim and is_instance(live))):
                 self.claimed[number] = self.alike[number] = live
                 self._taken.add(id(live))
                 is_owner = claim is Claim.ALL or isinstance(live, OWN_THEIR_PARTS)

@@ -1,8 +1,10 @@
 """The memory of tensors and arrays: where it lies, what shares it, and writing to it."""
 
 import contextlib
-import ctypes
+import itertools
 import math
+import operator
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -61,30 +63,60 @@ def layout_of(array: Array) -> Layout:
     return Layout(str(array.device), array.dtype, tuple(array.shape), strides, array.requires_grad)
 
 
-def layouts(arrays: list[Array]) -> tuple[list[Layout], np.ndarray]:
-    """Of arrays of one class: each one's layout and address. Thousands of them mostly have a few layouts."""
-    keys: Any = range(len(arrays))
-    if isinstance(arrays[0], np.ndarray):
-        keys = [(each.dtype, each.shape, each.strides) for each in arrays]
-    elif type(arrays[0]) is Tensor:
-        with contextlib.suppress(RuntimeError):  # One is not strided.
-            keys = [(t.dtype, t.shape, t.stride(), t.get_device(), t.requires_grad, t.layout) for t in arrays]
-    known = {key: layout_of(each) for key, each in dict(zip(keys, arrays, strict=True)).items()}
-    found = list(map(known.__getitem__, keys))
-    if isinstance(arrays[0], np.ndarray):
-        addresses = [ctypes.c_size_t.from_address(id(each) + _DATA).value for each in arrays]
-    else:
-        addresses = [0 if layout.strides is None else t.data_ptr() for t, layout in zip(arrays, found, strict=True)]
-    return found, np.array(addresses, np.int64)
+class Placement(NamedTuple):
+    """Where some arrays lie. Thousands of them mostly have a few layouts."""
+
+    distinct: list[Layout]
+    which: np.ndarray
+    """For each array, its layout among these."""
+    addresses: np.ndarray
+
+    def layouts(self) -> list[Layout]:
+        return list(map(self.distinct.__getitem__, self.which.tolist()))
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each begins and ends. Devices are kept apart by a high bit."""
+        table = np.array([np.add(each.reach, (each.device != "cpu") << 60) for each in self.distinct], np.int64)
+        return self.addresses + table[self.which, 0], self.addresses + table[self.which, 1]
 
 
-def spans(found: list[Layout], addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each begins and ends. Devices are kept apart by a high bit."""
-    kinds = dict(zip(map(id, found), found, strict=True))
-    rows = dict(zip(kinds, range(len(kinds)), strict=True))
-    table = np.array([np.add(each.reach, (each.device != "cpu") << 60) for each in kinds.values()], np.int64)
-    ends = table.reshape(-1, 2)[np.fromiter(map(rows.__getitem__, map(id, found)), np.int64, len(found))]
-    return addresses + ends[:, 0], addresses + ends[:, 1]
+def placement(arrays: list[Array]) -> Placement:
+    """Of arrays of one class."""
+    if isinstance(arrays[0], np.ndarray):
+        fields = np.fromiter(map(id, arrays), np.int64, len(arrays)) + _DATA
+        heap = _memory_at(int(fields.min()), int(np.ptp(fields)) + 8).view(np.int64)
+        traits = map(operator.attrgetter("dtype", "shape", "strides"), arrays)
+        return Placement(*_by_traits(arrays, traits), heap[(fields - fields.min()) // 8])
+    with contextlib.suppress(RuntimeError):  # One is not strided.
+        if type(arrays[0]) is Tensor and (found := _of_plain_tensors(arrays)):
+            return found
+    layouts = list(map(layout_of, arrays))
+    addresses = [0 if layout.strides is None else each.data_ptr() for each, layout in zip(arrays, layouts, strict=True)]
+    return Placement(*_by_traits(arrays, layouts), np.array(addresses, np.int64))
+
+
+def _by_traits(arrays: list[Array], traits: Iterable[Any]) -> tuple[list[Layout], np.ndarray]:
+    """Arrays with equal traits have one layout."""
+    firsts: dict[Any, int] = {}
+    rows = np.fromiter(map(firsts.setdefault, traits, itertools.count()), np.int64, len(arrays))
+    return [layout_of(arrays[row]) for row in firsts.values()], np.searchsorted(list(firsts.values()), rows)
+
+
+def _of_plain_tensors(tensors: list[Tensor]) -> Placement | None:
+    """Reading strides is slow. Those of a contiguous tensor tell no more than its shape, below four dimensions."""
+    traits = map(operator.attrgetter("dtype", "shape", "device", "requires_grad"), tensors)
+    addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+    distinct, which = _by_traits(tensors, traits)
+    if any(each.strides is None or each.dtype.is_complex for each in distinct):
+        return None
+    if any(len(each.shape) > 3 for each in distinct) or not all(map(Tensor.is_contiguous, tensors)):
+        distinct, which = _by_traits(tensors, zip(which.tolist(), map(Tensor.stride, tensors), strict=True))
+    return Placement(distinct, which, addresses)
+
+
+def _memory_at(address: int, size: int, owner: Any = None) -> np.ndarray:
+    about = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=about, owner=owner))
 
 
 def mapped_files() -> list[range]:
@@ -101,11 +133,9 @@ def as_bytes(array: Array, first: int, last: int) -> Tensor:
     """The memory around an array, counted from its address."""
     if isinstance(array, Tensor):
         start = array.storage_offset() * array.element_size() + first
-        return torch.empty(0, dtype=torch.uint8, device=array.device).set_(array.untyped_storage())[start:][
-            : last - first
-        ]
-    about = {"data": (array.ctypes.data + first, False), "shape": (last - first,), "typestr": "|u1", "version": 3}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=about, owner=array)))
+        whole = torch.empty(0, dtype=torch.uint8, device=array.device).set_(array.untyped_storage())
+        return whole[start : start + last - first]
+    return torch.from_numpy(_memory_at(array.ctypes.data + first, last - first, array))
 
 
 def view(base: Array, offset: int, layout: Layout) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.state.digest import digest
 from runner.state.graph import outside
-from runner.state.graph.parts import Form, class_of, kind_of
+from runner.state.graph.kinds import Form, class_of, kind_of
 
 _GENERATORS_DEPTH = 3
 

@@ -28,7 +28,7 @@ _PACKAGES = (
     *("matplotlib", "pygame", "IPython", "ipykernel", "_pytest", "unittest", "hypothesis", "contextlib", "warnings"),
     *("tokenizers", "transformers.tokenization", "sentencepiece", "tiktoken", "datasets", "pyarrow"),
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch.distributed", "torch.profiler"),
-    *("torch.amp.autocast_mode", "torch.autograd", "torch.cuda", "torch._C._distributed_c10d"),
+    *("torch.amp.autocast_mode", "torch.autograd", "torch.cuda", "torch._C._distributed_c10d", "_contextvars"),
 )
 _STATE_ALL_THE_SAME = ("multiprocessing.sharedctypes", "torch.cuda.amp.grad_scaler")
 

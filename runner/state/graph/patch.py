@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.state.graph import code, parts
+from runner.state.graph import code, paths
 from runner.state.graph.arrays import as_array
 from runner.state.graph.baseline import Baseline
-from runner.state.graph.parts import WRAPPED
+from runner.state.graph.encoding import OBJECT
+from runner.state.graph.kinds import WRAPPED, class_of, inner_module
 
 
 class Blank:
@@ -30,9 +31,10 @@ class Section(NamedTuple):
 
 class Column:
     def __init__(self, saved: dict[str, Any], first: int, baseline: Baseline) -> None:
-        self.role, self.name, self.count, self.data = saved["role"], saved["class"], saved["count"], saved.get("data")
+        self.role, self.name, self.count = saved["role"], saved["class"], saved["count"]
         self.first, self._baseline = first, baseline
-        self.numbers = slice(first, first + self.count)
+        self.numbers, self.range = slice(first, first + self.count), range(first, first + self.count)
+        self.data: Any = saved.get("data")
         self.sections = {
             section: Section(np.concatenate([[0], np.cumsum(as_array(lengths))]), as_array(keys), as_array(values))
             for section, (lengths, keys, values) in saved.get("sections", {}).items()
@@ -45,7 +47,7 @@ class Column:
 
     def holds(self, value: Any) -> bool:
         """Whether a value is of this class. One that was defined in a function is another object in each call."""
-        return bool(parts.class_of(value).__qualname__ == self.name[1])
+        return bool(class_of(value).__qualname__ == self.name[1])
 
 
 class Edit(NamedTuple):
@@ -66,7 +68,13 @@ class Patch:
         self.columns = [Column(each, first, baseline) for each, first in zip(columns, self._firsts, strict=False)]
         self.size = self._firsts[-1]
         self.homes = dict(zip(*(as_array(each).tolist() for each in saved["homes"]), strict=True))
+        self.recast = dict(zip(as_array(saved["recast"][0]).tolist(), map(tuple, saved["recast"][1]), strict=True))
+        """The names of the classes that the loop has given to objects of the baseline."""
         self._steps: list[tuple[int, int, int, Any]] = []
+
+    def objects(self) -> Iterator[Column]:
+        """The columns of objects that are stored with their parts, and whose class this process has."""
+        return (each for each in self.columns if each.role == OBJECT and each.cls is not None)
 
     def listed(self, name: str) -> list[int]:
         return list(as_array(self.saved.get(name, [])).tolist())
@@ -109,16 +117,16 @@ class Patch:
             if holder < 0:
                 value = self.root(key)
             elif key == WRAPPED or type(found[holder]) is Blank:
-                value = parts.inner_module(found[holder])
+                value = inner_module(found[holder])
             else:
                 if (holder, section) not in tables:
-                    tables[holder, section] = self._table(parts.inner_module(found[holder]), section)
+                    tables[holder, section] = self._table(inner_module(found[holder]), section)
                 table, values = tables[holder, section]
                 # A number that is not there may have been an address, or a hook's serial number.
                 by_position = values[position] if type(key) is not str and position < len(values) else _NOWHERE
                 value = table.get(key, by_position)
             found.append(value)
-            under.append(owners.get(id(parts.inner_module(value)), None if holder < 0 else under[holder]))
+            under.append(owners.get(id(inner_module(value)), None if holder < 0 else under[holder]))
         return found, under
 
     def root(self, name: str) -> Any:
@@ -140,8 +148,8 @@ class Patch:
         steps = []
         while (step := self._steps[place])[0] >= 0:
             place, section, position, key = step
-            steps.append(parts.step(section, position if key is None else key))
-        return parts.spelt(str(step[3]), reversed(steps))
+            steps.append(paths.step(section, position if key is None else key))
+        return paths.spelt(str(step[3]), reversed(steps))
 
 
 _NOWHERE = Blank("")

@@ -1,9 +1,13 @@
 """Which code is the experiment's own."""
 
+import functools
+import os
 import sys
 import sysconfig
 import types
 from typing import Any
+
+from runner.inputs.packages import release_of
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _packages = {"__main__"}
@@ -21,7 +25,12 @@ def owns(names: dict[str, Any]) -> bool:
         return True
     if not isinstance(file, str) or name.partition(".")[0] == "runner":
         return False
-    return not file.startswith(_LIBRARIES) and "-packages" not in file
+    return not _is_installed(file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "-packages" in file or release_of(os.path.abspath(file)) is not None
 
 
 def owns_module(name: object) -> bool:

@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import operator
+import queue
 import random
 import sys
 from collections import deque
@@ -17,9 +18,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from runner.seeding import generators
 from runner.state.digest import digest
+from runner.state.graph import futures
 
 BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
-_ITERATORS = tuple(type(iter(each)) for each in ([], (), range(0), "", "é", {}, {}.values(), {}.items()))
+_CONTAINERS: tuple[Any, ...] = ([], (), range(0), "", "é", {}, {}.values(), {}.items())
+_ITERATORS = tuple(type(iter(each)) for each in _CONTAINERS)
 
 
 class Raw(NamedTuple):
@@ -116,8 +119,23 @@ def _table_digest(table: Any) -> int:
     return digest([list(map(str, getattr(table, "columns", ()))), rows.to_numpy()])
 
 
+def _write_queue(value: Any, state: tuple[int, list[Any]]) -> None:
+    """A thread may be waiting for it."""
+    with value.mutex:
+        value.unfinished_tasks += len(state[1]) - len(value.queue)
+        value.queue.clear()
+        value.queue.extend(state[1])
+        value.not_empty.notify_all()
+        value.not_full.notify_all()
+
+
+def _make_queue(kind: Any, state: tuple[int, list[Any]], _: torch.device) -> Any:
+    queue.Queue.__init__(made := object.__new__(kind), state[0])
+    return made
+
+
 def _make_python(kind: Any, *_: Any) -> Any:
-    return random.Random.__mro__[1].__new__(kind)
+    return random.Random.__new__(kind)
 
 
 _KNOWN: dict[Any, Raw] = {
@@ -136,6 +154,8 @@ _KNOWN: dict[Any, Raw] = {
     random.Random: Raw(random.Random.getstate, random.Random.setstate, _make_python),
     bytearray: Raw(bytes, lambda value, state: value.__setitem__(slice(None), state), lambda *_: bytearray()),
     array.array: Raw(lambda a: (a.typecode, a.tobytes()), _write_array, lambda _, state, __: array.array(state[0])),
+    queue.Queue: Raw(lambda value: (value.maxsize, list(value.queue)), _write_queue, _make_queue),
+    futures.CLASSES: Raw(futures.read, futures.write, futures.make, lambda _: 0),
     _ITERATORS: Raw(operator.length_hint, _advance),
     (DictConfig, ListConfig): Raw(
         _read_config,
