@@ -70,9 +70,9 @@ def verify(project, code, *arguments, **changes):
 
 
 def test_timers_and_temporaries_raise_no_false_alarm(project):
-    above = "began, times, loss, scratch, spent = time.time(), [], None, [], 0.0"
+    above = f"began, times, loss, scratch, spent = time.time(), [], None, [], 0.0; {DATABASE}"
     inside = "times.append(time.time()); spent += time.time() - began; "
-    inside += "scratch.clear(); scratch.append(loss); run.log(epoch_time=spent)"
+    inside += "db.commit(); scratch.clear(); scratch.append(loss); run.log(epoch_time=spent)"
     out = verify(project, 0, "--steps", "4", above=above, inside=inside, result="loss")
     assert "Exact" in out and "epochs 0 to 3 of 50" in out and "two unstopped runs differ in them: epoch_time." in out
 

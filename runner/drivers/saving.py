@@ -177,7 +177,7 @@ class Saving:
             births=self._births(),
             trains=self.trains(),
             witness=token or "",
-            doubts=[] if self._witness.agreed else driver.state.changes.hints(),
+            doubts=[] if self._witness.agreed or driver.verifying else driver.state.changes.hints(),
             monitor=[driver.policy.monitor, driver.policy.mode],
             since_best=self._scores.since_best and asdict(self._scores.since_best),
             resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.

@@ -18,8 +18,8 @@ from torch.utils.data import Dataset
 
 from runner.seeding.generators import GENERATORS
 from runner.state.graph import outside, parts, paths, project
-from runner.state.graph.code import codes_in
 from runner.state.graph.kinds import MEMBERS, PAIRS, Form, ObjectArray, class_of, is_dunder, kind_of
+from runner.state.liveness import codes_in
 
 _LONG = 64
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)

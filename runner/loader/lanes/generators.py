@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.loader.copies import parts
 from runner.seeding.generators import GENERATORS, get_state, set_state
-from runner.state.graph.code import codes_in
+from runner.state.liveness import codes_in
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "datasets", "webdataset", "pyarrow", "fsspec"}
 

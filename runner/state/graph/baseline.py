@@ -206,8 +206,8 @@ class Baseline:
             group.marks = list(map(kind.raw.digest or kind.raw.read, objects))
         elif kind.form is Form.OPAQUE:
             group.marks = list(map(mark, objects))
-            is_code = issubclass(group.cls, type | nn.Module) or callable(objects[0])
-            if None in group.marks and not is_code:
+            is_known = issubclass(group.cls, type | nn.Module | torch.optim.Optimizer) or callable(objects[0])
+            if None in group.marks and not is_known:
                 self.unseen.append(group.first + group.marks.index(None))
         return iter(group.blocks.values())
 
