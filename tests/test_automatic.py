@@ -200,11 +200,19 @@ def test_what_cannot_be_saved_is_named_at_the_first_save_and_refused(tmp_path, m
     assert warning.startswith(f"{name} changed in the loop") and rows(tmp_path / "run") == before
 
 
-def test_a_wrapper_that_cannot_skip_is_refused(tmp_path, monkeypatch):
-    text = script(head="epoch in itertools.accumulate(run.epochs(5))")
-    monkeypatch.setenv("STOP", "2")
+@pytest.mark.parametrize(
+    ("head", "stop", "message"),
+    [
+        ("epoch in itertools.accumulate(run.epochs(5))", "2", r"accumulate\(\) around the loop"),
+        ("n, epoch in enumerate(each for each in run.epochs(9) if each % 2)", "3", r"enumerate\(\) around the loop"),
+    ],
+    ids=["accumulate", "enumerate around a generator that filters"],
+)
+def test_a_wrapper_that_cannot_skip_is_refused(tmp_path, monkeypatch, head, stop, message):
+    text = script(head=head)
+    monkeypatch.setenv("STOP", stop)
     run_script(tmp_path, text)
-    with pytest.raises(RunnerError, match=r"accumulate\(\) around the loop"):
+    with pytest.raises(RunnerError, match=message):
         run_script(tmp_path, text)
 
 
@@ -443,14 +451,6 @@ def test_a_comprehension_inside_a_loop_does_not_keep_a_resume_from_skipping(tmp_
     run_script(tmp_path, text), capsys.readouterr()
     run_script(tmp_path, text)
     assert capsys.readouterr().out.startswith("3 ")
-
-
-def test_enumerate_around_a_generator_that_filters_the_loop_is_refused(tmp_path, monkeypatch):
-    text = script(head="n, epoch in enumerate(each for each in run.epochs(9) if each % 2)")
-    monkeypatch.setenv("STOP", "3")
-    run_script(tmp_path, text)
-    with pytest.raises(RunnerError, match=r"enumerate\(\) around the loop"):
-        run_script(tmp_path, text)
 
 
 def test_a_gradient_into_what_a_save_has_cut_off_is_named_while_the_run_trains(tmp_path, caplog):
