@@ -22,7 +22,7 @@ test-all: .venv/installed-test
 # The core tests on Python 3.13, whose frames and bytecode differ, with the oldest torch that pyproject.toml allows.
 # It needs micromamba, for conda-forge's CPU build.
 test-python313: .venv313/installed
-	.venv313/bin/python $(PYTEST) $(CORE:%=tests/test_%.py) -m 'not slow and not slurm'
+	.venv313/bin/python $(PYTEST) $(wildcard $(CORE:%=tests/*/test_%.py)) -m 'not slow and not slurm'
 
 test-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)

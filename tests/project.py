@@ -27,7 +27,9 @@ import torch
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["torch._dynamo", "runner.run", "runner.cli.train", "project", "preloaded"])
-SUBJECT = Path(__file__).with_name("subject.py")
+ROOT = Path(__file__).parents[1]
+SUBJECT = ROOT / "tests/subject.py"
+ON_ONE_THREAD = ("+exp=subject", "device=cpu", "device.threads=1", "loader.num_workers=0")
 
 
 @functools.cache
@@ -49,7 +51,7 @@ def _forked(folder, arguments, environment, out, err, script):
     os.environ.update(environment)
     for descriptor, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(SUBJECT.parent))]
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if not Path(entry).is_relative_to(SUBJECT.parent))]
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
@@ -272,3 +274,15 @@ def assert_same_run(first, second):
             assert_same(*map(tracked, paths), name)
     assert rows(first) == rows(second)
     assert record(first)["result"] == record(second)["result"]
+
+
+def asking(project, *words):
+    """A command that has come to its question."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen([sys.executable, "-m", "runner", *map(str, words)], cwd=project.dir, text=True, **pipes)
+    shown = ""
+    while not shown.endswith("[y/N] "):
+        char = process.stdout.read(1)
+        assert char, process.stderr.read()
+        shown += char
+    return process, shown

@@ -4,12 +4,9 @@ import os
 import re
 import shlex
 import signal
-from pathlib import Path
 
 import pytest
-from project import record, wait_for
-
-ROOT = Path(__file__).parents[1]
+from project import ROOT, record, wait_for
 
 
 @pytest.mark.slow

@@ -3,12 +3,11 @@
 import re
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
-from project import record
+from project import ROOT, record
 
-GUIDE = (Path(__file__).parents[1] / "docs/porting.md").read_text()
+GUIDE = (ROOT / "docs/porting.md").read_text()
 
 
 @pytest.fixture

@@ -2,17 +2,16 @@
 
 import math
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from project import assert_same_run, record, rows, tracked
+from project import ROOT, assert_same_run, record, rows, tracked
 from torch import nn
 
 from runner.datasets import digits
 from runner.models import init_weights, mlp
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = ROOT / "configs"
 SMALL = ["+exp=digits", "epochs=3", "batch_size=256", "model.hidden=[16]", "device=cpu", "device.threads=1"]
 """Five batches to an epoch, the last of them short."""
 OWN = """

@@ -50,9 +50,9 @@ class Checks:
             "models, compiled": zoo("compile=default", "only=[ViT,segmentation,optical flow,mixture of experts]"),
             "models, in CUDA graphs": zoo("compile=reduce-overhead", "only=[GPT,segmentation]"),
             "models, autotuned": zoo("compile=max-autotune-no-cudagraphs", "only=[GPT]"),
-            "graphs, batches, cards and NCCL": functools.partial(self._tests, "test_gpu.py", "-n2"),
-            "saves beside training": functools.partial(self._tests, "test_gpu_saves.py"),
-            "stand-ins against torch's kernels": functools.partial(self._tests, "test_stand_ins.py", "-kcuda"),
+            "graphs, batches, cards and NCCL": functools.partial(self._tests, "device/test_gpu.py", "-n2"),
+            "saves beside training": functools.partial(self._tests, "checkpoint/test_gpu_saves.py"),
+            "stand-ins against torch's kernels": functools.partial(self._tests, "kernels/test_stand_ins.py", "-kcuda"),
             "models, float32": zoo("precision=float32"),
             "models, float16": zoo("precision=float16"),
         }
