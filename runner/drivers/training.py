@@ -18,7 +18,7 @@ from runner.drivers.scores import Scores
 from runner.drivers.verdict import goes_on, judge
 from runner.drivers.witness import Witness
 from runner.errors import RunnerError
-from runner.inexact import is_marked
+from runner.inexact import inexact, is_marked
 from runner.inputs import audit
 from runner.loop.stack import Exit, Loop
 from runner.observers.display import Display
@@ -429,6 +429,8 @@ class Training(Driver):
         self._go_live(None)
         self.context.commit()
         self.log({})
+        for name in self.state.changes.never_written():
+            inexact(f"The code above the loop gave {name} other values on a resume.")
         if not self.loops.phases:
             if self.state.registry.objects and self.history.rows > 2:
                 log.warning("There was no run.epochs or run.steps loop, so a stop would have lost all progress.")

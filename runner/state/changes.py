@@ -2,24 +2,23 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import re
 import sys
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from runner.config.secrets import Secrets, reveal
 from runner.config.variables import slow_digest
 from runner.position import Position
-from runner.state import best, entries, late_modules, modules, sharded, views, weight_copies
+from runner.state import best, constants, entries, late_modules, modules, sharded, views, weight_copies
 from runner.state.digest import digest
 from runner.state.entries import PATCH, Tracked
+from runner.state.function_caches import FunctionCaches
 from runner.state.graph import atoms
 from runner.state.graph.baseline import Baseline
 from runner.state.graph.encoding import Encoder
@@ -31,12 +30,14 @@ from runner.state.weights import optimised
 
 log = logging.getLogger("runner")
 NAMED, LATE = "name:", "late module:"
-_MOST_CONSTANTS = 256
 
 
 class Changes:
     def __init__(self, registry: Registry, device: torch.device, secrets: Secrets) -> None:
         self.baseline: Baseline | None = None
+        self.caches: FunctionCaches | None = None
+        self.unwritten: dict[str, tuple[list[Any], int]] = {}
+        """Arrays that a resume has built with other values, and their digest. That is harmless if they get written."""
         self.other_roots: Callable[[], dict[str, Any]] = dict
         """What the run itself holds for the experiment, such as a loader's dataset."""
         self.streams: Callable[[], Collection[Any]] = tuple
@@ -82,6 +83,7 @@ class Changes:
         hidden = registry.ignored.keys_of if registry.ignored.names else None
         self.modules_before = set(sys.modules)
         self.baseline = Baseline(roots, named, hidden, self._sealed(), assumed, registry.variables.modules())
+        self.caches = FunctionCaches(self.baseline)
 
     def _sealed(self) -> set[int]:
         registry = self._registry
@@ -93,8 +95,11 @@ class Changes:
         if not self.entered:
             if self.baseline:
                 self.baseline.close()
-            self.baseline = None
+            self.baseline = self.caches = None
             self._registry.rest()
+
+    def never_written(self) -> list[str]:
+        return [name for name, (arrays, was) in self.unwritten.items() if digest(arrays) == was]
 
     def resting(self) -> set[str]:
         """The found modules and tensors that are as they were when the top-level loop began."""
@@ -124,6 +129,7 @@ class Changes:
         roots = named | {key: each for key, each in variables.items() if key not in same} | self.other_roots()
         late = late_modules.variables(self.modules_before, baseline)
         roots |= {LATE + name: own for name, own in late.items()}
+        roots |= self.caches.changed() if self.caches else {}
         firm = [id(each) for each in registry.tracked.values() if not is_instance(each)]
         is_secret = (lambda text: self._secrets.hide(text) != text or reveal(text) != text) if self._secrets else None
         encoder = Encoder(
@@ -133,7 +139,8 @@ class Changes:
         self._hooks.close()
         for name, tensor in encoder.with_graphs:
             self._hooks.enter_context(tensor.register_hook(functools.partial(self._graph_is_needed, name)))
-        self.lost = self.unexcused([*encoder.lost, *self._unreduced()])
+        unreduced = self.unexcused(self._unreduced())
+        self.lost = self.unexcused(encoder.lost) + unreduced
         self.unmakeable = self.unexcused(encoder.unmakeable)
         if self.saved_variables is None:
             self.saved_variables = [key.rpartition(":")[2] for key in variables if key not in same]
@@ -145,11 +152,11 @@ class Changes:
             "late": list(late),
             "reset": [key for key in same if key not in stable],
             "stable": stable if len(self.entered) > 1 else [],
-            "lost": self.unexcused(self._unreduced()),
+            "lost": unreduced,
             "secret": encoder.secrets and digest_of_secrets(encoder.secret_texts()),
         }
-        constants = self.constants(changes.rewritten)
-        value = {"graph": graph, "about": about, "constants": constants, **encoder.tensors}
+        read_only = constants.digests(baseline, changes.rewritten)
+        value = {"graph": graph, "about": about, "constants": read_only, **encoder.tensors}
         return saved | {PATCH: {"value": value, "born": (0,), "notes": {}, "found": True}}
 
     def _graph_is_needed(self, name: str, _: torch.Tensor) -> None:
@@ -173,20 +180,6 @@ class Changes:
             [views.spell(at) for at, each in registry.originals.items() if entries.has_own_state(each)] if names else []
         )
         return [name for name in names if not is_ignored(name, [*own, *registry.ignored.names])]
-
-    def constants(self, changed: Container[int] = ()) -> dict[str, int]:
-        """The digests of the first arrays that the loop only reads. A resume builds these again."""
-
-        def found(baseline: Baseline) -> Iterator[tuple[str, int]]:
-            for group in (each for each in baseline.arrays() if not each.is_pinned and not each.in_set):
-                for node, (mark, layout) in enumerate(zip(group.marks, group.layouts, strict=True), group.first):
-                    if mark is not None and mark[1] is not None and layout.strides is not None and node not in changed:
-                        yield (
-                            baseline.spell(node),
-                            digest(np.frombuffer(mark[1], np.uint8)) if type(mark[1]) is bytes else mark[1],
-                        )
-
-        return dict(itertools.islice(found(self.baseline), _MOST_CONSTANTS)) if self.baseline else {}
 
     def hints(self) -> list[str]:
         baseline = self.baseline

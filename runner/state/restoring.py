@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from runner.inexact import inexact
 from runner.position import Position
-from runner.state import entries, late_modules, liveness, modules, sharded, views
+from runner.state import constants, entries, late_modules, liveness, modules, sharded, views
 from runner.state.changes import LATE, NAMED, Changes, digest_of_secrets
+from runner.state.digest import digest
 from runner.state.entries import PATCH, Tracked
 from runner.state.graph import atoms
 from runner.state.graph.decoding import Decoder
@@ -68,6 +69,8 @@ class Restoring:
                 vars(late[name]).update(decoder.root(LATE + name))
             else:
                 decoder.missed[name] = None
+        if self._changes.caches:
+            self._changes.caches.restore(decoder)
         homeless = self._bind(decoder, about, stable, same_code)
         if not same_code and registry.variables.names() - set(about["names"]):  # One may have another name now.
             for name in [*homeless, *(name for name, is_data in decoder.gone.items() if not is_data)][:1]:
@@ -140,12 +143,19 @@ class Restoring:
         texts = decoder.made[decoder.patch.listed("secrets")].tolist()
         if texts and digest_of_secrets(texts) != value["about"]["secret"]:
             faults.append("The loop has kept text that held a secret, and that secret has another value now")
-        now = self._changes.constants() if same_code else {}
-        other = self._changes.unexcused([name for name, was in value["constants"].items() if now.get(name, was) != was])
-        if other and self._changes.baseline:  # What `torch.empty` gives differs by chance. The witness judges those.
-            frames = (each.f_code for each in self._registry.variables.frames().values())
-            empty = set[str]().union(*map(liveness.left_empty, [*frames, *self._changes.baseline.codes()]))
-            other = [name for name in other if empty.isdisjoint(re.findall(r"\w+", name))]
+        other = self._other_constants(value["constants"]) if same_code else []
         differences = [f"The code above the loop gives {name} other values than before" for name in other]
         hints = self._changes.hints() + ["a set has come back in another order"] * decoder.reordered
         return Outcome(faults, differences, hints)
+
+    def _other_constants(self, saved: constants.Digests) -> list[str]:
+        """What `empty` gives differs by chance. Whether such an array was only a buffer shows by the run's end."""
+        changes, baseline = self._changes, self._changes.baseline
+        if baseline is None or not (other := constants.differing(baseline, saved)):
+            return []
+        frames = (each.f_code for each in self._registry.variables.frames().values())
+        empty = set[str]().union(*map(liveness.left_empty, [*frames, *baseline.codes()]))
+        names = changes.unexcused(other)
+        buffers = (name for name in names if not empty.isdisjoint(re.findall(r"\w+", name)))
+        changes.unwritten |= {name: (other[name], digest(other[name])) for name in buffers}
+        return [name for name in names if name not in changes.unwritten]

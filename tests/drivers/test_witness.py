@@ -58,10 +58,21 @@ def test_edited_code_goes_on_and_is_marked_only_if_it_computes_otherwise(project
     assert "may have changed" in record(project.only_run())["inexact"][0]
 
 
-def test_a_constant_that_is_not_seeded_is_refused_though_no_iteration_reads_it(project):
-    project.experiment("x", script("mixing = np.random.default_rng().random(3)", result="mixing.sum()"))
+@pytest.mark.parametrize("before", [0, 300])
+def test_a_constant_that_is_not_seeded_is_refused_though_no_iteration_reads_it(project, before):
+    above = f"mixing = [np.zeros(3) for _ in range({before + 1})] + [np.random.default_rng().random(3)]"
+    project.experiment("x", script(above, "mixing[0] += 1", result="mixing[-1].sum()"))
     project.run("+exp=x", env={"STOP": 1}, code=143)
-    assert "gives mixing other values" in project.run("+exp=x", code=2).err
+    assert "The code above the loop gives mixing[" in project.run("+exp=x", code=2).err
+
+
+def test_one_that_began_as_an_empty_array_marks_the_run_once_nothing_has_written_it(project):
+    project.experiment(
+        "x", script("mixing = np.empty(3); np.random.default_rng().random(out=mixing)", result="mixing[0]")
+    )
+    project.run("+exp=x", env={"STOP": 1}, code=143)
+    project.run("+exp=x")
+    assert record(project.only_run())["inexact"] == ["The code above the loop gave mixing other values on a resume."]
 
 
 def test_a_stop_does_not_wait_for_the_witness_of_a_slow_iteration(project):

@@ -118,6 +118,22 @@ EXACT = {
         "table += 1",
         result="[table.sum(), labels[1] is np.ma.masked]",
     ),
+    "a cache of random numbers": script(
+        module="@functools.cache\ndef probe():\n    return torch.randn(2)", inside="run.log(y=model(probe()))"
+    ),
+    "a bounded cache, with keywords": script(
+        "@functools.lru_cache(3, typed=True)\ndef draw(n, *, m=0):\n    return random.random() + train.batch_size\ndraw(7)",
+        "run.log(y=draw(0) + draw(epoch % 2, m=1.0) + (epoch > 3 and draw(7)))",
+    ),
+    "what only a cache holds": script(
+        "generator(0)",
+        "run.log(y=generator(0).random() + generator(1).random())",
+        module="@functools.cache\ndef generator(n):\n    return random.Random(n)",
+    ),
+    "a cache that holds a file": script(
+        module="@functools.cache\ndef opened(n):\n    return [open(os.devnull)] if n else random.random()",
+        inside="run.log(y=opened(0), text=len(opened(1)[0].read()))",
+    ),
     "arrays that are filled below the loop": script(
         "junk = np.random.default_rng().random(7); del junk; scores = np.empty(7)", result="scores.fill(1)"
     ),

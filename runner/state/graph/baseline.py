@@ -126,6 +126,11 @@ class Baseline:
             self._walk(self._add_roots(roots, False))
             for scope in scopes:
                 self._note_module(scope.names)
+        self.extend({})
+
+    def extend(self, roots: Mapping[str, Any]) -> None:
+        self._later |= roots
+        with parts.no_collection():
             while self._later or self._members:
                 later, self._later = self._later, {}
                 self.roots |= later
