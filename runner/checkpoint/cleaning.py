@@ -35,20 +35,19 @@ def spare_files(store: RunStore, best_file: str | None, only_best: bool) -> list
     if not going():
         return []
 
-    from runner.checkpoint import archive, layout
+    from runner.checkpoint import archive
+    from runner.checkpoint.contents import Checkpoint
     from runner.checkpoint.shards import check_shards
     from runner.process.ranks import Ranks
 
     for link in [BEST] * has_best + [LATEST] * (not (only_best and has_best)):
         if not stated_seal(folder / link):
             raise RunnerError(f"{folder / link} is missing or damaged, or the runner did not write it")
-        payload = archive.read_lazily(folder / link)
-        if index := payload["_runner"].get("shards"):
-            check_shards(folder, index, Ranks())
+        meta = Checkpoint.of(archive.read_lazily(folder / link), folder / link).meta
+        if meta.shards:
+            check_shards(folder, meta.shards, Ranks())
         if link == LATEST:
-            layout.upgrade(payload)
             # `eval` and a child run pass through the end of each earlier loop, with the best that stood there.
-            catalog = {step: Entry(*entry) for step, entry in payload["_runner"]["catalog"].items()}
-            for step, entry in kept(catalog, keep_last=1, resumable=False).items():
+            for step, entry in kept(meta.catalog, keep_last=1, resumable=False).items():
                 needed |= {step_file(folder, step).name, *entry.best[: None if entry.lasting else 1]}
     return going()

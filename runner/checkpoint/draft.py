@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.checkpoint.storage import Payload
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.state.sharded import Split
 
 
 class Draft(NamedTuple):
-    payload: Payload
+    checkpoint: Checkpoint
     """Of use on rank 0 only."""
     own: dict[str, Any] | None = None
     """This rank's part of what is sharded."""
     tensors: dict[str, Any] | None = None
     """What the sharded tensors are."""
     learnt: dict[str, torch.Tensor] | None = None
-    """The weights to look at for a NaN. The payload or `own` has them too."""
+    """The weights to look at for a NaN. The checkpoint or `own` has them too."""
 
     @classmethod
-    def of(cls, payload: Payload, split: Split | None, learnt: dict[str, torch.Tensor] | None = None) -> "Draft":
-        return cls(payload, split.own, split.tensors, learnt) if split else cls(payload, learnt=learnt)
+    def of(cls, checkpoint: Checkpoint, split: Split | None, learnt: dict[str, torch.Tensor] | None = None) -> "Draft":
+        return cls(checkpoint, split.own, split.tensors, learnt) if split else cls(checkpoint, learnt=learnt)
 
     def nonfinite(self) -> str | None:
         """The first with a NaN or a positive infinity. A negative one is how a mask is spelt."""

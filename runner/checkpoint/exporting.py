@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.checkpoint import layout
+from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.shards import check_shards, open_shards
 from runner.checkpoint.storage import Storage
 from runner.directory.record import check_format
@@ -19,12 +19,9 @@ from runner.state import sharded
 
 class Saved:
     def __init__(self, path: Path, storage: Storage) -> None:
-        payload, self._home = patiently(storage.read, path), path.parent
-        check_format(payload["_runner"].get("format"), path)
-        tracked = layout.tracked_in(payload)
-        self.step, self._index = payload["_runner"]["step"], payload["_runner"].get("shards")
-        self.objects = {name: entry["value"] for name, entry in tracked.items() if name in payload}
-        self.lacks_frozen = any(entry.get("frozen") for entry in tracked.values())
+        checkpoint, self._home = Checkpoint.of(patiently(storage.read, path), path), path.parent
+        self.step, self._index, self.objects = checkpoint.meta.step, checkpoint.meta.shards, checkpoint.objects()
+        self.lacks_frozen = any(entry.get("frozen") for entry in checkpoint.tracked.values())
 
     def whole(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         if self._index:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner.checkpoint import archive, safetensor_files
+from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.shards import Opened, check_shards, open_shards
 from runner.checkpoint.storage import Storage, WeightsSource
 from runner.checkpoint.successors import Successors
@@ -16,6 +17,7 @@ from runner.files import patiently
 from runner.process.ranks import Ranks
 from runner.state import hugging_face, sharded
 from runner.state.digest import device_digest
+from runner.state.entries import Tracked
 from runner.state.foreign_weights import Fit, load_weights
 from runner.state.graph.arrays import are_equal
 from runner.state.graph.memory import has_values, write
@@ -83,6 +85,7 @@ class InitialWeights:
     ) -> None:
         self._path = source.path if source else None
         self._content: Any = None
+        self._entries: Tracked = {}
         self._by_name_only = False
         self._optional = optional
         self._taken: list[Any] = []
@@ -94,7 +97,9 @@ class InitialWeights:
         if source is not None and (source.path.exists() or not optional):  # A resume gets by without the file.
             self._by_name_only = not source.custom_storage and safetensor_files.holds_safetensors(source.path)
             self._content = _read(source, storage)
-            if index := self._content.get("_runner", {}).get("shards"):
+            own = Checkpoint.of(self._content, source.path) if "_runner" in self._content else None
+            self._entries = own.tracked if own else {}
+            if index := own and own.meta.shards:
                 try:
                     check_shards(source.path.parent, index, ranks or Ranks())
                 except DamagedError as error:
@@ -138,10 +143,7 @@ class InitialWeights:
 
     def _load(self, name: str, module: nn.Module, saved: Any) -> None:
         weights = saved if self._shards is None else sharded.filled(saved, self._shards, module.state_dict().values())
-        entries = self._content.get("_runner", {}).get("tracked", {})
-        frozen: Any = next(
-            (each.get("frozen", {}) for key, each in entries.items() if self._content.get(key) is saved), {}
-        )
+        frozen: Any = next((each.get("frozen", {}) for each in self._entries.values() if each["value"] is saved), {})
         left_out = {key: checksum for (_, key), checksum in frozen.items()}
         fit = load_weights(name, module, {**self._base_for(module), **weights}, left_out)
         if not fit.loaded:  # They may be meant for a module that is tracked later.

@@ -13,17 +13,16 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeVar
 
-from runner.checkpoint import layout
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.catalog import Catalog, Entry, read_lasting, saved_steps, step_file
 from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.files import CheckpointFiles
 from runner.checkpoint.policy import Checkpoints, anchors, kept
 from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, shard_names
-from runner.checkpoint.storage import Payload, Storage
+from runner.checkpoint.storage import Storage
 from runner.checkpoint.writer import Writer
 from runner.directory.hold import Hold
 from runner.directory.names import BEST, LATEST, UNFINISHED, is_checkpoint, listing, step_of
-from runner.directory.record import check_format
 from runner.directory.store import RunStore
 from runner.errors import DamagedError, RunnerError, SaveError, suggest
 from runner.files import exists, is_passing, patiently
@@ -55,8 +54,8 @@ class Manager:
         self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold, ranks: Ranks
     ) -> None:
         self.folder = folder
-        self.best: list[dict[str, Any]] = []
-        """The top scores, best first: `score`, `step` and `file`."""
+        self.best: list[Score] = []
+        """The top scores, best first."""
         self.cost = 0.0
         """Seconds that the last save took, in the loop and behind it."""
         self.catalog: Catalog = {}
@@ -72,25 +71,25 @@ class Manager:
         """The best files that a replay has written. None once the folder has been rewound."""
 
     def find(
-        self, usable: Callable[[dict[str, Any]], bool], needs_best: bool = True, passes_later: bool = False
-    ) -> Payload | None:
+        self, usable: Callable[[CheckpointMeta], bool], needs_best: bool = True, passes_later: bool = False
+    ) -> Checkpoint | None:
         """The newest sound checkpoint that is `usable`, or None when the run must start from 0.
 
         With `passes_later`, newer ones are sound too, and stay until the run has come as far.
         """
-        lame: Payload | None = None
+        lame: Checkpoint | None = None
         passed: list[int] = []
         for step in saved_steps(self.folder):
-            payload = self.read_step(step)
-            if payload is None or not usable(payload["_runner"]):
+            checkpoint = self.read_step(step)
+            if checkpoint is None or not usable(checkpoint.meta):
                 continue
-            best = payload["_runner"]["best"][:1]
+            best = checkpoint.meta.best[:1]
             if not needs_best or not best or not best[0]["file"] or self._is_sound(self.folder / best[0]["file"]):
                 self._went_back = passes_later or bool(passed)
-                return payload
-            lame, passed = lame or payload, [*passed, step]  # An earlier step makes the lost best file again.
+                return checkpoint
+            lame, passed = lame or checkpoint, [*passed, step]  # An earlier step makes the lost best file again.
         if lame is not None:
-            lost = lame["_runner"]["best"].pop(0)
+            lost = lame.meta.best.pop(0)
             inexact(
                 f"Its best checkpoint, of step {lost['step']}, was lost, and a later one has taken its place.",
                 f"If you have a copy of {lost['file']}, give it to init_from= or torch.load.",
@@ -104,7 +103,7 @@ class Manager:
             )
         return None
 
-    def choose(self, wanted: str) -> Payload:
+    def choose(self, wanted: str) -> Checkpoint:
         """For an evaluation: the checkpoint of a step, or else the newest, with the best on disk now."""
         steps = saved_steps(self.folder)
         if wanted.isdigit() and int(wanted) not in steps:
@@ -112,47 +111,43 @@ class Manager:
                 f"{self.folder} has no step {wanted}. {suggest(wanted, ['best', 'latest', *map(str, steps)])}"
             )
         if wanted.isdigit():
-            payload: Payload | None = self.read(step_file(self.folder, int(wanted)))
+            checkpoint: Checkpoint | None = self.read(step_file(self.folder, int(wanted)))
         else:  # A loop that only scores may be working on the best weights.
-            payload = self.find(lambda saved: saved["trains"], False) or self.find(lambda _: True, False)
-        if payload is None or not payload["_runner"]["position"]:
+            checkpoint = self.find(lambda saved: saved.trains, False) or self.find(lambda _: True, False)
+        if checkpoint is None or not checkpoint.meta.position:
             raise RunnerError(f"{self.folder} holds no checkpoint of a loop, so there is nothing to evaluate.")
         if wanted == "best" and (self.folder / BEST).exists():
-            payload["_runner"]["best"] = [{"file": BEST}]
+            checkpoint.meta.best = [Score(score=math.nan, step=0, file=BEST)]
         elif self._damaged:
             raise RunnerError(
-                f"{self._damaged[0]} is damaged.\n  To score an earlier one: --checkpoint {payload['_runner']['step']}"
+                f"{self._damaged[0]} is damaged.\n  To score an earlier one: --checkpoint {checkpoint.meta.step}"
             )
-        return payload
+        return checkpoint
 
-    def read(self, path: Path) -> Payload:
+    def read(self, path: Path) -> Checkpoint:
         self._end_if_lost()  # The file would be another run's.
-        payload = _from_storage(self._storage.read, path)
-        if not isinstance(payload, dict) or not isinstance(payload.get("_runner"), dict):
-            raise DamagedError(f"{path} is damaged (it is not a checkpoint of the runner)")
-        check_format(payload["_runner"].get("format"), path)
-        layout.upgrade(payload)
-        if index := payload["_runner"].get("shards"):
+        checkpoint = Checkpoint.of(_from_storage(self._storage.read, path), path)
+        if index := checkpoint.meta.shards:
             self._sharded = True
             check_shards(self.folder, index, self._ranks)
-        return payload
+        return checkpoint
 
-    def shards_of(self, payload: Payload) -> Opened | None:
-        return open_shards(self.folder, index) if (index := payload["_runner"].get("shards")) else None
+    def shards_of(self, checkpoint: Checkpoint) -> Opened | None:
+        return open_shards(self.folder, index) if (index := checkpoint.meta.shards) else None
 
     @functools.cached_property
     def _shards(self) -> ShardWriting:
         return ShardWriting(self._ranks)
 
-    def read_step(self, step: int) -> Payload | None:
+    def read_step(self, step: int) -> Checkpoint | None:
         """None for one that is gone or damaged, or that is a copy of another step."""
         path = step_file(self.folder, step)
         try:
-            payload = self.read(path) if path not in self._damaged and exists(path) else None
+            checkpoint = self.read(path) if path not in self._damaged and exists(path) else None
         except DamagedError as error:
             self._note_damage(path, error)
             return None
-        return payload if payload and payload["_runner"]["step"] == step else None
+        return checkpoint if checkpoint and checkpoint.meta.step == step else None
 
     def _is_sound(self, path: Path) -> bool:
         if path not in self._damaged:
@@ -167,10 +162,10 @@ class Manager:
         log.warning("%s. Looking for an earlier checkpoint.", error if exists(path) else f"{path} is missing")
         self._damaged.append(path)
 
-    def rewind(self, saved: dict[str, Any] | None) -> None:
+    def rewind(self, saved: CheckpointMeta | None) -> None:
         """Makes the folder what it was when `saved` was written, or empty. A sound later step stays for now."""
-        step, self._remade = saved["step"] if saved else -1, None
-        self.catalog = {other: Entry(*entry) for other, entry in saved["catalog"].items()} if saved else {}
+        step, self._remade = saved.step if saved else -1, None
+        self.catalog = dict(saved.catalog) if saved else {}
         if not self._writes:
             return
         self.writer.wait()
@@ -202,7 +197,7 @@ class Manager:
         if math.isnan(score) or score == (math.inf if self._policy.mode == "min" else -math.inf):
             return None
         name = f"best-{step}-{serial}.pt" if keep and self._policy.keep_best else None
-        entry = {"score": score, "step": step, "file": name}
+        entry = Score(score=score, step=step, file=name)
         ranked = sorted([*self.best, entry], key=lambda e: e["score"], reverse=self._policy.mode == "max")
         ranked = ranked[: max(self._policy.keep_best, 1)]
         if not any(other is entry for other in ranked):
@@ -211,16 +206,16 @@ class Manager:
         self.best = ranked
         return name
 
-    def _prepared(self, path: Path, draft: Draft) -> Payload:
+    def _prepared(self, path: Path, draft: Draft) -> Draft:
         if draft.own is not None:
-            draft.payload["_runner"]["shards"] = self._shards.index(path, draft.tensors or {})
-        return {"draft": draft}
+            draft.checkpoint.meta.shards = self._shards.index(path, draft.tensors or {})
+        return draft
 
     def _commit(
         self, path: Path, draft: Draft, after: Callable[[], None] = _nothing, before: Callable[[], None] = _nothing
     ) -> None:
         """In the writer's thread. With shards, on all ranks, which then fail or succeed together."""
-        index = draft.payload["_runner"].get("shards")
+        index = draft.checkpoint.meta.shards
 
         def announce() -> None:
             if self._writes:
@@ -230,7 +225,7 @@ class Manager:
 
         def write() -> None:
             self._hold.check()
-            self._storage.write(path, draft.payload)
+            self._storage.write(path, draft.checkpoint.payload())
             self._hold.check()
             self._files.written(path.name, shard_names(index))
 
@@ -274,7 +269,7 @@ class Manager:
             raise self.writer.failure("a best checkpoint")
         self._newest_best, self._again = name, None
         if not self.writer.insist(
-            lambda staged: self._commit(path, staged["draft"], after), self._prepared(path, draft)
+            lambda staged: self._commit(path, staged, after), self._prepared(path, draft)
         ):
             raise self.writer.failure("the best checkpoint")
 
@@ -287,11 +282,10 @@ class Manager:
         self._again = None
         if self.catalog and self._writes and self._files.was_written_over(f"step-{max(self.catalog)}.pt"):
             del self.catalog[max(self.catalog)]
-        began, (step, position) = time.monotonic(), (draft.payload["_runner"][key] for key in ("step", "position"))
+        began, step, position = time.monotonic(), draft.checkpoint.meta.step, draft.checkpoint.meta.position
         path, best, best_files = step_file(self.folder, step), self.best, self._best_files()
 
-        def write(staged: Payload) -> None:
-            draft: Draft = staged["draft"]
+        def write(draft: Draft) -> None:
             found = (
                 [draft.nonfinite()] if draft.own is None else self._shards.behind.gather("a write", draft.nonfinite())
             )
@@ -302,8 +296,8 @@ class Manager:
             catalog = self.catalog | {step: Entry(position, best_files, [], lasts)}
             catalog[step].anchors.extend(anchors(catalog, way))
             catalog = kept(catalog, self._policy.keep_last)
-            listed = {other: tuple(entry) for other, entry in catalog.items()}
-            draft.payload["_runner"].update(best=best, catalog=listed, nonfinite=nonfinite)
+            meta = draft.checkpoint.meta
+            meta.best, meta.catalog, meta.nonfinite = best, catalog, nonfinite
 
             def after() -> None:
                 self.catalog, self._owes_lasting = catalog, False
@@ -325,11 +319,11 @@ class Manager:
         self.catalog[step] = self.catalog[step]._replace(lasting=True)
         return step
 
-    def save_unfinished(self, payload: Payload) -> None:
+    def save_unfinished(self, checkpoint: Checkpoint) -> None:
         """A state that no run may go on from."""
         self.flush()
         self._again = None
-        self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, Draft(staged)), payload)
+        self.writer.write(lambda staged: self._commit(self.folder / UNFINISHED, staged), Draft(checkpoint))
 
     def flush(self, last: bool = False) -> None:
         """Returns once the best state is on disk, and at the `last` call the newest too."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from runner.checkpoint.catalog import Entry, lying_in
 from runner.direction import unclear_mode, usual_mode
@@ -11,7 +11,7 @@ from runner.position import Way
 
 
 class Checkpoints(Protocol):
-    """It may also have `keep_every`, `stop_after_seconds`, `frozen` and `on_inexact`."""
+    """It may also have the members of `Options`."""
 
     monitor: str | None
     mode: str | None
@@ -21,6 +21,19 @@ class Checkpoints(Protocol):
 
     def due(self, step: int, seconds: float, cost: float) -> bool:
         """Whether to save after `step` iterations, `seconds` after a save that took `cost` seconds."""
+
+
+class Options(NamedTuple):
+    """What a policy need not say."""
+
+    keep_every: int | None = None
+    stop_after_seconds: float | None = None
+    frozen: str = "save"
+    on_inexact: str = "refuse"
+
+    @classmethod
+    def of(cls, policy: Checkpoints) -> "Options":
+        return cls(*(getattr(policy, name, default) for name, default in cls._field_defaults.items()))
 
 
 @dataclass

@@ -55,7 +55,7 @@ class Staging:
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
 
-    def copy(self, payload: dict[str, Any], complete: bool, rehearsal: bool = False) -> dict[str, Any] | None:
+    def copy(self, payload: Any, complete: bool, rehearsal: bool = False) -> Any:
         """`payload` on copies of its tensors, or None when memory is too short for them.
 
         A `complete` payload is the whole state, so buffers that it has no use for are let go.
@@ -94,4 +94,4 @@ class Staging:
         for device in cards:
             torch.cuda.synchronize(device)
         self._buffers = {shape: used[shape] + spare.get(shape, []) for shape in {*used, *spare}}
-        return None if rehearsal else dict(map_tensors(lambda tensor: copies[_identity(tensor)], payload))
+        return None if rehearsal else map_tensors(lambda tensor: copies[_identity(tensor)], payload)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner.checkpoint.staging import Staging
-from runner.checkpoint.storage import Payload
+from runner.checkpoint.draft import Draft
 from runner.device.driver import spare_captures
 from runner.directory.hold import Hold
 from runner.errors import SaveError
 
 log = logging.getLogger("runner")
-Write = Callable[[Payload], None]
+Write = Callable[[Draft], None]
 
 
 class Writer:
@@ -26,21 +26,21 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._owed: Callable[[], None] | None = None
 
-    def write(self, write: Write, payload: Payload, instead: str = "The next save takes its place.") -> None:
+    def write(self, write: Write, draft: Draft, instead: str = "The next save takes its place.") -> None:
         """Writes the whole state. If that fails, the user is told what happens `instead`."""
-        staged = self._staging.copy(payload, complete=True)
+        staged = self._staging.copy(draft, complete=True)
         self.has_copy = staged is not None
         if staged is None:
-            self._attempt(lambda: write(payload), instead)
+            self._attempt(lambda: write(draft), instead)
         else:
             self._start(lambda: self._attempt(lambda: write(staged), instead))
 
-    def insist(self, write: Write, payload: Payload) -> bool:
+    def insist(self, write: Write, draft: Draft) -> bool:
         """Writes a state that will not come again, and holds it for `settle` until that works."""
-        staged = self._staging.copy(payload, complete=False)
+        staged = self._staging.copy(draft, complete=False)
         self.has_copy = staged is not None
         if staged is None:
-            return self._attempt(lambda: write(payload), "Memory is too short to hold it for a second try.")
+            return self._attempt(lambda: write(draft), "Memory is too short to hold it for a second try.")
 
         def owed() -> None:
             write(staged)
@@ -50,11 +50,11 @@ class Writer:
         self._start(lambda: self._attempt(owed))
         return True
 
-    def rehearse(self, payload: Payload) -> None:
+    def rehearse(self, draft: Draft) -> None:
         """Gets the buffers ready in the background, so that the first save is as quick as the others."""
         if self._owed is None and not (self._thread and self._thread.is_alive()):
             self.has_copy = False
-            self._start(lambda: self._staging.copy(payload, complete=True, rehearsal=True))
+            self._start(lambda: self._staging.copy(draft, complete=True, rehearsal=True))
 
     def wait(self) -> None:
         if self._thread is not None:

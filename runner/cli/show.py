@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.checkpoint.catalog import read_lasting
 from runner.config.keys import leaves
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.directory.names import CHECKPOINTS, SHARDS
 from runner.directory.rows import read_rows_backward
 from runner.errors import DamagedError, RunnerError

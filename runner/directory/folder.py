@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.directory import aside
+from runner.directory import replacing
 from runner.directory.lock import Lock, is_locked
 from runner.directory.names import (
     CHECKPOINTS,
@@ -56,7 +56,7 @@ def code_version(path: Path) -> int:
 
 def recover(path: Path) -> None:
     """Puts back the run that an overwrite had set aside when it was killed, if there is one."""
-    if aside.is_pending(path) and not is_locked(path):
+    if replacing.is_pending(path) and not is_locked(path):
         try:
             Folder(path, []).release()
         except RunningError:
@@ -83,8 +83,8 @@ class Folder:
         self._began, self._seconds = time.monotonic(), 0.0
         self.record: dict[str, Any] = {}
         try:
-            if aside.is_pending(self.path):
-                aside.put_back(self.store)
+            if replacing.is_pending(self.path):
+                replacing.put_back(self.store)
                 log.info("An overwrite of %s was killed before its loop. The earlier run is back in place.", path)
         except BaseException:
             self.release()
@@ -106,14 +106,14 @@ class Folder:
 
     def clear(self, everything: bool, spare: tuple[str, ...] = ()) -> None:
         """Sets aside what the runner made. Short of `everything`, the log and the artifacts stay."""
-        aside.discard(self.path)
-        self._on_undo(lambda: aside.put_back(self.store))
-        aside.set_aside(self.store, aside.run_files(self.store, everything, spare), lasting=self.replaces_work)
-        self._on_undo(lambda: self.store.delete_below(aside.run_files(self.store, everything, spare)))
+        replacing.discard(self.path)
+        self._on_undo(lambda: replacing.put_back(self.store))
+        replacing.set_aside(self.store, replacing.run_files(self.store, everything, spare), lasting=self.replaces_work)
+        self._on_undo(lambda: self.store.delete_below(replacing.run_files(self.store, everything, spare)))
 
     def put_away(self, paths: list[Path]) -> Path:
         """Moves entries that are not the runner's to delete into a new folder."""
-        place = aside.unused_earlier(self.path)
+        place = replacing.unused_earlier(self.path)
         place.mkdir()
         self._on_undo(place.rmdir)
         for path in paths:
@@ -183,7 +183,7 @@ class Folder:
         with self._writing:
             if self._undo is not None:
                 self.hold.check()
-                aside.discard(self.path)
+                replacing.discard(self.path)
                 self._undo, self.replaces_work = None, False
 
     def roll_back(self) -> bool:

@@ -1,7 +1,8 @@
 """What training and evaluation share: the rooms of a run, and its rows."""
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from runner.checkpoint import Checkpoints, Storage, layout
+from runner.checkpoint import Checkpoints, Storage
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
+from runner.checkpoint.policy import Options
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
-from runner.checkpoint.storage import Hiding, Payload
+from runner.checkpoint.storage import Hiding
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
@@ -28,10 +31,12 @@ from runner.observers.likeness import Likeness
 from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
+from runner.position import Position, Way, way_to
 from runner.seeding import generators
-from runner.state import migration, weight_copies
+from runner.state import migrations, weight_copies
 from runner.state.entries import Tracked
-from runner.state.registry import Registry
+from runner.state.registry import NAMESPACE, Registry
+from runner.state.settings import Built, NewSettings
 from runner.state.run_state import RunState
 
 BOTH_WAYS = (
@@ -65,8 +70,9 @@ class Driver(abc.ABC):
     def __init__(self, setup: Setup, context: Context, writes: bool) -> None:
         self.setup, self.context = setup, context
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
+        self.options = Options.of(setup.policy)
         self.loops, self.verifying = Stack(self), context.probe is not None
-        registry, skips = Registry(setup.maker), getattr(setup.policy, "frozen", "save") == "skip"
+        registry, skips = Registry(setup.maker), self.options.frozen == "skip"
         self.likeness = Likeness(registry.ignored.names)
         self.stepping = Stepping(registry, self.ranks, setup.device, self.likeness.is_ignored)
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
@@ -102,6 +108,11 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def finish(self) -> None:
         """After the experiment's function has returned."""
+
+    @property
+    def replaying(self) -> bool:
+        """Whether a resume is still on its way to the checkpoint."""
+        return False
 
     @property
     def repeating(self) -> bool:
@@ -155,31 +166,36 @@ class Driver(abc.ABC):
                 first = self.ranks.gather("a loader", generators.global_states(self.device))[0]
                 generators.set_global_states(first, self.device)
 
-    def is_own(self, saved: dict[str, Any]) -> bool:
+    def births(self) -> list[Position]:
+        """Where tracked objects and loaders were made inside a loop. A resume has to pass there."""
+        return sorted(birth for birth in {*self.state.registry.births(), *self.loaders.births()} if len(birth) > 1)
+
+    def way(self) -> Way:
+        """Where a resume would have to stand, on its way here."""
+        return way_to(self.loops.open[-1].position if self.loops.open else (), self.loops.ended, self.births())
+
+    def is_own(self, saved: CheckpointMeta) -> bool:
         """Whether a checkpoint was saved under this run's config, and not under a parent's other one."""
-        return saved.get("id") in (self.context.id, self.context.repeats or self.context.id)
+        return saved.id in (self.context.id, self.context.repeats or self.context.id)
 
-    def is_same_code(self, saved: dict[str, Any]) -> bool:
-        return bool(saved["id"] == self.context.id and saved["code"] == self.context.code)
+    def is_same_code(self, saved: CheckpointMeta) -> bool:
+        return saved.id == self.context.id and saved.code == self.context.code
 
-    def best_in(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+    def best_in(self, saved: CheckpointMeta) -> list[Score]:
         """A checkpoint's best scores, unless they are by another monitor."""
-        return list(saved["best"]) if saved["monitor"] == [self.policy.monitor, self.policy.mode] else []
+        return list(saved.best) if saved.monitor == [self.policy.monitor, self.policy.mode] else []
 
-    def prepare_for(self, payload: Payload) -> None:
+    def prepare_for(self, checkpoint: Checkpoint) -> None:
         """Before the experiment's function runs, for the checkpoint that it is to reach."""
-        if payload["_runner"].get("microbatches"):
+        if checkpoint.meta.microbatches:
             self.use_microbatches()
-        if payload["_runner"].get("shards"):
+        if checkpoint.meta.shards:
             self.ranks.make_group_of_one()
 
-    def tracked_in(self, payload: Payload) -> Tracked:
+    def tracked_in(self, checkpoint: Checkpoint, is_step: bool = True) -> Tracked:
         """A checkpoint's objects, as this rank is to have them."""
-        shares, stored = payload["_runner"].get("ranks", []), self.checkpoints.shards_of(payload)
-        tracked = self.state.own_objects(layout.tracked_in(payload), shares, stored)
-        if migration.is_old(tracked) and "position" in payload["_runner"]:
-            migration.to_variables(self.state.registry, tracked, self.device)
-        return tracked
+        stored = self.checkpoints.shards_of(checkpoint)
+        return self.state.own_objects(checkpoint.tracked, checkpoint.meta.ranks, stored, is_step)
 
     def begin(self) -> None:  # noqa: B027
         """Once the folder is held, before the experiment's function runs."""
@@ -199,8 +215,7 @@ class Driver(abc.ABC):
     def _row(self, values: dict[str, Any]) -> dict[str, Any]:
         """`values` and the running means, over all ranks. The means start afresh."""
         stepping = self.stepping
-        if stepping.open is not None:
-            stepping.refuse("A row was logged")
+        stepping.check_is_closed("A row was logged")
         own = self.state.means.state_dict(), values, stepping.state_dict()
         parts, reading = zip(*self.ranks.gather("run.log", (own, self.loaders.usage.reading())), strict=True)
         check_read_together(reading)
@@ -216,25 +231,24 @@ class Driver(abc.ABC):
             raise MisuseError(f"Every row has its own {name!r}. Log this value under another name.")
         return self.context.secrets.hide(row)  # type: ignore[no-any-return]
 
-    def _restore_objects(self, saved: Tracked, names: list[str], about: dict[str, Any]) -> None:
-        if not self.is_own(about):  # The parent's, whose schedule may be of another kind.
-            names = [name for name in names if not isinstance(self.state.registry.objects[name], LRScheduler)]
-        self.state.restore_best(saved, names)
-
-    def _check_best(self, name: str, best: Tracked) -> None:  # noqa: B027
-        """Before a best state is put into the tracked objects."""
-
-    def _restore_best(self, name: str) -> None:
-        payload, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
-        saved = self.tracked_in(payload)
+    def restore_best(self, name: str, check: Callable[[Tracked], object] = id, built: Built | None = None) -> None:
+        """`check` sees the state first. With `built`, one from before the settings were changed keeps today's."""
+        checkpoint, registry = self.checkpoints.read(self.checkpoints.folder / name), self.state.registry
+        saved, meta = self.tracked_in(checkpoint, is_step=False), checkpoint.meta
         self.ranks.most("run.load_best")  # Rank 0 must not prune the file before all have read it.
-        self._check_best(name, fitting := registry.fitting(saved))
+        check(fitting := registry.fitting(saved))
+        names = [name for name in fitting if not name.startswith(NAMESPACE)]
         try:
-            self._restore_objects(saved, list(fitting), payload["_runner"])
+            if built and meta.settings and not self.is_same_code(meta):
+                settings = NewSettings(registry, built.in_phase(meta.phase), meta.settings, names, quiet=True)
+                settings.restore(saved, functools.partial(self.state.restore_best, saved, names))
+            else:  # A parent's schedule may be of another kind.
+                own = [each for each in names if self.is_own(meta) or not isinstance(registry.objects[each], LRScheduler)]
+                self.state.restore_best(saved, own)
         except RunnerError as error:
             if self.loops.phases < 2 or not error.__cause__:
                 raise
             raise MisuseError(
-                f"The best state, from step {payload['_runner']['step']}, does not fit now: {error.__cause__}\n"
+                f"The best state, from step {meta.step}, does not fit now: {error.__cause__}\n"
                 "  Log checkpoint.monitor once the changed model has trained, and the best starts afresh."
             ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.replay import Replay
-from runner.checkpoint.storage import Payload
+from runner.checkpoint.contents import Checkpoint, Score
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.errors import RunnerError
@@ -15,7 +15,7 @@ from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
 from runner.state.best import load_weights
-from runner.state.migration import is_old
+from runner.state.migrations import is_old
 from runner.state.weights import weights_mark
 
 log = logging.getLogger("runner")
@@ -34,14 +34,14 @@ class Evaluation(Driver):
         super().__init__(setup, context, writes=False)
         self.resumed, self._on_arrival = True, on_arrival
         # Frozen parameters that a checkpoint leaves out may have come from there.
-        source = context.init_from if getattr(setup.policy, "frozen", "save") == "skip" else None
+        source = context.init_from if self.options.frozen == "skip" else None
         self.initial = InitialWeights(source, optional=True, storage=setup.storage, ranks=self.ranks)
         self.artifact_folders = [setup.folder / "eval", setup.folder]
         self.metrics: dict[str, Any] = {}
         self._wanted, self._replay = wanted, Replay(self.checkpoints, self.checkpoints.choose(wanted))
         self.prepare_for(self._replay.target)
         self._arrived = self._told = False
-        self._best: list[dict[str, Any]] | None = None
+        self._best: list[Score] = []
         self._from_training: dict[str, Any] = {}
         self._weights: object = None
 
@@ -75,31 +75,25 @@ class Evaluation(Driver):
         self.load_best()
         self._on_arrival(self)
 
-    def _restore(self, payload: Payload, complete: bool = False) -> None:
-        saved, tracked, registry = payload["_runner"], self.tracked_in(payload), self.state.registry
+    def _restore(self, checkpoint: Checkpoint, complete: bool = False) -> None:
+        saved, tracked, registry = checkpoint.meta, self.tracked_in(checkpoint), self.state.registry
         if (
-            len(saved["ranks"]) != self.ranks.world_size
+            len(saved.ranks) != self.ranks.world_size
             and not self._told
-            and any(each["differences"] for each in saved["ranks"])
-            and self.checkpoints.shards_of(payload)
+            and any(each["differences"] for each in saved.ranks)
+            and self.checkpoints.shards_of(checkpoint)
         ):
             self._told = True
             log.warning(
                 "The run's %d ranks each had state of their own, such as BatchNorm statistics. Rank 0's is used here,\n"
                 "  so the scores may differ from the run's.",
-                len(saved["ranks"]),
+                len(saved.ranks),
             )
-        members = self.state.own_members(saved["ranks"], merges=self.stepping.used, alike=self.stepping.used)
+        members = self.state.own_members(saved.ranks, merges=self.stepping.used, alike=self.stepping.used)
         inner = {name for name in tracked.keys() - registry.objects.keys() if len(tracked[name]["born"]) > 1}
         if complete:
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
-        if is_old(tracked):
-            self.state.restore(registry.fitting(tracked), self.is_same_code(saved))
-        elif self._arrived:  # A patch fits only the loop that saved it.
-            load_weights(registry, registry.fitting(tracked))
-        else:
-            self.state.changes.begin()
-            self.state.restore(tracked, self.is_same_code(saved))
+        self.state.restore_for_scoring(tracked, self.is_same_code(saved), in_its_loop=not self._arrived)
         unmade = inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
         for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
             raise RunnerError(
@@ -112,7 +106,7 @@ class Evaluation(Driver):
             [(each, {}) for each in (members["means"], *summed(members.get("microbatches", {})))]
         )
         self._best = self.best_in(saved)
-        self.loops.step = saved["step"]
+        self.loops.step = saved.step
 
     def boundary(self, loop: Loop) -> None:
         pass
@@ -136,7 +130,7 @@ class Evaluation(Driver):
 
     def load_best(self) -> None:
         if self._best and self._best[0]["file"] and (self._wanted == "best" or not self._arrived):
-            self._restore_best(self._best[0]["file"])
+            self.restore_best(self._best[0]["file"])
 
     def stop(self) -> None:
         pass

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner.drivers.base import Driver
+from runner.inputs import audit
 from runner.outputs import own_files
 
 
@@ -19,6 +20,9 @@ class FileGuard:
         self._replaced: set[str] = set()
         self._read: dict[str, list[Path]] = {}
         """The files that were read between two loops, with where each version belongs once it is written over."""
+
+    def watch(self, is_on: bool) -> None:
+        audit.guard = self if is_on else None
 
     def hears(self, path: str, is_change: bool) -> bool:
         if is_change:

@@ -12,10 +12,6 @@ from runner.state.views import spell
 from runner.state.weights import has_values
 
 
-def weight_digest(parameter: nn.Parameter) -> int:
-    return device_digest(parameter)
-
-
 def tracked_parameters(registry: Registry) -> dict[str, list[nn.Parameter]]:
     """Those of each tracked module that have values."""
     found = {spell(address): each for address, each in registry.originals.items() if isinstance(each, nn.Module)}
@@ -30,10 +26,10 @@ class _Weight(NamedTuple):
 
     @classmethod
     def of(cls, parameter: nn.Parameter) -> "_Weight":
-        return cls(weakref.ref(parameter), weight_digest(parameter))
+        return cls(weakref.ref(parameter), device_digest(parameter))
 
     def has_changed(self) -> bool:
-        return (parameter := self.parameter()) is None or weight_digest(parameter) != self.digest
+        return (parameter := self.parameter()) is None or device_digest(parameter) != self.digest
 
 
 class Lineage:

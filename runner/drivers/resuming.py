@@ -8,9 +8,9 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from runner.checkpoint import layout
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.checkpoint.replay import Replay
-from runner.checkpoint.storage import Payload
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
 from runner.drivers.file_guard import FileGuard
@@ -24,34 +24,28 @@ from runner.loop.wrappers import catch_up
 from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
-from runner.state.migration import is_old, unsaved
+from runner.state.migrations import is_old, unsaved
 from runner.state.restoring import Outcome
 from runner.state.settings import Built, NewSettings
 
 log = logging.getLogger("runner")
 
 
-def find_target(driver: Driver) -> Payload | None:
+def find_target(driver: Driver) -> Checkpoint | None:
     ranks, folder = driver.ranks, driver.setup.folder
     start = driver.context.parent_step  # The steps before it are the parent's, with the parent's settings.
-    found = driver.checkpoints.find(lambda s: bool(s["position"]) and (driver.is_own(s) or s["step"] >= start))
+    found = driver.checkpoints.find(lambda s: bool(s.position) and (driver.is_own(s) or s.step >= start))
     if found is None and start:
         raise RunnerError(
             f"{folder} began at its parent's step {start}, and has no checkpoint from there on.\n"
             "  Put back a copy, or start again with overwrite=true."
         )
     _agree(driver, found)
-    if found and found["_runner"].get("doubts") and driver.is_same_code(found["_runner"]) and not goes_on(driver):
+    if found and found.meta.doubts and driver.is_same_code(found.meta) and not goes_on(driver):
         found = _with_a_witness(driver, found)
-    saved = found["_runner"] if found else {}
     # A child run may have another number of ranks, and says that it is not exact.
-    if (
-        saved
-        and len(saved["ranks"]) != ranks.world_size
-        and not saved.get("elastic")
-        and saved["id"] == driver.context.id
-    ):
-        count = len(saved["ranks"])
+    if found and (saved := found.meta).id == driver.context.id and len(saved.ranks) != ranks.world_size and not saved.elastic:
+        count = len(saved.ranks)
         launcher = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
         child = f"{launcher} -m runner {shlex.quote(f'resume={shown(folder)}')}"
         raise RunnerError(
@@ -62,41 +56,42 @@ def find_target(driver: Driver) -> Payload | None:
     return found
 
 
-def _with_a_witness(driver: Driver, newest: Payload) -> Payload:
+def _with_a_witness(driver: Driver, newest: Checkpoint) -> Checkpoint:
     """Only a witness can tell whether what the save could not see into mattered."""
     known = witnessed(driver)
-    if newest["_runner"]["witness"] in known:
+    if newest.meta.witness in known:
         return newest
-    older = driver.checkpoints.find(lambda s: driver.is_same_code(s) and s.get("witness") in known, passes_later=True)
+    older = driver.checkpoints.find(lambda s: driver.is_same_code(s) and s.witness in known, passes_later=True)
     if older:
-        log.info("Going back to a checkpoint that has a witness, since %s", newest["_runner"]["doubts"][0])
+        log.info("Going back to a checkpoint that has a witness, since %s", newest.meta.doubts[0])
     return older or newest
 
 
-def _agree(driver: Driver, found: Payload | None) -> None:
-    if len(set(driver.ranks.gather("a resume", found and found["_runner"]["step"]))) > 1:
+def _agree(driver: Driver, found: Checkpoint | None) -> None:
+    if len(set(driver.ranks.gather("a resume", found and found.meta.step))) > 1:
         raise RunnerError(
             f"The ranks see different checkpoints in {driver.setup.folder}. Put it on a shared filesystem."
         )
 
 
 class Resuming:
-    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last."""
+    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last, with what may have been missed."""
 
     def __init__(
         self,
         driver: Driver,
         built: Built,
         guard: FileGuard,
-        target: Payload,
-        jumped: Callable[[dict[str, Any]], None],
-        arrived: Callable[[dict[str, Any]], None],
+        target: Checkpoint,
+        jumped: Callable[[CheckpointMeta], None],
+        arrived: Callable[[CheckpointMeta, list[str]], None],
     ) -> None:
         self._driver, self._built, self._jumped, self._arrived = driver, built, jumped, arrived
+        driver.prepare_for(target)
         self._replay = Replay(driver.checkpoints, target)
         self._guard, self._announced = guard, False
-        self.hints: list[str] = []
-        self._inherited = not driver.is_own(target["_runner"])
+        self._hints: list[str] = []
+        self._inherited = not driver.is_own(target.meta)
         """Whether this is a child run that has saved nothing itself."""
 
     def lost(self) -> RunnerError:
@@ -123,7 +118,7 @@ class Resuming:
             if self._replay.passes_earlier_work():
                 own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1:
-            self._driver.state.frozen.foresee(layout.tracked_in(self._replay.target))
+            self._driver.state.frozen.foresee(self._replay.target.tracked)
         if len(loop.key) == 1 and loop.unit != "batch":
             self._compare_length(loop)
         if not self._announced and self._replay.is_open(loop.key):
@@ -152,7 +147,7 @@ class Resuming:
     def _had_finished(self) -> bool:
         """With no launcher, nothing keeps a finished run from being entered again, as by running a cell twice."""
         saved, marker = self._replay.saved, self._driver.setup.folder / FINISHED
-        return not self._driver.context.id and (saved["format"] == 1 or marker.exists())
+        return not self._driver.context.id and (saved.may_have_finished or marker.exists())
 
     def _announce(self, loop: Loop) -> None:
         saved, self._announced = self._replay.saved, True
@@ -161,7 +156,7 @@ class Resuming:
             folder = self._driver.setup.folder
             log.warning("%s is at the loop's end, so nothing is trained. To start anew, use a new folder.", folder)
             return
-        first, *inner = saved["loops"]
+        first, *inner = saved.loops
         phase = f", in loop {loop.key[0] + 1}" if loop.key[0] else ""
         of_total = "" if loop.total is None else f" of {loop.total}"
         log.info("Resuming at %s%s%s%s", describe([first]), of_total, ", " * bool(inner) + describe(inner), phase)
@@ -183,32 +178,27 @@ class Resuming:
             self._restore(loop, self._replay.skip_to_end(loop.position), goes_on=False)
         elif loop.position == self._replay.position:  # Code below the loop has run, and a restore would undo it.
             self._take_records(self._replay.saved)
-            self._arrived(self._replay.saved)
+            self._arrived(self._replay.saved, self._hints)
 
-    def _restore(self, loop: Loop, payload: Payload | None, goes_on: bool = True) -> bool:
+    def _restore(self, loop: Loop, checkpoint: Checkpoint | None, goes_on: bool = True) -> bool:
         """Says whether the run has arrived."""
-        if payload is None and not self._replay.passes(loop.key):
+        if checkpoint is None and not self._replay.passes(loop.key):
             return False
-        _agree(self._driver, payload)
-        if payload is None:
+        _agree(self._driver, checkpoint)
+        if checkpoint is None:
             return False
-        driver, saved, tracked = self._driver, payload["_runner"], self._driver.tracked_in(payload)
-        registry, final = driver.state.registry, payload is self._replay.target
-        members = driver.state.own_members(saved["ranks"], merges=True, alike=driver.stepping.used)
+        driver, saved, tracked = self._driver, checkpoint.meta, self._driver.tracked_in(checkpoint)
+        registry, final = driver.state.registry, checkpoint is self._replay.target
+        members = driver.state.own_members(saved.ranks, merges=True, alike=driver.stepping.used)
         if final:
             registry.check_names(tracked)
-        for name in [name for name in tracked if is_old(tracked) and not final and name in registry.objects]:
-            if registry.born[name] != tracked[name]["born"]:  # The replay holds one that a later iteration replaced.
-                entry = tracked.pop(name)
-                with contextlib.suppress(RunnerError):
-                    driver.state.restore({name: entry} if len(registry.born[name]) > 1 else {}, True)
-        skipped, same_code = saved["position"][-1] - loop.count, driver.is_same_code(saved)
+        skipped, same_code = saved.position[-1] - loop.count, driver.is_same_code(saved)
         stuck = catch_up(loop.frame, loop.count, skipped) if loop.is_wrapped and skipped > 0 and goes_on else []
-        restore = functools.partial(driver.state.restore, tracked, same_code)
+        restore = functools.partial(driver.state.restore, tracked, same_code, final=final)
         if same_code:
             outcome = restore()
         else:
-            outcome = NewSettings(registry, self._built, saved["settings"], tracked, not final).restore(
+            outcome = NewSettings(registry, self._built, saved.settings, tracked, not final).restore(
                 tracked, restore
             )
         where = f"around the loop at line {loop.frame.f_lineno}"
@@ -218,24 +208,24 @@ class Resuming:
         else:
             self._judge(saved, Outcome(), faults)
         driver.state.restore_members(members)
-        driver.loops.load_state_dict(saved)
+        driver.loops.go_to(saved)
         self._take_records(saved)
         rank = 0 if driver.stepping.used else driver.ranks.rank
-        if saved["seed"] != driver.setup.seed or rank >= len(saved["ranks"]):
-            seed_everything(derive(driver.setup.seed, rank, saved["step"]) % 2**63)
+        if saved.seed != driver.setup.seed or rank >= len(saved.ranks):
+            seed_everything(derive(driver.setup.seed, rank, saved.step) % 2**63)
         self._jumped(saved)
         if final:
-            self._arrived(saved)
+            self._arrived(saved, self._hints)
         return final
 
-    def _judge(self, saved: dict[str, Any], outcome: Outcome, faults: list[str]) -> None:
-        driver, self.hints = self._driver, outcome.hints
-        is_alike = len(saved["ranks"]) == driver.ranks.world_size
+    def _judge(self, saved: CheckpointMeta, outcome: Outcome, faults: list[str]) -> None:
+        driver, self._hints = self._driver, outcome.hints
+        is_alike = len(saved.ranks) == driver.ranks.world_size
         own = [*faults, *outcome.faults], outcome.differences * is_alike, is_marked()
         all_faults, differences, marked = zip(*driver.ranks.gather("a resume", own), strict=True)
         judge(driver, list(dict.fromkeys(itertools.chain(*all_faults))))
         judge(driver, list(dict.fromkeys(itertools.chain(*differences))), excuse="" if any(marked) else None)
-        for problem in unsaved(saved):
+        for problem in saved.unsaved:
             inexact(f"{problem}, in the release that saved the run.")
 
     def close(self) -> None:
@@ -243,10 +233,10 @@ class Resuming:
         if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():
             own_files.put_back(self._driver.setup.folder)
 
-    def _take_records(self, saved: dict[str, Any]) -> None:
+    def _take_records(self, saved: CheckpointMeta) -> None:
         driver = self._driver
         driver.checkpoints.flush()
-        driver.history.load_state_dict(saved["history"])
+        driver.history.load_state_dict(saved.history)
         driver.checkpoints.best = driver.best_in(saved)
-        if saved["best"] and not driver.checkpoints.best and saved["id"] == driver.context.id:
+        if saved.best and not driver.checkpoints.best and saved.id == driver.context.id:
             inexact("Its best started afresh on a resume, as the monitor or its mode had changed.")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from time import monotonic
 from typing import Any, NamedTuple
 
-from runner.checkpoint import layout
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.policy import worth_an_anchor
 from runner.diagnostics.formats import format_bytes
@@ -18,8 +18,9 @@ from runner.drivers.scores import Scores
 from runner.drivers.witness import Witness
 from runner.errors import SaveError
 from runner.inexact import share_reasons
-from runner.loop.stack import Loop
+from runner.loop.stack import Exit, Loop
 from runner.observers.divergence import Divergence
+from runner.observers.listener import Listener
 from runner.position import Position, Way, way_to
 from runner.state.entries import PATCH, Tracked
 from runner.state.settings import Built
@@ -43,7 +44,7 @@ class Saved(NamedTuple):
     """Whether any number of ranks can go on from it."""
 
 
-class Saving:
+class Saving(Listener):
     def __init__(
         self,
         driver: Driver,
@@ -60,11 +61,12 @@ class Saving:
         self._driver, self._built, self._check, self._witness = driver, built, check, witness
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
         self._saved_at, self._scores, self._divergence = monotonic(), scores, divergence
-        self._keep_every: int | None = getattr(driver.policy, "keep_every", None)
+        self._keep_every = driver.options.keep_every
         self._anchored_at: dict[Loop, float] = {}
         self.cost = self.last_stretch = 0.0
         """Seconds that the last capture and its witness took, and that lay between the last two boundaries."""
         self._seen_at, self._said = monotonic(), set[str]()
+        self._has_listed = self._has_copied = self._is_cut_short = False
         self._weights: object = None
         """How the weights stood when the top-level loop began, if it may be one that only scores them."""
 
@@ -75,11 +77,15 @@ class Saving:
     def trains(self) -> bool:
         return self._weights is None or self._weights != weights_mark(self._registry)
 
-    def enter(self, loop: Loop) -> None:
+    def enter(self, loop: Loop, new: list[str]) -> None:
         self._anchored_at = {each: self._anchored_at.get(each, monotonic()) for each in self._loops.open}
         self._seen_at = monotonic()
         if len(loop.key) == 1:
             self._weights = weights_mark(self._registry) if loop.unit == "batch" else None
+
+    def leave(self, loop: Loop, how: Exit) -> None:
+        if len(loop.key) == 1 and not self._driver.replaying:
+            self._is_cut_short = how is Exit.ERROR
 
     def _anchor_here(self) -> None:
         """The loops around this one have come a stretch that was worth a save, so no resume is to replay it."""
@@ -87,15 +93,15 @@ class Saving:
             self._loops.open[-1:], monotonic()
         )
 
-    def jumped(self, saved: dict[str, Any]) -> None:
+    def jumped(self, saved: CheckpointMeta) -> None:
         self._anchor_here()
-        self._weights = None if saved["trains"] else weights_mark(self._registry)
+        self._weights = None if saved.trains else weights_mark(self._registry)
 
-    def arrived(self, saved: dict[str, Any]) -> None:
+    def arrived(self, saved: CheckpointMeta) -> None:
         self._seen_at = self._saved_at = monotonic()
-        self.position = saved["position"]
+        self.position = saved.position
         self.saved = Saved(
-            saved["step"], saved["loops"], self._saved_at, new=False, elastic=saved.get("elastic", False)
+            saved.step, saved.loops, self._saved_at, new=False, elastic=saved.elastic
         )
 
     def is_due(self, loop: Loop) -> bool:
@@ -113,36 +119,31 @@ class Saving:
         return self._keep_every is not None and self._loops.step > 0 and not self._loops.step % self._keep_every
 
     def rehearse(self) -> None:
-        if self.enabled:
+        """At the first boundary, when the optimizer has its state, so that the first save is as quick as the others."""
+        if self.enabled and not self._has_copied:
+            self._has_copied = True
             self._check()
             began = monotonic()
             tracked, split = self._driver.state.objects()
             self.cost, self._driver.state.changes.saved_variables = monotonic() - began, None
             if self._driver.ranks.rank == 0 or split:
-                self._checkpoints.writer.rehearse({"draft": Draft.of(tracked, split)})
-
-    def _births(self) -> list[Position]:
-        births = {*self._registry.births(), *self._driver.loaders.births()}
-        return sorted(birth for birth in births if len(birth) > 1)
-
-    def way(self) -> Way:
-        return way_to(self._loops.open[-1].position if self._loops.open else (), self._loops.ended, self._births())
+                self._checkpoints.writer.rehearse(Draft.of(Checkpoint(tracked, CheckpointMeta()), split))
 
     def _say(self, tracked: Tracked) -> None:
         """What is saved, at the first save, and what cannot be, as soon as that shows."""
         changes = self._driver.state.changes
-        if not self._said:
+        if not self._has_listed:
             sizes = {name: nbytes(entry["value"]) for name, entry in tracked.items()}
             rest = sizes.pop(PATCH, 0)
             others = [each for each in dict.fromkeys(changes.saved_variables or ()) if each not in sizes]
             named = [f"{name} ({format_bytes(size)})" if size else name for name, size in sizes.items()]
             more = [*others[:_MOST_NAMES], *[f"{len(others) - _MOST_NAMES} more"] * (len(others) > _MOST_NAMES)]
-            self._said.add("")
+            self._has_listed = True
             if named or more:
                 log.info(
                     "Saving %s%s", ", ".join(named + more), f", and {format_bytes(rest)} of other tensors" * bool(rest)
                 )
-        is_made_again = len(self._loops.open) > 1 or self._births()
+        is_made_again = len(self._loops.open) > 1 or self._driver.births()
         if lost := [name for name in changes.lost + changes.unmakeable * (not is_made_again) if name not in self._said]:
             self._said.update(lost)
             log.warning(
@@ -154,8 +155,8 @@ class Saving:
 
     def save(self) -> None:
         """Copies the state, and has it written in the background."""
-        driver, loops = self._driver, self._loops.state_dict()
-        began = monotonic()
+        driver, loops = self._driver, self._loops.place()
+        began, self._has_copied = monotonic(), True
         self._check()
         tracked, shares, split = driver.state.capture()
         self.cost = monotonic() - began
@@ -168,18 +169,17 @@ class Saving:
         if driver.ranks.rank and not split:
             return
         elastic = driver.stepping.used and not driver.likeness.state_differs(shares)
-        payload = layout.assemble(
-            tracked,
+        meta = CheckpointMeta(
             id=driver.context.id,
             code=driver.context.code,
             seed=driver.setup.seed,
             **loops,
-            births=self._births(),
+            births=driver.births(),
             trains=self.trains(),
             witness=token or "",
             doubts=[] if self._witness.agreed or driver.verifying else driver.state.changes.hints(),
             monitor=[driver.policy.monitor, driver.policy.mode],
-            since_best=self._scores.since_best and asdict(self._scores.since_best),
+            since_best=asdict(self._scores.since_best) if self._scores.since_best else None,
             resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.
             history=driver.history.state_dict(),
             settings=dict(self._built.settings),
@@ -192,7 +192,7 @@ class Saving:
             driver.history.flush()
         except SaveError as error:
             unwritten = error
-        saved = Saved(loops["step"], loops["loops"], self._saved_at, new=True, elastic=elastic)
+        saved = Saved(meta.step, meta.loops, self._saved_at, new=True, elastic=elastic)
 
         def before() -> None:
             if unwritten:  # The checkpoint would count rows that are not there.
@@ -210,7 +210,7 @@ class Saving:
 
         found = functools.partial(self._divergence.found, saved.step)
         hooks = Hooks(found, lambda: not self._divergence.fatal, before, committed)
-        self._checkpoints.save(Draft.of(payload, split, learnt(self._registry)), self.way(), self._lasts(), hooks)
+        self._checkpoints.save(Draft.of(Checkpoint(tracked, meta), split, learnt(self._registry)), driver.way(), self._lasts(), hooks)
 
     def save_now(self) -> None:
         """Returns once the state is on disk."""
@@ -227,14 +227,18 @@ class Saving:
         finally:
             signals.saving = False
 
-    def save_unfinished(self) -> None:
+    def save_if_cut_short(self) -> None:
+        """When the experiment goes on after an exception has ended its loop."""
+        if not self._is_cut_short or self._loops.open:
+            return
+        self._is_cut_short = False
         if self.enabled and self._driver.ranks.rank == 0:
-            about = {"id": self._driver.context.id, "step": self._loops.step}
+            meta = CheckpointMeta(id=self._driver.context.id, step=self._loops.step)
             tracked, split = self._driver.state.objects()
             if split:  # The other ranks may not have met the exception.
                 log.warning("An exception cut the loop's last iteration short, so its state is not saved.")
                 return
-            self._checkpoints.save_unfinished(layout.assemble(tracked, **about))
+            self._checkpoints.save_unfinished(Checkpoint(tracked, meta))
             log.warning(
                 "An exception cut the loop's last iteration short, so its state is kept as %s,\n"
                 "  and no run goes on from it. To end a loop on purpose, use `break`.",

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from runner.checkpoint import layout
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.draft import Draft
 from runner.checkpoint.monitor import is_misspelt
 from runner.drivers.base import Driver
@@ -19,7 +19,8 @@ from runner.drivers.resets import Resets, Seen
 from runner.drivers.since_best import SinceBest, digests
 from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
-from runner.loop.stack import Loop
+from runner.loop.stack import Exit, Loop
+from runner.observers.listener import Listener
 from runner.state.entries import Tracked
 from runner.state.modules import clean_state
 from runner.state.settings import Built
@@ -33,7 +34,7 @@ def _row_of(file: str) -> int:
     return int(file.removesuffix(".pt").rpartition("-")[2])
 
 
-class Scores:
+class Scores(Listener):
     def __init__(self, driver: Driver, built: Built) -> None:
         self._driver, self._built, self._hinted = driver, built, False
         self._trained, self._seen = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -46,18 +47,33 @@ class Scores:
         """The rows before this top-level loop, until it is known whether it trains the same model."""
         self.since_best: SinceBest | None = None
         self.resets = Resets(driver)
-        self._is_migrated = False
+        self._had_one_best = False
 
-    def enter_loop(self, loop: Loop) -> None:
+    def watch(self) -> None:
+        driver = self._driver
+        if driver.policy.monitor is not None and driver.policy.keep_best and driver.ranks.rank == 0:
+            self.resets.watch()
+
+    def close(self) -> None:
+        self.resets.close()
+
+    def enter(self, loop: Loop, new: list[str]) -> None:
         driver, depth = self._driver, len(loop.position) // 2
+        if depth == 1 and loop.key[0]:
+            self._built.end_phase()
+        if new:
+            self._built.note(new, copies=driver.replaying)
+            self._notice_new_model()
         if self.since_best and depth == self.since_best.depth + 1:
             self.since_best.enter(driver.state.registry)
         if depth == 1 and driver.policy.monitor is not None:
             self._lineage.enter()
             self._phase_from = driver.history.rows if driver.checkpoints.best else None
 
-    def leave_loop(self, loop: Loop) -> None:
+    def leave(self, loop: Loop, how: Exit) -> None:
         driver, depth = self._driver, len(loop.position) // 2
+        if how is Exit.ERROR:
+            return
         if self.since_best and depth == self.since_best.depth + 1:
             self.since_best.leave(driver.state.registry, driver.ranks)
         if depth == 1 and driver.policy.monitor is not None:
@@ -72,11 +88,21 @@ class Scores:
         if depth == 1:
             self.resets.seen.in_loop = 0
 
-    @contextlib.contextmanager
-    def loading_best(self) -> Iterator[None]:
-        registry, depth = self._driver.state.registry, len(self._driver.loops.open)
+    def load_best(self) -> None:
+        driver, registry, depth = self._driver, self._driver.state.registry, len(self._driver.loops.open)
+        driver.checkpoints.flush()
+        driver.ranks.most("run.load_best")
+        if (file := driver.checkpoints.best_file) is None:
+            if driver.policy.keep_best and not driver.replaying and not driver.verifying:
+                self._refuse_lack_of_best()
+            return
+
+        def check(best: Tracked) -> None:
+            self._check_is_of_this_model(file, best)
+            self._check_is_since_reset(file)
+
         before = digests(registry)
-        yield
+        driver.restore_best(file, check, self._built)
         self.since_best = SinceBest(depth, before + digests(registry))
         self.resets.note(is_best=True, is_loaded=True)
         if not depth:
@@ -89,7 +115,7 @@ class Scores:
             self.since_best = since if since.is_new is None else None
             if since.is_new and self._driver.checkpoints.best:
                 self._set_best([])
-                if self._is_migrated:
+                if self._had_one_best:
                     inexact(_ONE_BEST)
 
     def _notice_new_weights(self) -> bool:
@@ -110,7 +136,7 @@ class Scores:
             self._set_best(best)
         return is_stale
 
-    def notice_new_model(self) -> None:
+    def _notice_new_model(self) -> None:
         """The best starts afresh when all that can train is new, as in the next fold."""
         driver, registry = self._driver, self._driver.state.registry
         if registry.born == self._born or driver.policy.monitor is None:
@@ -132,26 +158,25 @@ class Scores:
         self._seen.update(dict.fromkeys((*free, *training)))
         self._has_trained |= bool(training)
 
-    def _set_best(self, best: list[dict[str, Any]]) -> None:
+    def _set_best(self, best: list[Score]) -> None:
         if self._driver.checkpoints.best and not self._driver.repeating and self._driver.ranks.rank == 0:
             log.info("The best starts afresh, as other weights train now.")
         self._driver.checkpoints.writer.wait()  # The writer reads the list.
         self._driver.checkpoints.best = best
 
-    def jumped(self, saved: dict[str, Any]) -> None:
-        """Formats 1 and 2 kept one best for all of a run's models."""
-        since, self._is_migrated = saved.get("since_best"), saved["format"] < 3
-        is_resharded = saved.get("shards") and len(saved["ranks"]) != self._driver.ranks.world_size
+    def jumped(self, saved: CheckpointMeta) -> None:
+        since, self._had_one_best = saved.since_best, saved.has_one_best
+        is_resharded = saved.shards and len(saved.ranks) != self._driver.ranks.world_size
         self.since_best = SinceBest(**since) if since and not is_resharded else None
-        self.resets.seen = Seen(**saved.get("resets", {}))
-        is_stale, kept = self._is_migrated and self._notice_new_weights(), self._driver.checkpoints.best
+        self.resets.seen = Seen(**saved.resets)
+        is_stale, kept = self._had_one_best and self._notice_new_weights(), self._driver.checkpoints.best
         best = [each for each in kept if not each["file"] or _row_of(each["file"]) > self._best_from]
         if best != kept:
             self._set_best(best)
-        if self._is_migrated and (is_stale or best != kept):
+        if self._had_one_best and (is_stale or best != kept):
             inexact(_ONE_BEST)
 
-    def check_is_since_reset(self, file: str) -> None:
+    def _check_is_since_reset(self, file: str) -> None:
         driver, reset = self._driver, max(self.resets.seen.in_loop, self.resets.seen.between_loops)
         is_older = driver.ranks.rank == 0 and not driver.repeating and _row_of(file) <= reset
         if driver.ranks.most("run.load_best", is_older)[0]:
@@ -161,7 +186,7 @@ class Scores:
                 "  For the best of all rounds, make them a run.epochs loop and call run.load_best below it."
             )
 
-    def check_is_of_this_model(self, file: str, best: Tracked) -> None:
+    def _check_is_of_this_model(self, file: str, best: Tracked) -> None:
         """A best state from before the newest model is of use only if another module has trained on, as a federation's
         global model does."""
         registry = self._driver.state.registry
@@ -177,7 +202,12 @@ class Scores:
                 "  modules that stay with requires_grad_(False)."
             )
 
-    def enter(self, row: dict[str, Any]) -> None:
+    def before_row(self, row: dict[str, Any]) -> None:
+        if self._driver.policy.monitor in row:
+            self._driver.state.changes.look(self._driver.loops.here, thorough=False)
+            self._notice_new_model()
+
+    def after_row(self, row: dict[str, Any]) -> None:
         driver, monitor = self._driver, self._driver.policy.monitor
         if monitor is not None and row.get(monitor) is not None:
             self._notice_new_weights()
@@ -193,14 +223,21 @@ class Scores:
         if not isinstance(score, int | float):
             raise MisuseError(f"{monitor} is checkpoint.monitor, so it must be one number, not {score!r}.")
         driver, registry = self._driver, self._driver.state.registry
-        about = {"id": driver.context.id, "step": driver.loops.step, "monitor": monitor, "score": float(score)}
         name = driver.checkpoints.rank(float(score), driver.loops.step, driver.history.rows, bool(registry.objects))
 
         def draft() -> Draft:
             tracked, shares, split = driver.state.capture(complete=False)
-            differing = {"ranks": shares} if any(share["differences"] for share in shares) else {}
-            built = {"code": driver.context.code, "settings": dict(self._built.settings), "phase": self._built.phase}
-            return Draft.of(layout.assemble(tracked, **about, **built, **differing), split)
+            meta = CheckpointMeta(
+                id=driver.context.id,
+                step=driver.loops.step,
+                code=driver.context.code,
+                settings=dict(self._built.settings),
+                monitor=monitor,
+                ranks=shares if any(share["differences"] for share in shares) else [],
+                score=float(score),
+                phase=self._built.phase,
+            )
+            return Draft.of(Checkpoint(tracked, meta), split)
 
         if name is not None:
             driver.checkpoints.save_best(name, draft)
@@ -213,7 +250,7 @@ class Scores:
                 raise RunnerError(message)
             log.warning("%s", message)
 
-    def refuse_lack_of_best(self) -> None:
+    def _refuse_lack_of_best(self) -> None:
         monitor, names = self._driver.policy.monitor, self._driver.history.names
         cause, remedy = f"this model has logged no finite {monitor}", "Log one before the call"
         if monitor is None:

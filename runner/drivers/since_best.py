@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from runner.drivers.lineage import tracked_parameters, weight_digest
+from runner.drivers.lineage import tracked_parameters
+from runner.state.digest import device_digest
 from runner.process.ranks import Ranks
 from runner.state.registry import Registry
 
 
 def digests(registry: Registry) -> list[int]:
-    return [weight_digest(p) for own in tracked_parameters(registry).values() for p in own]
+    return [device_digest(p) for own in tracked_parameters(registry).values() for p in own]
 
 
 def _trainable(registry: Registry) -> dict[str, list[int]]:
     modules = tracked_parameters(registry)
-    return {name: [weight_digest(p) for p in own if p.requires_grad] for name, own in modules.items()}
+    return {name: [device_digest(p) for p in own if p.requires_grad] for name, own in modules.items()}
 
 
 @dataclass

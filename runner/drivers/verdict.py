@@ -15,7 +15,7 @@ _REMEDY = (
 
 
 def goes_on(driver: Driver) -> bool:
-    return getattr(driver.policy, "on_inexact", "refuse") == "continue"
+    return driver.options.on_inexact == "continue"
 
 
 def judge(driver: Driver, faults: Sequence[str], hints: Sequence[str] = (), excuse: str | None = None) -> None:

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import uuid
+from time import monotonic
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.checkpoint.contents import CheckpointMeta
 from runner.directory.names import WITNESS
 from runner.directory.store import RunStore
 from runner.drivers.base import Driver
@@ -73,7 +75,9 @@ class Witness:
             found |= {key.rpartition(":")[2]: device_digest(each) for key, each in arrays if has_values(each)}
         return found
 
-    def record(self) -> None:
+    def record(self) -> float:
+        """Gives the seconds that it took."""
+        began = monotonic()
         testimonies = self._driver.ranks.gather("a witness", self._testimony() | {"threads": torch.get_num_threads()})
         self.drop()
         if self._driver.ranks.rank == 0:
@@ -84,13 +88,14 @@ class Witness:
                 self._known = dict([*self._known.items(), (self._token, testimonies)][-_KEPT:])
                 with atomic_write(self._path, False) as file:
                     file.write(json.dumps(self._known).encode())
+        return monotonic() - began
 
-    def expect(self, saved: dict[str, Any]) -> None:
+    def expect(self, saved: CheckpointMeta) -> None:
         """When a resume has arrived."""
         ranks, found = self._driver.ranks, None
-        if ranks.rank == 0 and saved["id"] == self._driver.context.id:
+        if ranks.rank == 0 and saved.id == self._driver.context.id:
             self._known = read_json(self._path) or {}
-            found = self._known.get(saved.get("witness", ""))
+            found = self._known.get(saved.witness)
         if found := ranks.gather("a resume", found)[0]:
             self.await_one()
             self.expected = found

@@ -13,7 +13,7 @@ import torch
 from runner.errors import RunnerError
 from runner.state.digest import digest
 from runner.state.entries import packed
-from runner.state.migration import unpack
+from runner.state.migrations import unpack
 
 
 def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> np.ndarray:

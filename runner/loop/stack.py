@@ -86,6 +86,16 @@ class Driver(Protocol):
         """The loop is among the `ended`, and still open."""
 
 
+class Place(Protocol):
+    """What `Stack.place` gave."""
+
+    position: Position
+    step: int
+    unit: str | None
+    outer_at: list[int]
+    ended: dict[Position, Ended]
+
+
 class Stack:
     def __init__(self, driver: Driver) -> None:
         self.open: list[Loop] = []
@@ -216,20 +226,20 @@ class Stack:
     def summary(self) -> list[dict[str, Any]]:
         return [{"unit": each.unit, "count": each.count, "total": each.total} for each in self.open]
 
-    def state_dict(self) -> dict[str, Any]:
+    def place(self) -> dict[str, Any]:
         return {
             "position": self.open[-1].position if self.open else (),
             "step": self.step,
             "unit": self.unit,
             "loops": self.summary(),
             "outer_at": list(self.open[-1].outer_at) if self.open else [],
-            "ended": {key: tuple(ended) for key, ended in self.ended.items()},
+            "ended": dict(self.ended),
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def go_to(self, saved: Place) -> None:
         """Moves the innermost loop to a checkpoint that lies directly in it."""
         loop = self.open[-1]
-        self.step, self.unit, loop.outer_at = saved["step"], saved["unit"], list(saved["outer_at"])
-        self.ended = {key: Ended(*ended) for key, ended in saved["ended"].items() if key != loop.key}
-        loop.count, loop.began_at, loop.span = loop.feed.seek(saved["position"][-1]), self.step, 0
+        self.step, self.unit, loop.outer_at = saved.step, saved.unit, list(saved.outer_at)
+        self.ended = {key: ended for key, ended in saved.ended.items() if key != loop.key}
+        loop.count, loop.began_at, loop.span = loop.feed.seek(saved.position[-1]), self.step, 0
         loop.measure()

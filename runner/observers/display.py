@@ -11,6 +11,7 @@ from runner.diagnostics.model import describe_model
 from runner.diagnostics.sampler import Sampler
 from runner.directory.names import SYSTEM
 from runner.logger import format_values
+from runner.observers.listener import Listener
 from runner.observers.progress import Progress
 from runner.observers.view import View
 from runner.outputs.means import combine
@@ -18,7 +19,7 @@ from runner.outputs.means import combine
 log = logging.getLogger("runner")
 
 
-class Display:
+class Display(Listener):
     def __init__(
         self,
         view: View,
@@ -36,6 +37,8 @@ class Display:
     def begin(self) -> None:
         """When a top-level loop begins, or a resume has arrived in one."""
         view = self._view
+        if view.ranks.rank:
+            return
         if self._sample_every is not None and self._sampler is None:
             self._banner()
             self._sampler = Sampler(self._folder / SYSTEM, self._counters, view.device, self._sample_every, self._lost)
@@ -68,7 +71,7 @@ class Display:
         else:
             standing = {"step": loops.step} | self._standing
         goal = {"monitor": view.policy.monitor, "mode": view.policy.mode}
-        self._report(**standing, best=goal | best[0] if best else None)
+        self._report(**standing, best={**goal, **best[0]} if best else None)
 
     def _banner(self) -> None:
         if workers := self._view.loaders.workers:

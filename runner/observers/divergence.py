@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.contents import CheckpointMeta
 from runner.errors import DivergedError
 from runner.files import shown
 from runner.observers.view import View
@@ -26,8 +27,8 @@ class Divergence:
         self._streaks: dict[str, list[int]] = {}
         self._text = ""
 
-    def arrive(self, saved: dict[str, Any] | None) -> None:
-        self.first = saved.get("nonfinite") if saved else None
+    def arrive(self, saved: CheckpointMeta | None) -> None:
+        self.first = saved.nonfinite if saved else None
         self._report(nonfinite=self.first)
         if self.first is not None and self._stops:
             lasting = [step for step, entry in self._view.checkpoints.catalog.items() if entry.lasting]

@@ -40,7 +40,7 @@ class Mistakes:
 
     def end_iteration(self, loop: Loop, born: list[str]) -> None:
         """`born` are the names that were tracked inside the loop."""
-        if born and not loop.outer_at:
+        if not loop.outer_at:
             raise MisuseError(
                 f"{born[0]} was tracked inside the innermost loop, whose iterations a resume skips.\n"
                 "  Leave the call out, since it is saved without one, or make it above the loop."

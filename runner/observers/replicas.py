@@ -6,7 +6,8 @@ from torch import nn
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loop.stack import Loop
+from runner.loop.stack import Exit, Loop
+from runner.observers.listener import Listener
 from runner.observers.view import View
 from runner.state.digest import device_digest
 from runner.state.variables import local_variables
@@ -21,18 +22,18 @@ _MICROBATCHES = (
 )
 
 
-class Replicas:
+class Replicas(Listener):
     """Compares every bit of the weights that train: before each save, when a top-level loop ends, and at its
     boundaries 1, 2, 4 and so on, which finds a mistake at once and costs a long run next to nothing."""
 
     def __init__(self, view: View) -> None:
         self._view, self._boundaries = view, 0
 
-    def enter(self, loop: Loop, replaying: bool) -> None:
+    def enter(self, loop: Loop, new: list[str]) -> None:
         view = self._view
         if len(loop.key) == 1:
             self._boundaries = 0
-        if replaying and view.ranks.world_size > 2:  # A sum of two has one order.
+        if view.replaying and view.ranks.world_size > 2:  # A sum of two has one order.
             held = (
                 *view.state.parallel,
                 *view.state.registry.originals.values(),
@@ -44,9 +45,14 @@ class Replicas:
                     "Give it find_unused_parameters=True and no static_graph, as run.parallel does by default.",
                 )
 
-    def boundary(self) -> None:
-        self._boundaries += 1
-        if self._boundaries.bit_count() == 1:
+    def iterated(self, loop: Loop) -> None:
+        if not self._view.replaying:
+            self._boundaries += 1
+            if self._boundaries.bit_count() == 1:
+                self.compare()
+
+    def leave(self, loop: Loop, how: Exit) -> None:
+        if len(loop.key) == 1 and how is not Exit.ERROR and not self._view.saves:  # A save compares them.
             self.compare()
 
     def compare(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from runner.diagnostics import debugger_active, sentry, stacks
 from runner.loader import rereading
+from runner.observers.listener import Listener
 from runner.observers.view import View
 from runner.process.signals import HUNG, Signals, blocked
 
@@ -21,7 +22,7 @@ LEAST_STALL_SECONDS, _TIMES_USUAL = 300.0, 20
 _ANSWER_SECONDS, _SENTRY_SECONDS = 3.0, 10.0
 
 
-class Watchdog:
+class Watchdog(Listener):
     def __init__(self, view: View, file: Path, hang_seconds: float | None, signals: Signals) -> None:
         """With no `hang_seconds` it only writes the stacks, once."""
         self._view, self._limit, self._signals = view, hang_seconds, signals

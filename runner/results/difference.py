@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import leaves
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.files import patiently
 from runner.results.stored_run import StoredRun
 from runner.results.tables import differing

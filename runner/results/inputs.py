@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from runner.config.keys import setting
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.inputs.changes import shown_name
 from runner.inputs.record import CODE, FILE, PACKAGE, InputRecord
 from runner.results.stored_run import StoredRun

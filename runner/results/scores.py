@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.config.keys import ours, setting
 from runner.direction import usual_mode
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.directory.rows import read_rows, read_rows_backward
 from runner.errors import RunnerError
 from runner.results.stored_run import StoredRun

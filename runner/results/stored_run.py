@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.directory.media import pointer_in
 from runner.directory.rows import read_rows
 from runner.directory.tags import Tags, read_tags

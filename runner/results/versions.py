@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.errors import RunnerError
 from runner.results.inputs import Facts, input_facts
 from runner.results.stored_run import StoredRun

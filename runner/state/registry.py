@@ -16,7 +16,7 @@ from runner.position import Position
 from runner.state import finding
 from runner.state.graph import parts
 from runner.state.graph.kinds import Form, inner_module, kind_of
-from runner.state.holders import is_only_held_by
+from runner.state.references import is_only_held_by
 from runner.state.ignoring import Ignored
 from runner.state.variables import Variables
 from runner.state.views import Address

@@ -10,12 +10,12 @@ from runner.outputs.history import History
 from runner.outputs.means import Means, total
 from runner.position import Position
 from runner.process.ranks import Ranks
-from runner.state import best, migration, rank_differences, sharded, weights
+from runner.state import best, migrations, rank_differences, sharded, weights
 from runner.state.changes import Changes
 from runner.state.entries import PATCH, Tracked, packed
-from runner.state.frozen import Frozen
+from runner.state.frozen_parameters import FrozenParameters
 from runner.state.members import GlobalGenerators, HookNumbers, Member, Wrappers
-from runner.state.migration import unpack
+from runner.state.migrations import unpack
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.restoring import Outcome, Restoring
 from runner.state.views import Address
@@ -39,7 +39,7 @@ class RunState:
         secrets: Secrets,
         **members: Member,
     ) -> None:
-        self.registry, self.frozen = registry, Frozen(registry, skips)
+        self.registry, self.frozen = registry, FrozenParameters(registry, skips)
         self.changes = Changes(registry, device, secrets)
         self.here: Callable[[], Position] = lambda: (0,)
         self.means = Means()
@@ -94,30 +94,44 @@ class RunState:
             tracked, [{"own": a, "differences": b} for a, b in zip(members, differences, strict=True)], split
         )
 
-    def own_objects(self, tracked: Tracked, shares: list[dict[str, Any]], stored: sharded.Stored | None) -> Tracked:
+    def own_objects(
+        self, saved: Tracked, shares: list[dict[str, Any]], stored: sharded.Stored | None, is_step: bool
+    ) -> Tracked:
         """The saved objects as this rank is to have them."""
+        tracked = {name: dict(entry) for name, entry in saved.items()}
         if self._ranks.rank < len(shares):
             rank_differences.lay_over(tracked, shares[self._ranks.rank]["differences"])
         if stored is not None:
             tracked = sharded.filled(tracked, stored, self._tensors())
         self.frozen.put_in(self.registry.fitting(tracked))
+        if is_step and migrations.is_old(tracked):
+            migrations.to_variables(self.registry, tracked, self._device)
         return tracked
 
-    def restore(self, saved: Tracked, same_code: bool, spared: Collection[Address] = ()) -> Outcome:
-        if not migration.is_old(saved):
+    def restore(self, saved: Tracked, same_code: bool, spared: Collection[Address] = (), final: bool = True) -> Outcome:
+        if not migrations.is_old(saved):
             return Restoring(self.changes, self.registry, self._device).restore(saved, self.here(), same_code, spared)
-        migration.restore(
-            self.registry, {k: v for k, v in saved.items() if k in self.registry.objects}, self._device, spared
-        )
+        known = {name: entry for name, entry in saved.items() if name in self.registry.objects}
+        (migrations.restore if final else migrations.restore_on_the_way)(self.registry, known, self._device, spared)
         return Outcome()
+
+    def restore_for_scoring(self, saved: Tracked, same_code: bool, in_its_loop: bool) -> None:
+        """A patch fits only the loop that saved it. In any other, the weights are all that is restored."""
+        if migrations.is_old(saved):
+            self.restore(self.registry.fitting(saved), same_code)
+        elif in_its_loop:
+            self.changes.begin()
+            self.restore(saved, same_code)
+        else:
+            best.load_weights(self.registry, self.registry.fitting(saved))
 
     def restore_best(self, saved: Tracked, names: Collection[str], spared: Collection[Address] = ()) -> None:
         """Of the objects `names`. A `run.state` stays as it is."""
         names = [name for name in names if not name.startswith(NAMESPACE) and (name,) not in spared]
-        if PATCH in saved:
+        if not migrations.is_old(saved):
             best.restore(self.registry, saved, names, self._device)
         else:
-            migration.restore(self.registry, {name: saved[name] for name in names}, self._device, spared)
+            migrations.restore(self.registry, {name: saved[name] for name in names}, self._device, spared)
 
     def _tensors(self) -> Iterable[Any]:
         for value in self.registry.originals.values():

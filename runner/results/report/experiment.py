@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.results import listing
 from runner.results.ranking import Ranking, count, grouped
 from runner.results.report.columns import LIMIT

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.errors import RunnerError, suggest
 from runner.files import strict
 from runner.results.ranking import count, rank

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.config.concealing import Concealer
-from runner.directory.aside import standing
+from runner.directory.replacing import standing
 from runner.directory.names import CONFIG
 from runner.files import retried
 from runner.results import listing

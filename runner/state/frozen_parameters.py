@@ -38,7 +38,7 @@ class _Base:
         self.copy = self.parameter.detach().to("cpu", copy=True)
 
 
-class Frozen:
+class FrozenParameters:
     def __init__(self, registry: Registry, skips: bool) -> None:
         self._registry, self._skips, self._hinted = registry, skips, False
         self._bases: dict[int, _Base] = {}

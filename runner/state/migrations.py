@@ -5,6 +5,7 @@ and `notes` for each whose object is restored in place. They hold nothing that w
 """
 
 import builtins
+import contextlib
 import enum
 import functools
 import operator
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from runner.errors import RunnerError
 from runner.seeding import generators
 from runner.state import entries, modules, sharded
 from runner.state.digest import SCALARS
@@ -33,13 +35,6 @@ _BASES = {each.__name__: each for each in (list, dict, tuple, set, frozenset, Or
 
 def is_old(saved: Mapping[str, Any]) -> bool:
     return entries.PATCH not in saved
-
-
-def unsaved(record: Mapping[str, Any]) -> list[str]:
-    """What the release that wrote a checkpoint had found to be missing from it."""
-    found = record.get("check", {})
-    changing = [each[3] for each in found.get("watched", ()) if each[4] and "is built otherwise" not in each[3][1]]
-    return [problem for _, problem, *_ in (*found.get("lost", ()), *changing)]
 
 
 def unpack(packed: dict[str, Any], device: torch.device) -> Any:
@@ -59,6 +54,17 @@ def restore(registry: Registry, saved: entries.Tracked, device: torch.device, sp
             value = _Reader(entry, device, at, made, spared).visit(entry["value"], (name,))
             if value is not roots[name] and not isinstance(value, tuple):
                 raise TypeError(f"it was a {type(value).__name__}, not a {type(roots[name]).__name__}")
+
+
+def restore_on_the_way(
+    registry: Registry, saved: entries.Tracked, device: torch.device, spared: Container[Address]
+) -> None:
+    """For a checkpoint before a resume's target. The replay may hold an object that a later iteration replaced."""
+    born = registry.born
+    for name in (name for name in saved if len(born[name]) > 1 and born[name] != saved[name]["born"]):
+        with contextlib.suppress(RunnerError):
+            restore(registry, {name: saved[name]}, device)
+    restore(registry, {name: entry for name, entry in saved.items() if born[name] == entry["born"]}, device, spared)
 
 
 def to_variables(registry: Registry, saved: entries.Tracked, device: torch.device) -> None:
