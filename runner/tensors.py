@@ -105,6 +105,13 @@ def nbytes(data: Any) -> int:
     return sum(sizes.values())
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The bytes of a dense tensor's values, in order and on its own device. A view where that is possible."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    # `contiguous` leaves the stride of a single element as it is, which `view` refuses.
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
 def storages(tensor: Tensor) -> Iterator[tuple[tuple[torch.device, int], int]]:
     """The blocks of memory behind a tensor, as ((device, address), bytes)."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:

@@ -98,9 +98,9 @@ def shard(model: nn.Module, run: Run) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(run.device.type, (run.world_size,))
-    holders = (each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
+    containers = (each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
     blocks = [
-        block for holder in holders for block in holder if block._modules and any(True for _ in block.parameters())
+        block for each in containers for block in each if block._modules and any(True for _ in block.parameters())
     ]
     for block in (*reversed([each for each in blocks if not isinstance(each, nn.ModuleList)]), model):
         fully_shard(block, mesh=mesh)

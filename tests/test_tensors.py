@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from runner.tensors import detach, map_tensors, nbytes, to_cpu, to_device, to_numpy
+from runner.tensors import as_bytes, detach, map_tensors, nbytes, to_cpu, to_device, to_numpy
 
 Pair = namedtuple("Pair", "x label")
 
@@ -199,3 +199,18 @@ def test_graphs_are_moved_and_measured():
     assert batch.num_graphs == 2
     assert torch.equal(batch[1].edge_index, edges)
     assert to_device(Batch.from_data_list([mixed, mixed]), "meta")["user"].batch.is_meta
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(6.0)[::2],
+        torch.arange(6.0)[::6],
+        torch.arange(6).view(2, 3).T,
+        torch.tensor([1j]).conj(),
+        torch.ones(0),
+    ],
+    ids=["strided", "one of a stride", "transposed", "conjugated", "empty"],
+)
+def test_as_bytes_gives_the_values_in_order_whatever_their_strides(tensor):
+    assert bytes(as_bytes(tensor).tolist()) == to_numpy(tensor).tobytes()

@@ -61,7 +61,7 @@ def check_shards(home: Path, index: Index, ranks: Ranks) -> None:
 
 class ShardWriting:
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self.behind = ranks, ranks.aside("saves")
+        self._ranks, self.behind = ranks, ranks.for_thread("saves")
         """The ranks, as their writer threads reach each other."""
 
     def index(self, path: Path, tensors: dict[str, Any]) -> Index:

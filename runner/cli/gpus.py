@@ -7,32 +7,22 @@ import sys
 from importlib import metadata
 from typing import Any
 
-import psutil
-
 from runner.device import nvml
 from runner.device.choice import least_loaded
-from runner.device.claim_files import Claims
+from runner.device.claims import Claims
 from runner.results.tables import print_json, print_table
 
 
-def _owner(pid: int) -> dict[str, str | None]:
-    try:
-        process = psutil.Process(pid)
-        return {"user": process.username(), "name": process.name()}
-    except psutil.Error:  # It has ended, or belongs to another container.
-        return {"user": None, "name": None}
-
-
-def _survey(cards: list[nvml.Card]) -> list[dict[str, Any]]:
+def _describe(cards: list[nvml.Card]) -> list[dict[str, Any]]:
     with contextlib.closing(Claims()) as claims:
-        holders = {card.uuid: claims.holders(card.uuid) for card in cards}
-    choice = least_loaded(cards, {uuid: len(pids) for uuid, pids in holders.items()})
+        claimed_by = {card.uuid: claims.pids(card.uuid) for card in cards}
+    choice = least_loaded(cards, {uuid: len(pids) for uuid, pids in claimed_by.items()})
     rows = []
     for card in cards:
         row = dataclasses.asdict(card)
         if card.processes is not None:
-            row["processes"] = [process | _owner(process["pid"]) for process in row["processes"]]
-        row["claims"] = [{"pid": pid, **_owner(pid)} for pid in holders[card.uuid]]
+            row["processes"] = [process | nvml.owner(process["pid"]) for process in row["processes"]]
+        row["claims"] = [{"pid": pid, **nvml.owner(pid)} for pid in claimed_by[card.uuid]]
         rows.append(row | {"auto": card is choice})
     return rows
 
@@ -93,7 +83,7 @@ def main(argv: list[str]) -> int:
         cards, problem = nvml.cards(), nvml.why_none()
     except nvml.NvmlError as error:
         cards, problem = [], str(error)
-    rows = _survey(cards) if cards else []
+    rows = _describe(cards) if cards else []
     if not rows:
         print(f"No GPUs: {problem}.", file=sys.stderr if arguments.json else sys.stdout)
     if arguments.json:

@@ -9,8 +9,6 @@ from typing import Any
 
 from runner.errors import RunnerError
 
-__all__ = ["Card", "GpuProcess", "NvmlError", "cards"]
-
 GIB = 2**30
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _MPS_SERVER = "nvidia-cuda-mps"  # The kernel keeps 15 characters of a name.
@@ -178,3 +176,14 @@ def why_none() -> str:
     if visible is None:
         return "the NVIDIA driver lists no card"
     return f"CUDA_VISIBLE_DEVICES={visible!r} leaves no card visible"
+
+
+def owner(pid: int) -> dict[str, str | None]:
+    """The `user` and the `name` of a process on a card."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return {"user": process.username(), "name": process.name()}
+    except psutil.Error:  # It has ended, or belongs to another container.
+        return {"user": None, "name": None}

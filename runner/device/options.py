@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from runner.device import accelerator, cuda
 from runner.device.choice import Gpus, narrow, parse_gpus
 from runner.device.layout import Peers
+from runner.device.nvml import Card
 from runner.device.reserve import claim, usable_gpu_count
 from runner.errors import RunnerError, require_integer, require_number, suggest
 
@@ -49,6 +50,19 @@ class _Option:
         self._recorded = recorded
         self.peers: Peers | None = None
 
+    @contextlib.contextmanager
+    def _claimed(self, kind: str, local_rank: int | None) -> Iterator[tuple[torch.device, str]]:
+        """Holds the least-loaded device of this type."""
+        import torch
+
+        def read_cards() -> list[Card]:
+            return narrow(cuda.cards() if kind == "cuda" else accelerator.cards(kind), self._gpus)
+
+        with claim(read_cards, self._min_free_gb, local_rank, self._recorded, self.peers) as (card, reason):
+            # Otherwise pinned memory and a bare "cuda" would create a context on card 0.
+            (torch.cuda.set_device if kind == "cuda" else torch.accelerator.set_device_index)(card.index)
+            yield torch.device(kind, card.index), reason
+
 
 class Cpu(_Option):
     """The CPU."""
@@ -82,20 +96,14 @@ class Cuda(_Option):
 
     @contextlib.contextmanager
     def acquire(self, local_rank: int | None = None) -> Iterator[tuple[torch.device, str]]:
-        import torch
 
         if problem := cuda.why_unavailable():
             raise RunnerError(
                 f"device=cuda needs a GPU that torch can use: {problem}.\n"
                 "  device=auto falls back to the CPU; `python -m runner gpus` lists the cards."
             )
-        held = claim(
-            lambda: narrow(cuda.cards(), self._gpus), self._min_free_gb, local_rank, self._recorded, self.peers
-        )
-        with held as (card, reason):
-            # Otherwise pinned memory and a bare "cuda" would create a context on card 0.
-            torch.cuda.set_device(card.index)
-            yield torch.device("cuda", card.index), reason
+        with self._claimed("cuda", local_rank) as taken:
+            yield taken
 
 
 class Auto(_Option):
@@ -111,11 +119,6 @@ class Auto(_Option):
         has_mps = local_rank is None and torch.backends.mps.is_available()
         if self._recorded == "cpu" and self._gpus is None and (problem is None or kind or has_mps):
             yield torch.device("cpu"), f"where the run began; {mover} moves it"
-        elif problem is None:
-            option = Cuda(gpus=self._gpus, min_free_gb=self._min_free_gb, recorded=self._recorded)
-            option.peers = self.peers
-            with option.acquire(local_rank) as taken:
-                yield taken
         elif kind and local_rank is not None and not accelerator.serves_ranks(kind):
             logging.getLogger("runner").warning(
                 "Training on the CPU: this torch cannot sum %s tensors across ranks.\n"
@@ -123,11 +126,9 @@ class Auto(_Option):
                 kind,
             )
             yield torch.device("cpu"), f"{kind} cannot serve several ranks"
-        elif kind:
-            offered = narrow(accelerator.cards(kind), self._gpus)
-            with claim(lambda: offered, self._min_free_gb, local_rank, self._recorded, self.peers) as (card, reason):
-                torch.accelerator.set_device_index(card.index)
-                yield torch.device(kind, card.index), reason
+        elif problem is None or kind:
+            with self._claimed(kind or "cuda", local_rank) as taken:
+                yield taken
         elif self._gpus is not None and not usable_gpu_count(self._gpus):
             raise RunnerError(
                 f"device.gpus={self._gpus} names a GPU, but {problem}.\n"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from runner.device import nvml
 from runner.device.choice import Gpus, explain, least_loaded, narrow, of_model, parse_gpus
-from runner.device.claim_files import Claims
+from runner.device.claims import Claims
 from runner.device.layout import Peers
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError, require_number
@@ -48,7 +48,7 @@ def _left_for_rank(cards: list[Card], claims: Claims, local_rank: int) -> list[C
         raise _too_many_ranks(ranks, len(cards))
     if not claims.working:
         return [cards[local_rank % len(cards)]]
-    left = [card for card in cards if not claims.holders(f"{_job()}/{card.uuid}")]
+    left = [card for card in cards if not claims.pids(f"{_job()}/{card.uuid}")]
     if not left:
         raise _too_many_ranks(max(ranks, len(cards) + 1), len(cards))
     return left
@@ -69,13 +69,13 @@ def _worth_waiting_for(cards: list[Card], min_free_gb: float) -> list[Card]:
 
 @contextlib.contextmanager
 def claim(
-    survey: Callable[[], list[Card]],
+    read_cards: Callable[[], list[Card]],
     min_free_gb: float,
     local_rank: int | None = None,
     model: str | None = None,
     peers: Peers | None = None,
 ) -> Iterator[tuple[Card, str]]:
-    """Holds the least-loaded of the cards that `survey` reads, and gives it with the reason.
+    """Holds the least-loaded of the cards that `read_cards` reads, and gives it with the reason.
 
     If there are cards of `model`, it waits for one of them rather than take another. So it does for the card that
     this rank had before.
@@ -84,20 +84,20 @@ def claim(
         waiting = False
         settles: dict[tuple[str, int], float] = {}
         while True:
-            offered = cards = _worth_waiting_for(survey(), min_free_gb)  # NVML can be slow: not while others queue.
+            offered = cards = _worth_waiting_for(read_cards(), min_free_gb)  # NVML can be slow: not while others queue.
             with claims.turn():
                 if local_rank is not None:
                     cards = _left_for_rank(cards, claims, local_rank)
                 others, cards = len(cards), of_model(cards, model, min_free_gb)
                 cards = [card for card in cards if peers and card.index == peers.before] or cards
-                holders = {card.uuid: claims.holders(card.uuid) for card in cards}
+                claimed_by = {card.uuid: claims.pids(card.uuid) for card in cards}
                 # The room that a newcomer has taken shows only once it allocates. Without a pause, every
                 # waiting run would rush into that same room.
                 now = time.monotonic()
                 due = now + SETTLE_SECONDS if waiting else now
-                settles = {(u, pid): settles.get((u, pid), due) for u in holders for pid in holders[u]}
-                settled = [c for c in cards if all(settles[c.uuid, pid] <= now for pid in holders[c.uuid])]
-                card = least_loaded(settled, {u: len(pids) for u, pids in holders.items()}, min_free_gb)
+                settles = {(u, pid): settles.get((u, pid), due) for u in claimed_by for pid in claimed_by[u]}
+                settled = [c for c in cards if all(settles[c.uuid, pid] <= now for pid in claimed_by[c.uuid])]
+                card = least_loaded(settled, {u: len(pids) for u, pids in claimed_by.items()}, min_free_gb)
                 if card is not None:
                     claims.add(card.uuid)
                     if local_rank is not None:
@@ -112,12 +112,12 @@ def claim(
                 )
                 waiting = True
             time.sleep(POLL_SECONDS)
-        shared = len(holders[card.uuid])
+        shared = len(claimed_by[card.uuid])
         if peers and (dealt := peers.in_order(card, offered)).uuid != card.uuid:
             with claims.turn():
                 claims.add(dealt.uuid)
                 claims.drop(card.uuid)
-            card, shared = dealt, len(holders.get(dealt.uuid, ()))
+            card, shared = dealt, len(claimed_by.get(dealt.uuid, ()))
         yield card, explain(card, shared, len(cards))
 
 
@@ -131,7 +131,7 @@ def reserve_gpu(gpus: Gpus = None, min_free_gb: float = 0) -> Iterator[Card]:
     selection = parse_gpus(gpus)
     require_number("min_free_gb", min_free_gb, 0)
 
-    def survey() -> list[Card]:
+    def read_cards() -> list[Card]:
         try:
             cards = nvml.cards()
         except nvml.NvmlError as error:
@@ -140,7 +140,7 @@ def reserve_gpu(gpus: Gpus = None, min_free_gb: float = 0) -> Iterator[Card]:
             raise RunnerError(f"There is no GPU to reserve: {nvml.why_none()}")
         return narrow(cards, selection)
 
-    with claim(survey, min_free_gb) as (card, _):
+    with claim(read_cards, min_free_gb) as (card, _):
         yield card
 
 

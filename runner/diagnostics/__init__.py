@@ -4,10 +4,10 @@ from runner.diagnostics.debugger import debugger_active
 from runner.diagnostics.failure import is_oom
 from runner.diagnostics.formats import format_bytes, format_number
 from runner.diagnostics.gpu import gpu_memory
+from runner.diagnostics.hints import warn_once
 from runner.diagnostics.live import live_tensors
 from runner.diagnostics.memory import MemoryMonitor, process_memory
 from runner.diagnostics.model import compact_repr, count_parameters, learning_rates, serialized_size
-from runner.diagnostics.once import warn_once
 
 __all__ = [
     "MemoryMonitor",

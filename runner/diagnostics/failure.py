@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from runner.diagnostics.formats import format_bytes, printable
+from runner.device import nvml
+from runner.diagnostics.formats import format_bytes
 from runner.diagnostics.gpu import gpu_memory
 from runner.diagnostics.live import live_tensors
 from runner.seeding import operations
@@ -192,8 +193,6 @@ def _card(card: dict[str, Any]) -> str:
 
 
 def _owner(pid: int) -> str:
-    try:
-        process = psutil.Process(pid)
-        return printable(f" ({process.name()}, {process.username()})")
-    except psutil.Error:  # In a container, the driver's pids are the host's.
-        return ""
+    owner = nvml.owner(pid)
+    # Any user of the machine can choose a process's name, and `repr` spells out what would steer a terminal.
+    return repr(f" ({owner['name']}, {owner['user']})")[1:-1] if owner["user"] else ""

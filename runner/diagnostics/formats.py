@@ -36,14 +36,9 @@ def format_number(value: SupportsFloat | None, width: int = 9) -> str:
 
 def format_table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Columns of text: the first `left` are aligned to the left, the others to the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)).rstrip()
         for row in cells
     )
-
-
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal. Any user of the machine can choose a process's name."""
-    return "".join(character if character.isprintable() else "?" for character in text)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from runner.device import cuda, nvml
-from runner.diagnostics.once import warn_once
+from runner.diagnostics.hints import warn_once
 
 
 def gpu_memory() -> list[dict[str, Any]]:
@@ -22,10 +22,10 @@ def gpu_memory() -> list[dict[str, Any]]:
     else:
         if torch.cuda.is_initialized():  # From then on, torch's numbering is the one that counts.
             cards = cuda.cards()
-    return [describe_card(card) for card in cards]
+    return [_describe(card) for card in cards]
 
 
-def describe_card(card: nvml.Card) -> dict[str, Any]:
+def _describe(card: nvml.Card) -> dict[str, Any]:
     import torch
 
     stats = torch.cuda.memory_stats(card.index) if torch.cuda.is_initialized() else {}

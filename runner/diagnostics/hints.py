@@ -1,11 +1,19 @@
-"""When to tell the user that loading is slow or leaks. Both watchers take readings and do no I/O."""
+"""When to tell the user something: once, or when readings show that loading is slow or leaks."""
 
+import functools
 import itertools
+import logging
 from collections.abc import Mapping
 
 from runner.diagnostics.formats import format_bytes
 
 _MIB = 2**20
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Logs a warning, unless this process has already logged the same text this way."""
+    logging.getLogger("runner").warning("%s", message)
 
 
 class SlowData:

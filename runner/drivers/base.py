@@ -24,7 +24,7 @@ from runner.loader.source import Request
 from runner.logger import Logger
 from runner.loop.stack import Exit, Loop, Stack
 from runner.microbatches.stepping import Stepping, summed
-from runner.observers.likeness import Likeness
+from runner.observers.rank_agreement import RankAgreement
 from runner.outputs.history import History
 from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
@@ -67,8 +67,8 @@ class Driver(abc.ABC):
         self.device, self.policy, self.ranks = setup.device, setup.policy, context.ranks
         self.loops, self.verifying = Stack(self), context.probe is not None
         registry, skips = Registry(setup.maker), getattr(setup.policy, "frozen", "save") == "skip"
-        self.likeness = Likeness(registry.ignored.names)
-        self.stepping = Stepping(registry, self.ranks, setup.device, self.likeness.is_ignored)
+        self.agreement = RankAgreement(registry.ignored.names)
+        self.stepping = Stepping(registry, self.ranks, setup.device, self.agreement.is_ignored)
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
@@ -122,7 +122,7 @@ class Driver(abc.ABC):
         return path
 
     def ignore(self, names: Sequence[str]) -> None:
-        self.likeness.ignored.update(names)
+        self.agreement.ignored.update(names)
 
     def before_loop(self) -> None:
         """Weights of `init_from` that no tracked module has taken go to the modules that the variables lead to."""
@@ -205,7 +205,7 @@ class Driver(abc.ABC):
         parts, reading = zip(*self.ranks.gather("run.log", (own, self.loaders.usage.reading())), strict=True)
         check_read_together(reading)
         if stepping.used:  # Outside microbatches every rank has added the same.
-            self.likeness.values([values for _, values, _ in parts])
+            self.agreement.check_values([values for _, values, _ in parts])
             sums = [parts[0][0], *summed(stepping.merged([shares for *_, shares in parts]))]
             row = combine([(each, {}) for each in sums] + [({}, values) for _, values, _ in parts])
             stepping.load_state_dict({})

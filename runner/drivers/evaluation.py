@@ -100,7 +100,7 @@ class Evaluation(Driver):
         else:
             self.state.changes.begin()
             self.state.restore(tracked, self.is_same_code(saved))
-        unmade = inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
+        unmade = inner - registry.objects.keys() - self.agreement.ignored if complete and self._on_arrival is id else ()
         for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
             raise RunnerError(
                 f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"

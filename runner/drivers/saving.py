@@ -167,7 +167,7 @@ class Saving:
         self._anchor_here()
         if driver.ranks.rank and not split:
             return
-        elastic = driver.stepping.used and not driver.likeness.state_differs(shares)
+        elastic = driver.stepping.used and not driver.agreement.state_differs(shares)
         payload = layout.assemble(
             tracked,
             id=driver.context.id,

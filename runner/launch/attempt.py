@@ -229,7 +229,9 @@ class _Attempt:
             share_reasons(functools.partial(self.ranks.gather, "the end"))
             results = self.ranks.gather("the end", self._masks.secrets.hide(entry.storable(result)))
             if driver is not None and driver.stepping.used:
-                driver.likeness.values([each if isinstance(each, dict) else {"The result": each} for each in results])
+                driver.agreement.check_values(
+                    [each if isinstance(each, dict) else {"The result": each} for each in results]
+                )
             result = entry.agreed(results)
             if folder is not None:
                 folder.update(status="finished", result=result)
@@ -279,7 +281,7 @@ class _Attempt:
 
     def _lost_folder(self, loss: LostError) -> Outcome:
         log.error("%s", loss)
-        self.ranks.confess(_describe(loss, None, ""))
+        self.ranks.report_failure(_describe(loss, None, ""))
         return self._outcome("failed", 1, message=str(loss).partition("\n")[0])
 
     def _abandon(self, number: int) -> int:
@@ -292,7 +294,7 @@ class _Attempt:
     def _stopped(self, number: int, at_once: bool = False) -> Outcome:
         if self.folder is not None and (loss := self._hold.loss()):
             return self._lost_folder(loss)
-        if failure := self.ranks.confessed():
+        if failure := self.ranks.reported_failure():
             return self._lost_rank(failure)
         self._spare_earlier_run()
         if self.folder is None or not self.folder.record:
@@ -317,7 +319,7 @@ class _Attempt:
                 log.warning("While stopping: %s: %s", type(error).__name__, str(error).strip().partition("\n")[0])
             return self._stopped(number)
         if self.ranks.lost(error):
-            return self._lost_rank(self.ranks.confessed() or _describe(error, None, _trace(error)))
+            return self._lost_rank(self.ranks.reported_failure() or _describe(error, None, _trace(error)))
         refused = isinstance(error, RunnerError) and not isinstance(error, MisuseError | SaveError)
         if refused:
             if self.folder is not None:
@@ -326,7 +328,7 @@ class _Attempt:
                         stack.close()
                         self.folder.record = {}
             logging.getLogger("runner" if self.ranks.rank == 0 else "runner.rank").error("%s", error)
-            self.ranks.confess(_describe(error, None, ""))
+            self.ranks.report_failure(_describe(error, None, ""))
             self._mark(status="failed", error=_describe(error, None, ""))
             return self._outcome("running" if isinstance(error, RunningError) else "refused", 2, message=str(error))
         if (cause := full_disk(error)) and not isinstance(error, SaveError):
@@ -342,7 +344,7 @@ class _Attempt:
             output.append(self._path / LOG, self._masks.in_logs.hide(text) + "\n")
         if self.folder is not None and not self.folder.record:
             self.folder.roll_back()
-        self.ranks.confess(_describe(error, reason, trace))
+        self.ranks.report_failure(_describe(error, reason, trace))
         self._mark(status="failed", error=_describe(error, reason, trace))
         return self._outcome(
             "failed", 1, message="out of memory" if reason == "oom" else f"{type(error).__name__}: {error}"

@@ -21,7 +21,7 @@ from runner.config.schemas import typed
 from runner.config.template import literal
 from runner.device import available_cpus, layout
 from runner.device.options import Auto, Cuda, like_before
-from runner.device.strays import watching_other_cards
+from runner.device.wrong_card import watching_other_cards
 from runner.directory.manifest import HYDRAS
 from runner.directory.store import RunStore
 from runner.drivers.context import Context

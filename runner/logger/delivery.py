@@ -62,7 +62,7 @@ def _add(spans: Spans, start: int, end: int) -> None:
     spans.append((start, end))
 
 
-class _Line:
+class _Channel:
     """The way to one logger."""
 
     def __init__(self, name: str, logger: Logger, run: RunInfo, owed: Spans) -> None:
@@ -152,22 +152,26 @@ class Delivery:
             for name, spans in self._noted.items()
         }
         """With those to loggers that this process does not have."""
-        self._lines = {name: _Line(name, each, run, list(self._debts.get(name, ()))) for name, each in loggers.items()}
-        for line in self._lines.values():
-            line.catch_up()
+        self._channels = {
+            name: _Channel(name, each, run, list(self._debts.get(name, ()))) for name, each in loggers.items()
+        }
+        for channel in self._channels.values():
+            channel.catch_up()
         self.count()
         self._try_to_note()
 
     def send(self, start: int, end: int, step: int, values: Mapping[str, Any]) -> None:
         """One row, and where it lies in the file."""
-        if sum(line.send(start, end, step, values) for line in self._lines.values()):
+        if sum(channel.send(start, end, step, values) for channel in self._channels.values()):
             self.count()
             self._try_to_note()
 
     def count(self) -> None:
         """Takes stock of what is owed now."""
         with self._lock:
-            self._debts |= {name: line.owed for name, line in self._lines.items() if line.owed or name in self._debts}
+            self._debts |= {
+                name: channel.owed for name, channel in self._channels.items() if channel.owed or name in self._debts
+            }
 
     def note(self) -> None:
         """Stores the last count. That must precede a checkpoint, as a resume does not log its rows again."""
@@ -185,11 +189,11 @@ class Delivery:
             self.note()
 
     def close(self, status: str) -> None:
-        lines, self._lines = self._lines, {}
-        for name, line in lines.items():
-            is_whole = line.close(status)
+        channels, self._channels = self._channels, {}
+        for name, channel in channels.items():
+            is_whole = channel.close(status)
             with self._lock:
-                self._debts[name] = line.owed
+                self._debts[name] = channel.owed
                 if is_whole:
                     del self._debts[name]
             self._try_to_note()

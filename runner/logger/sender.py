@@ -22,8 +22,6 @@ from runner.errors import RunnerError, require_number
 from runner.files import OWNED, revive
 from runner.logger import RunInfo
 
-__all__ = ["Feed", "Sender", "require"]
-
 POLL_SECONDS = 0.1
 STOP_SECONDS = 10.0  # A scheduler is about to kill a stopped run, and its resume sends what is missing.
 

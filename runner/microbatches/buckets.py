@@ -31,6 +31,7 @@ class Bucket:
         self._slice = -(-size // world_size)
         self._flats: list[tuple[Tensor, list[Tensor]]] = []
         self._work: Any = None
+        self._came = self._empty(0)
 
     def _empty(self, slices: int) -> Tensor:
         return torch.empty(slices * self._slice, dtype=self._like.dtype, device=self._like.device)
@@ -94,7 +95,7 @@ class Swap(Bucket):
     def _send(self, flats: list[Tensor], counts: list[int], group: Any) -> None:
         rank, size = group.rank(), len(flats[0])
         coming, going = ([0 if each == rank else counts[of] * size for each in (0, 1)] for of in (1 - rank, rank))
-        if len(getattr(self, "_came", ())) != sum(coming):
+        if len(self._came) != sum(coming):
             self._came = self._empty(2 * counts[1 - rank])
         sent, theirs = flats[0] if len(flats) == 1 else torch.cat(flats), list(self._came.split(size))
         self._sums = theirs + flats if rank else flats + theirs

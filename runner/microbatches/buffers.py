@@ -8,15 +8,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from runner.errors import MisuseError, RunnerError
+from runner.tensors import as_bytes
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:  # Through `data`, or autograd would refuse a graph that has saved a running mean.
         torch._foreach_copy_([each.data for each in targets], sources)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
 
 
 def _keeps_estimates(module: nn.Module) -> bool:
@@ -58,7 +55,7 @@ class Buffers:
         for index in list(self._guarded):
             (module, key), was, buffer = self._places[index], self._live[index], now[index]
             touched = buffer is not was or was._version != self._versions[index]
-            if not (touched or self._thorough) or torch.equal(_bytes(buffer), _bytes(self._start[index])):
+            if not (touched or self._thorough) or torch.equal(as_bytes(buffer), as_bytes(self._start[index])):
                 continue
             names = [f"{name}.{key}" for name in self._names[id(module)]]
             if not any(map(self._is_ignored, names)):
@@ -93,7 +90,7 @@ class Buffers:
             # One message for all types. The widest come first, so that each starts at a multiple of its size.
             order = sorted(range(len(first)), key=lambda index: -first[index].element_size())
             device = next((each.device for each in first if not each.is_cpu), first[0].device)
-            parts = [_bytes(first[index]).to(device) for index in order]
+            parts = [as_bytes(first[index]).to(device) for index in order]
             flat = torch.cat(parts)
             group.broadcast(flat, source).wait()
             came = dict(zip(order, flat.split([len(part) for part in parts]), strict=True))

@@ -31,7 +31,7 @@ def _copied(gradients: Gradients) -> Gradients:
 
 
 @dataclass
-class Habit:
+class ExchangePlan:
     """What the steps so far have shown of one loop over a loader's microbatches."""
 
     numbers: frozenset[int] = frozenset()
@@ -69,8 +69,10 @@ class Summation:
     before. Should that guess prove wrong on any rank, all of them send again.
     """
 
-    def __init__(self, parameters: list[Tensor], sizes: list[int], habit: Habit, ranks: Ranks, group: Any) -> None:
-        self._parameters, self._sizes, self._habit, self._ranks, self._group = parameters, sizes, habit, ranks, group
+    def __init__(
+        self, parameters: list[Tensor], sizes: list[int], plan: ExchangePlan, ranks: Ranks, group: Any
+    ) -> None:
+        self._parameters, self._sizes, self._plan, self._ranks, self._group = parameters, sizes, plan, ranks, group
         self._fold = Fold[Gradients](len(sizes), _add)
         self.scale = max(sizes) / sum(sizes)
         self._homes = self._take()
@@ -106,10 +108,10 @@ class Summation:
         """`number` is this rank's last microbatch that has samples."""
         self._last, after = number, range(held.start if number is None else number + 1, held.stop)
         self._empties: list[tuple[Node, Gradients]] = [((each, each + 1), {}) for each in after]
-        habit = self._habit
-        if habit.expected and len(habit.buckets) > 1 and torch.is_grad_enabled() and number is not None:
-            self._awaited = [sum(habit.writes[each] for each in bucket.numbers) for bucket in habit.buckets]
-            for index, bucket in enumerate(habit.buckets):
+        plan = self._plan
+        if plan.expected and len(plan.buckets) > 1 and torch.is_grad_enabled() and number is not None:
+            self._awaited = [sum(plan.writes[each] for each in bucket.numbers) for bucket in plan.buckets]
+            for index, bucket in enumerate(plan.buckets):
                 for each in (each for each in bucket.numbers if self._parameters[each].requires_grad):
                     hook = functools.partial(self._written, index, each)
                     self._hooks.callback(self._parameters[each].register_post_accumulate_grad_hook(hook).remove)
@@ -117,8 +119,8 @@ class Summation:
     def _written(self, index: int, number: int, parameter: Tensor) -> None:
         self._writes[number] += 1
         self._awaited[index] -= 1
-        while self._habit.writes and len(self._sent) < len(self._awaited) and self._awaited[len(self._sent)] <= 0:
-            numbers = self._habit.buckets[len(self._sent)].numbers
+        while self._plan.writes and len(self._sent) < len(self._awaited) and self._awaited[len(self._sent)] <= 0:
+            numbers = self._plan.buckets[len(self._sent)].numbers
             self._send({each: grad for each in numbers if (grad := self._parameters[each].grad) is not None})
 
     def _sums(self, last: Gradients) -> list[tuple[Node, Gradients]]:
@@ -128,7 +130,7 @@ class Summation:
     @torch.no_grad()
     def _send(self, last: Gradients) -> None:
         """The next bucket. Every rank makes the same calls in the same order, whenever it comes to them."""
-        buckets, index = self._habit.buckets, len(self._sent)
+        buckets, index = self._plan.buckets, len(self._sent)
         own = {number: last[number] for number in buckets[index].numbers if number in last}
         buckets[index].send(self._sums(own), len(self._sizes), self._group)
         self._sent.append({number: (gradient, gradient._version) for number, gradient in own.items()})
@@ -136,7 +138,7 @@ class Summation:
             buckets[index - 1].finish(self.scale, self._group)
 
     def _exchange(self, last: Gradients) -> Gradients:
-        buckets = self._habit.buckets
+        buckets = self._plan.buckets
         while len(self._sent) < len(buckets):
             self._send(last)
         if buckets:
@@ -144,7 +146,7 @@ class Summation:
         return {number: gradient for bucket in buckets for number, gradient in bucket.result()}
 
     def _is_stale(self, last: Gradients) -> bool:
-        for bucket, sent in zip(self._habit.buckets, self._sent, strict=False):
+        for bucket, sent in zip(self._plan.buckets, self._sent, strict=False):
             for number in bucket.numbers:
                 was, version = sent.get(number, (None, 0))
                 if last.get(number) is not was or (was is not None and was._version != version):
@@ -182,21 +184,19 @@ class Summation:
                 )
 
     def _across_ranks(self, last: Gradients) -> Gradients:
-        habit, own = self._habit, {number for _, gradients in self._fold.sums for number in gradients} | last.keys()
+        plan, own = self._plan, {number for _, gradients in self._fold.sums for number in gradients} | last.keys()
         flags = bytearray(len(self._parameters) + 1)
         for number in own:
             flags[number] = 1
-        flags[-1] = self._is_stale(last) or bool(own and not habit.expected)
+        flags[-1] = self._is_stale(last) or bool(own and not plan.expected)
         asked = self._ranks.begin_any(flags)
-        means = self._exchange(last) if habit.expected else {}
+        means = self._exchange(last) if plan.expected else {}
         *present, stale = asked()
         numbers = {number for number, flag in enumerate(present) if flag}
-        habit.writes, habit.expected = self._writes, bool(numbers)
-        if not numbers <= habit.numbers:
-            habit.numbers, stale = habit.numbers | numbers, True
-            habit.buckets = make_buckets(
-                {n: self._parameters[n] for n in sorted(habit.numbers)}, self._ranks.world_size
-            )
+        plan.writes, plan.expected = self._writes, bool(numbers)
+        if not numbers <= plan.numbers:
+            plan.numbers, stale = plan.numbers | numbers, True
+            plan.buckets = make_buckets({n: self._parameters[n] for n in sorted(plan.numbers)}, self._ranks.world_size)
         if stale:
             self._sent = []
             means = self._exchange(last)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from runner.errors import MisuseError
 from runner.loader.source import Failed, Parts, held_by
 from runner.microbatches.buffers import Buffers
-from runner.microbatches.gradients import Habit, RoundedScale, Summation
+from runner.microbatches.gradients import ExchangePlan, RoundedScale, Summation
 from runner.microbatches.tree import Fold
 from runner.outputs.means import Means, Sums, total
 from runner.process.ranks import Ranks
@@ -67,8 +67,8 @@ class Stepping:
         self.parameters: list[torch.Tensor] = []
         self._registry, self._ranks, self._device = registry, ranks, device
         self._synced: list[nn.SyncBatchNorm] = []
-        self._surveyed: tuple[Any, int] = None, 0
-        self._habits: dict[tuple[str, int], Habit] = defaultdict(Habit)
+        self._found_among: tuple[Any, int] = None, 0
+        self._plans: dict[tuple[str, int], ExchangePlan] = defaultdict(ExchangePlan)
         self._is_ignored, self._buffers, self._group = is_ignored, Buffers([], is_ignored), None
         self.rounded, self._loops = RoundedScale(), 0
 
@@ -86,12 +86,12 @@ class Stepping:
     def batch(self, name: str, parts: Parts, move: Callable[[Any], Any]) -> Batch:
         return Batch(lambda number: self._microbatches(name, parts, move, number), sum(parts.sizes))
 
-    def _look(self) -> None:
+    def _find_parameters(self) -> None:
         """Finds the parameters and buffers anew, when a loop has begun or something has been tracked."""
         objects = self._registry.originals
-        if self._surveyed[0] is objects and self._surveyed[1] == len(objects):
+        if self._found_among[0] is objects and self._found_among[1] == len(objects):
             return
-        self._surveyed = objects, len(objects)
+        self._found_among = objects, len(objects)
         roots = {spell(address): each for address, each in objects.items() if isinstance(each, nn.Module)}
         names: dict[int, list[str]] = defaultdict(list)
         for name, root in roots.items():
@@ -112,7 +112,7 @@ class Stepping:
         self._synced = [each for each in parts if isinstance(each, nn.SyncBatchNorm)]
         self._buffers = Buffers([(each, names[id(each)] or [type(each).__name__]) for each in parts], self._is_ignored)
         if list(map(id, parameters)) != list(map(id, self.parameters)):
-            self.parameters, self._habits = parameters, defaultdict(Habit)
+            self.parameters, self._plans = parameters, defaultdict(ExchangePlan)
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[Callable[[int], None]]:
@@ -132,7 +132,7 @@ class Stepping:
     def _microbatches(self, name: str, parts: Parts, move: Callable[[Any], Any], round_: int) -> Iterator[Any]:
         if self.open is not None:
             self.refuse("Another loop over microbatches began")
-        self._look()
+        self._find_parameters()
         if any(each.training for each in self._synced):
             raise MisuseError(
                 "SyncBatchNorm mixes the microbatches that the ranks hold at one time, so the result would depend on\n"
@@ -140,7 +140,7 @@ class Stepping:
             )
         ranks, count, own = self._ranks, len(parts.sizes), list(parts.own)
         held = held_by(ranks.rank, ranks.world_size, count)
-        summation = Summation(self.parameters, parts.sizes, self._habits[name, round_], ranks, self._group)
+        summation = Summation(self.parameters, parts.sizes, self._plans[name, round_], ranks, self._group)
         self._loops += 1
         self._buffers.begin(watched=count > 1, thorough=self._loops.bit_count() == 1)
         self.open, versions = name, self._versions()

@@ -11,14 +11,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from runner.diagnostics import debugger_active, sentry, stacks
+from runner.diagnostics import debugger_active, hang_killer, stacks
 from runner.loader import rereading
 from runner.observers.view import View
 from runner.process.signals import HUNG, Signals, blocked
 
 log = logging.getLogger("runner")
 LEAST_STALL_SECONDS, _TIMES_USUAL = 300.0, 20
-_ANSWER_SECONDS, _SENTRY_SECONDS = 3.0, 10.0
+_ANSWER_SECONDS, _KILLER_SECONDS = 3.0, 10.0
 
 
 class Watchdog:
@@ -27,20 +27,20 @@ class Watchdog:
         self._view, self._limit, self._signals = view, hang_seconds, signals
         self._exit, self._done = contextlib.ExitStack(), threading.Event()
         self._descriptor = self._exit.enter_context(stacks.listening(file))
-        self._sentry: Any = None
+        self._killer: Any = None
         self._has_posted = False
         if hang_seconds is not None and not debugger_active():
             command = [
                 sys.executable,
                 "-I",
                 "-S",
-                sentry.__file__,
+                hang_killer.__file__,
                 str(os.getpid()),
-                str(hang_seconds + _SENTRY_SECONDS),
+                str(hang_seconds + _KILLER_SECONDS),
             ]
             with blocked():
-                self._sentry = self._exit.enter_context(subprocess.Popen(command, 0, stdin=subprocess.PIPE))
-            self._exit.callback(self._sentry.kill)
+                self._killer = self._exit.enter_context(subprocess.Popen(command, 0, stdin=subprocess.PIPE))
+            self._exit.callback(self._killer.kill)
         self._thread = threading.Thread(target=self._watch, daemon=True, name="runner-watchdog")
         self._thread.start()
 
@@ -66,9 +66,9 @@ class Watchdog:
         seen, still, longest = self._progress(), 0.0, 0.0
         reread, looked = 0, False
         while not self._done.wait(tick):  # It counts its waits, as the clock also runs while a job is suspended.
-            if self._sentry is not None:
+            if self._killer is not None:
                 with contextlib.suppress(OSError):
-                    self._sentry.stdin.write(b".")
+                    self._killer.stdin.write(b".")
             limit = self._limit or max(LEAST_STALL_SECONDS, _TIMES_USUAL * longest)
             now, waits = self._progress(), False
             # A rank that waits for another to read its stream again is not stalled. It looks early, and at the end.
@@ -99,7 +99,7 @@ class Watchdog:
             return False
         if self._descriptor is not None:
             time.sleep(0.2 * (ranks.rank % 8))  # One after another.
-            stacks.write(self._descriptor, f"rank {ranks.rank}", self._sentry and self._sentry.pid)
+            stacks.write(self._descriptor, f"rank {ranks.rank}", self._killer and self._killer.pid)
         text = f"The run has not moved for {seconds:.0f} s, at step {own[0]}.{self._behind(told)}"
         text += " The stacks are in run.log"
         if self._limit is None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from runner.errors import MisuseError
-from runner.outputs.glimpse import Glimpse
 from runner.tensors import has_float64
 
 Sums = dict[str, tuple[float, float]]
@@ -28,13 +27,27 @@ def _number(name: str, value: Any) -> Any:
         raise MisuseError(f"run.average takes single numbers, and {name} {what}. Take its mean first.") from None
 
 
+class _HostCopy:
+    """Numbers on their way from a device to the host, which nobody waits for."""
+
+    def __init__(self, numbers: Sequence[Any]) -> None:
+        tensors = [number for number in numbers if isinstance(number, torch.Tensor)]
+        self._numbers = [n.to("cpu", non_blocking=True) if isinstance(n, torch.Tensor) else n for n in numbers]
+        streams = [torch.accelerator.current_stream(device) for device in {tensor.device for tensor in tensors}]
+        self._events = [stream.record_event() for stream in streams]
+
+    def read(self) -> list[float] | None:
+        """None until the device has got as far as the copies."""
+        return [float(number) for number in self._numbers] if all(event.query() for event in self._events) else None
+
+
 class Means:
     """Weighted sums in double precision. Those of tensors on an accelerator stay there until read."""
 
     def __init__(self) -> None:
         self.sums: dict[str, tuple[Any, Any]] = {}
         self._wanted = False
-        self._coming: tuple[list[str], Glimpse] | None = None
+        self._coming: tuple[list[str], _HostCopy] | None = None
         self._seen: Sums = {}
 
     def add(self, weight: Any, values: dict[str, Any]) -> None:
@@ -47,15 +60,15 @@ class Means:
             so_far, count = sums.get(name, (0.0, 0))
             sums[name] = (so_far + _number(name, value) * weight, count + weight)
         if self._wanted:
-            self._look()
+            self._copy_to_host()
 
-    def _look(self) -> None:
+    def _copy_to_host(self) -> None:
         """Starts a copy of the sums, which a later call finds finished."""
         coming, self._coming, self._wanted = self._coming, None, False
         with contextlib.suppress(RuntimeError):  # A backend without events shows only what is logged.
-            names, glimpse = coming or (list(self.sums), Glimpse([n for pair in self.sums.values() for n in pair]))
-            if (numbers := glimpse.read()) is None:
-                self._coming, self._wanted = (names, glimpse), True
+            names, copy = coming or (list(self.sums), _HostCopy([n for pair in self.sums.values() for n in pair]))
+            if (numbers := copy.read()) is None:
+                self._coming, self._wanted = (names, copy), True
             else:
                 self._seen = dict(zip(names, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
 

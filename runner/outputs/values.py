@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from runner.diagnostics.once import warn_once
+from runner.diagnostics.hints import warn_once
 from runner.errors import MisuseError
 from runner.outputs.histogram import Histogram
 from runner.outputs.image import Image, is_picture
@@ -18,10 +18,10 @@ from runner.outputs.image import Image, is_picture
 _LARGE = 256
 
 
-def _holds_media(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_media, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, Image | Histogram) or is_picture(value)
+class _NoJsonError(TypeError):
+    def __init__(self, value: Any) -> None:
+        super().__init__(f"a {type(value).__name__}")
+        self.is_media = isinstance(value, Image | Histogram) or is_picture(value)
 
 
 def to_logged(name: str, value: Any) -> Any:
@@ -38,37 +38,30 @@ def to_logged(name: str, value: Any) -> Any:
         return Image(value)
     try:
         return to_json(value)
-    except TypeError as error:
-        if _holds_media(value):
+    except _NoJsonError as error:
+        if error.is_media:
             raise MisuseError(
                 f"{name} has media inside it. Log each under a name of its own, or a list as one grid: Image([a, b])."
             ) from None
         raise MisuseError(f"{name} is {error}, which a metrics row cannot hold. Use run.save.") from None
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: Any, in_config: bool = False) -> Any:
     """Tensors, arrays and config nodes as JSON's own types. Raises TypeError for what has no such form."""
     if value is None or type(value) in (float, int, bool, str):
         return value
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return to_json(value.item() if math.prod(value.shape) == 1 else value.tolist())
     if OmegaConf.is_config(value):
-        return _config_to_json(OmegaConf.to_container(value, resolve=True))
+        return to_json(OmegaConf.to_container(value, resolve=True), in_config=True)
     if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
+        return {str(key): to_json(item, in_config) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
+        return [to_json(item, in_config) for item in value]
     if isinstance(value, str | os.PathLike):
         return str(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    raise TypeError(f"a {type(value).__name__}")
-
-
-def _config_to_json(value: Any) -> Any:
-    """A config may hold bytes, from `!!binary`. They are spelt as in a run's parameters."""
-    if isinstance(value, dict):
-        return {str(key): _config_to_json(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_config_to_json, value))
-    return repr(value) if isinstance(value, bytes) else to_json(value)
+    if isinstance(value, bytes) and in_config:  # From `!!binary`. They are spelt as in a run's parameters.
+        return repr(value)
+    raise _NoJsonError(value)

@@ -7,71 +7,19 @@ import json
 import os
 import pickle
 import re
-import subprocess
 import time
-import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.device import cuda
 from runner.errors import MisuseError, RunnerError
+from runner.process.rendezvous import backend, meet, whole_number, without_stdout
 
 _PATIENCE = datetime.timedelta(days=7)  # Rank 0 may work alone for long, and a dead rank is noticed at once.
-_LAST_WORDS = datetime.timedelta(seconds=10)
+_REPORT_TIME = datetime.timedelta(seconds=10)
 _LOST = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe|[Ss]ocket.* closed)")
-
-
-def _number(name: str, default: int = 0) -> int:
-    text = os.environ.get(name, str(default))
-    if not text.isdecimal():
-        raise RunnerError(f"The environment variable {name} must be a whole number, not {text!r}. Correct or unset it.")
-    return int(text)
-
-
-def _meeting_place() -> dict[str, str]:
-    """An address and a port that every task of a Slurm step, or of submitit's local executor, works out alike."""
-    env, address = os.environ, "127.0.0.1"
-    if "SUBMITIT_LOCAL_JOB_ID" in env:
-        job = env["SUBMITIT_LOCAL_JOB_ID"]
-    elif "SLURM_STEP_NODELIST" in env:
-        job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-        if _number("SLURM_STEP_NUM_NODES") > 1 and "MASTER_ADDR" not in env:
-            command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-            address = subprocess.check_output(command, text=True).split()[0]
-    else:
-        return {}
-    # Below the ports that Linux hands out by itself.
-    return {"MASTER_ADDR": address, "MASTER_PORT": str(15000 + zlib.crc32(job.encode()) % 15000)}
-
-
-def _backend() -> str:
-    """gloo, with the library of the accelerator if there is one that torch can use."""
-    import torch
-    import torch.distributed as dist
-
-    if dist.is_nccl_available():
-        return "gloo" if cuda.why_unavailable() else "cpu:gloo,cuda:nccl"
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    library = dist.Backend.default_device_backend_map.get(device.type, "gloo") if device else "gloo"
-    if device is None or library == "gloo" or not dist.is_backend_available(library):
-        return "gloo"
-    return f"cpu:gloo,{device.type}:{library}"
-
-
-@contextlib.contextmanager
-def _without_stdout() -> Iterator[None]:
-    """In torch 2.10 gloo announces each new group there, which would spoil `eval --json`."""
-    kept = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 @dataclass
@@ -91,17 +39,17 @@ class Ranks:
         """Reads what torchrun sets, or else submitit's local executor, or else srun."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
-            rank, size = _number("RANK"), _number("WORLD_SIZE")
+            rank, size = whole_number("RANK"), whole_number("WORLD_SIZE")
             if rank >= size:
                 raise RunnerError(f"RANK is {rank}, and WORLD_SIZE is {size}. Ranks count from 0.")
-            return cls(rank, size, _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1))
+            return cls(rank, size, whole_number("LOCAL_RANK"), whole_number("LOCAL_WORLD_SIZE", 1))
         if "SUBMITIT_LOCAL_GLOBALID" in env:
-            rank, size = _number("SUBMITIT_LOCAL_GLOBALID"), _number("SUBMITIT_LOCAL_NTASKS", 1)
+            rank, size = whole_number("SUBMITIT_LOCAL_GLOBALID"), whole_number("SUBMITIT_LOCAL_NTASKS", 1)
             return cls(rank, size, rank, size)
         # SLURM_NTASKS is also set in a batch script, where there is only one process.
-        if (size := _number("SLURM_STEP_NUM_TASKS")) > 1 and "SLURM_PTY_PORT" not in env:
+        if (size := whole_number("SLURM_STEP_NUM_TASKS")) > 1 and "SLURM_PTY_PORT" not in env:
             # srun gives each task CPUs of its own, so none shares them.
-            return cls(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"))
+            return cls(whole_number("SLURM_PROCID"), size, whole_number("SLURM_LOCALID"))
         return cls()
 
     @contextlib.contextmanager
@@ -112,12 +60,12 @@ class Ranks:
             return
         import torch.distributed as dist
 
-        self._store = self._meet()
+        self._store = meet(self.rank, self.world_size)
         self._store.set_timeout(_PATIENCE)  # NCCL's first use waits there for rank 0.
         # A group of its own keeps the runner's messages off the GPU and out of the gradients' order. It is unknown
         # to torch.distributed, so it does not matter when the experiment makes or destroys the default one.
-        with _without_stdout():
-            self._group = self.private_group("messages")
+        with without_stdout():
+            self._group = self._private_group("messages")
             if default_group:
                 self.make_default_group()
         try:
@@ -128,7 +76,7 @@ class Ranks:
             if dist.is_initialized() and (dist.get_backend() == "gloo" or not self._failed):
                 dist.destroy_process_group()
 
-    def private_group(self, name: str) -> Any:
+    def _private_group(self, name: str) -> Any:
         """A gloo group of all ranks, which torch.distributed does not keep in its tables."""
         import torch
         import torch.distributed as dist
@@ -149,23 +97,23 @@ class Ranks:
 
         if self.world_size > 1 and not dist.is_initialized():
             # NCCL connects at its first use, by which time each rank has taken its card.
-            dist.init_process_group(_backend(), None, _PATIENCE, self.world_size, self.rank, self._store)
+            dist.init_process_group(backend(), None, _PATIENCE, self.world_size, self.rank, self._store)
 
     def group_for(self, device_type: str) -> Any:
         """A new group of all ranks, for tensors on such a device and on the CPU, whatever the experiment's own is."""
         import torch.distributed as dist
 
         if device_type == "cpu":
-            return self.private_group("gradients")
+            return self._private_group("gradients")
         self.make_default_group()
-        return dist.new_group(timeout=_PATIENCE, backend=_backend())
+        return dist.new_group(timeout=_PATIENCE, backend=backend())
 
     def make_group_of_one(self) -> None:
         """For code that shards its model whatever the number of ranks. A launcher's variables let it make its own."""
         import torch.distributed as dist
 
         if self.world_size == 1 and not dist.is_initialized() and "MASTER_ADDR" not in os.environ:
-            with _without_stdout():
+            with without_stdout():
                 dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 
     def fix_order_of_sums(self) -> None:
@@ -175,41 +123,9 @@ class Ranks:
         if self.world_size > 1 and torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
 
-    def _meet(self) -> Any:
-        import torch.distributed as dist
-
-        try:
-            os.environ.update(_meeting_place() | os.environ)
-            store = next(dist.rendezvous("env://", self.rank, self.world_size))[0]
-        except (OSError, RuntimeError, ValueError, subprocess.SubprocessError) as error:
-            cause = str(error).partition("\n")[0]
-            raise RunnerError(
-                f"Rank {self.rank} of {self.world_size} cannot meet the others: {cause}\n"
-                "  Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, or start with torchrun."
-            ) from None
-        # torchrun's store outlives a run, and still holds the addresses from before a restart or of a sweep's last job.
-        return dist.PrefixStore(f"runner/{self._new_name(dist.PrefixStore('runner', store))}", store)
-
-    def _new_name(self, store: Any) -> str:
-        """One that rank 0 makes up and all learn. Nodes that join and leave have no count of restarts in common."""
-        name = uuid.uuid4().hex
-        if self.rank:
-            store.set(f"asks/{self.rank}", name)
-            name = store.get(f"answer/{name}").decode()
-            store.add(f"heard/{name}", 1)
-            return name
-        deadline = time.monotonic() + store.timeout.total_seconds()
-        while store.add(f"heard/{name}", 0) < self.world_size - 1:
-            if time.monotonic() > deadline:
-                raise RunnerError(f"Rank 0 has waited in vain for the other {self.world_size - 1} to start.")
-            for asked in store.multi_get([f"asks/{rank}" for rank in range(1, self.world_size)]):
-                store.set(f"answer/{asked.decode()}", name)
-            time.sleep(0.005)
-        return name
-
-    def aside(self, name: str) -> "Ranks":
+    def for_thread(self, name: str) -> "Ranks":
         """The same ranks, for the messages of another thread."""
-        return replace(self, _group=self.private_group(name)) if self.world_size > 1 else self
+        return replace(self, _group=self._private_group(name)) if self.world_size > 1 else self
 
     def new_place(self, name: str) -> str:
         """One that is the same for each rank's first call with `name`, for each one's second, and so on."""
@@ -242,7 +158,7 @@ class Ranks:
         self._failed |= lost
         return lost
 
-    def confess(self, failure: dict[str, Any]) -> None:
+    def report_failure(self, failure: dict[str, Any]) -> None:
         """Leaves this rank's failure for rank 0, which would see only a closed connection or a SIGTERM."""
         self._failed = True
         if self.rank:
@@ -250,7 +166,7 @@ class Ranks:
             with contextlib.suppress(RuntimeError):
                 self._store.compare_set("failure", "", json.dumps(told))
 
-    def confessed(self) -> dict[str, Any] | None:
+    def reported_failure(self) -> dict[str, Any] | None:
         """On rank 0, the first failure of another rank."""
         with contextlib.suppress(RuntimeError):
             if self.rank == 0 and self._store is not None and self._store.check(["failure"]):
@@ -264,7 +180,7 @@ class Ranks:
             import torch
 
             with contextlib.suppress(RuntimeError):  # Nothing is sent, so this ends when the connection does.
-                self._group.recv([torch.zeros(1, device="cpu")], 0, 0).wait(_LAST_WORDS)
+                self._group.recv([torch.zeros(1, device="cpu")], 0, 0).wait(_REPORT_TIME)
 
     def check_same(self, commands: list[list[str]]) -> None:
         for rank, command in enumerate(commands):
@@ -282,8 +198,8 @@ class Ranks:
         import torch
         import torch.distributed as dist
 
-        mark = zlib.crc32(place.encode())
-        message = torch.tensor([mark, -mark, *numbers, *[0] * (6 - len(numbers))], device="cpu")
+        place_id = zlib.crc32(place.encode())
+        message = torch.tensor([place_id, -place_id, *numbers, *[0] * (6 - len(numbers))], device="cpu")
         dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
         highest, lowest, *result = message.tolist()
         if highest != -lowest:

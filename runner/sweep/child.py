@@ -11,7 +11,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from runner.device.started import driver_started
+from runner.device.driver import driver_started
 from runner.launch.environment import import_torch
 from runner.launch.output import silence
 from runner.process.signals import STOP_SIGNALS, blocked, catchable, die_with_parent

@@ -88,7 +88,7 @@ def merge(lines: Sequence[np.ndarray]) -> Curve:
     return Curve(steps, steps, total / runs, low, high, np.ones(len(steps)), runs, crosses)
 
 
-def counts(name: str, line: np.ndarray) -> bool:
+def is_counter(name: str, line: np.ndarray) -> bool:
     """Whether it only counts, as `epoch` and `tokens_seen` do. A score may rise too, but not in whole, even steps."""
     steps, values = line
     if not np.all(np.isfinite(values)):

@@ -1,7 +1,6 @@
 """What the runs of one group logged: a curve for the group and for each run, and where the media are."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.device import available_cpus
 from runner.directory.media import Pointer
 from runner.directory.names import METRICS, SYSTEM
 from runner.results.report.columns import read_columns
-from runner.results.report.curves import Curve, counts, merge
+from runner.results.report.curves import Curve, is_counter, merge
 
 RESOURCES = {
     "steps_per_second": ("Iterations a second", 1),
@@ -71,7 +71,9 @@ def _read_history(folders: Sequence[Path], wanted: Collection[str], others: int)
             # A run without loaders reports zeros for them. An idle card is worth seeing.
             if name in RESOURCES and line.shape[1] >= _FEWEST_SAMPLES and (line[1].any() or name == "gpu_utilization"):
                 resources[name][place] = line * [[1], [RESOURCES[name][1]]]
-    history.counters = {name for name, lines in metrics.items() if all(counts(name, line) for line in lines.values())}
+    history.counters = {
+        name for name, lines in metrics.items() if all(is_counter(name, line) for line in lines.values())
+    }
     history.metrics = {name: _curves(lines) for name, lines in metrics.items()}
     history.resources = {name: _curves(lines) for name, lines in resources.items()}
     return history
@@ -83,7 +85,7 @@ def read_histories(groups: Sequence[Sequence[Path]], wanted: Collection[str], ot
     for folder in (folder for group in groups for folder in group):
         with contextlib.suppress(OSError):
             size += (folder / METRICS).stat().st_size
-    processes = min(size // _BYTES_FOR_A_PROCESS, len(groups), os.cpu_count() or 1, _MOST_PROCESSES)
+    processes = min(size // _BYTES_FOR_A_PROCESS, len(groups), available_cpus(), _MOST_PROCESSES)
     if processes > 1:
         # A login node may allow no more processes.
         with contextlib.suppress(OSError, NotImplementedError), ProcessPoolExecutor(processes) as pool:

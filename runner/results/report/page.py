@@ -18,7 +18,7 @@ from runner.results.ranking import count, rank
 from runner.results.report import media
 from runner.results.report.experiment import MOST_CHARTS, Experiment
 from runner.results.report.histories import Curves, read_histories
-from runner.results.report.packing import Pool, pack_curves
+from runner.results.report.packing import StringTable, pack_curves
 from runner.results.report.tables import details, trouble, trouble_table
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
@@ -51,7 +51,7 @@ def _data(runs: Sequence[StoredRun], options: argparse.Namespace) -> dict[str, A
     sections = [each.data(numbers, options.curve, curves) for each in experiments]
     packed, arrays = pack_curves(curves)
     labels = {run: label for each in experiments for run, label in each.labels.items()}
-    lines = Pool()
+    lines = StringTable()
     about = [
         {
             "id": printable(run.id[:8]),

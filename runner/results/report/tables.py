@@ -12,7 +12,7 @@ from runner.directory.names import CONFIG
 from runner.files import retried
 from runner.results import listing
 from runner.results.ranking import Ranking
-from runner.results.report.packing import Pool
+from runner.results.report.packing import StringTable
 from runner.results.scores import number, result_scores
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, printable, printable_lines, spell
@@ -110,7 +110,7 @@ def trouble_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Colu
     ]
 
 
-def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
+def details(run: StoredRun, lines: StringTable) -> list[tuple[str, str, list[int]]]:
     """The title, the kind and the lines of each part."""
     try:
         config = retried((standing(run.dir) / CONFIG).read_bytes).decode(errors="replace")
@@ -130,5 +130,5 @@ def details(run: StoredRun, pool: Pool) -> list[tuple[str, str, list[int]]]:
         ("Config", "block", Concealer().yaml(config)),
     ]
     return [
-        (title, kind, list(map(pool.add, printable_lines(text).split("\n")))) for title, kind, text in parts if text
+        (title, kind, list(map(lines.add, printable_lines(text).split("\n")))) for title, kind, text in parts if text
     ]

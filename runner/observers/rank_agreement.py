@@ -12,7 +12,7 @@ from runner.state.ignoring import is_ignored
 log = logging.getLogger("runner")
 
 
-class Likeness:
+class RankAgreement:
     def __init__(self, ignored: set[str]) -> None:
         self.ignored = ignored
         self._said: set[str] = set()
@@ -23,7 +23,7 @@ class Likeness:
     def _that_matter(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if not self.is_ignored(name)}
 
-    def values(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
+    def check_values(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         """Refuses a logged or returned number that differs: the plain mean over the ranks is not the run's."""
         given = {(name, repr(v)) for each in by_rank for name, v in each.items() if isinstance(v, int | float)}
         counts = Counter(name for name, _ in given)

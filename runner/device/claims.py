@@ -47,7 +47,7 @@ def _open(folder: Path) -> int:
 
 
 class Claims:
-    """A view of everyone else's claims, and the holder of those that it adds until it is closed."""
+    """A view of everyone else's claims, and the owner of those that it adds until it is closed."""
 
     def __init__(self) -> None:
         chosen = os.environ.get(FOLDER_VARIABLE)
@@ -84,7 +84,7 @@ class Claims:
         kind, _, offset, length, _ = _FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_OFD_GETLK, query))
         return None if kind == fcntl.F_UNLCK else (offset, length)
 
-    def holders(self, key: str) -> list[int]:
+    def pids(self, key: str) -> list[int]:
         """A pid for each claim on `key`, as its own container numbers it."""
         base = _base(key)
         pids, ranges = [], [(base, base + _SPAN)]

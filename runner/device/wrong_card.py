@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 _EVERY_SECONDS = 5
 
 
-def _has_chosen(device: "torch.device") -> bool:
+def _check_cards(device: "torch.device") -> bool:
+    """Whether the script has allocated on any card yet. Warns if it has left out its own."""
     import torch
 
     used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
@@ -30,7 +31,7 @@ def watching_other_cards(device: "torch.device") -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
-        while not _has_chosen(device) and not ended.is_set():
+        while not _check_cards(device) and not ended.is_set():
             ended.wait(_EVERY_SECONDS)
 
     thread = threading.Thread(target=watch, daemon=True, name="runner-cards")
