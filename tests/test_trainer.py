@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from project import ROOT, assert_same_run, record, rows, tracked
+from project import ON_ONE_THREAD, ROOT, assert_same_run, record, rows, run_ranks, tracked
 from torch import nn
 
 from runner.datasets import digits
@@ -225,3 +225,28 @@ def test_init_weights_keeps_a_tied_padding_row_zero_and_other_layers_as_they_wer
     assert embedding.weight.std().item() == pytest.approx(0.5, rel=0.1)
     assert not (embedding.weight[3].any() or head.bias.any() or norm.bias.any())
     assert torch.equal(norm.weight, torch.ones(64)) and torch.equal(conv.weight, before)
+
+
+@pytest.mark.slow
+def test_the_stock_trainer_accumulates_and_resumes_on_three_ranks(project):
+    code = """
+        import os, torch
+        class Stopping(torch.optim.AdamW):
+            def step(self):
+                super().step()
+                if os.environ.get("STOP") == f"{next(iter(self.state.values()))['step']:.0f}@{os.environ['RANK']}":
+                    os.kill(os.getpid(), 15)
+    """
+    project.write("stopping.py", code)
+    command = ["+exp=digits", "epochs=3", "accumulate=3", "optimizer._target_=stopping.Stopping", *ON_ONE_THREAD[1:]]
+    run_ranks(project, 3, *command, "directory.root=whole")
+    run_ranks(project, 3, *command, env={"STOP": "7@1"}, codes=143)
+    assert "Resuming at step 7" in run_ranks(project, 3, *command)[0].out
+    assert_same_run(project.only_run(), project.only_run("whole"))
+    assert record(project.only_run())["result"] > 0.5
+
+
+@pytest.mark.slow
+def test_ranks_stop_early_together(project):
+    run_ranks(project, 2, "+exp=digits", "epochs=9", "lr=0", "patience=2", *ON_ONE_THREAD[1:])
+    assert [row["epoch"] for row in rows(project.only_run()) if "epoch" in row] == [0, 1, 2]

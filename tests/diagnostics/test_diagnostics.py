@@ -21,6 +21,7 @@ import torch
 from fake_nvml import GIB, VERSION_MISMATCH, FakeCard, FakeNvml
 from hypothesis import given
 from hypothesis import strategies as st
+from project import record
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -349,17 +350,6 @@ def test_real_failed_allocations_are_recognised_wherever_they_happen(allocate):
     assert is_oom(wrapper)
 
 
-def test_the_report_lists_what_the_failed_step_held():
-    def step():
-        activations = torch.empty(4099, 4099)
-        return activations.repeat(2**17, 2**17)
-
-    reason, report = explain(raised(step))
-    assert reason == "oom"
-    assert ["cpu", "[4099,", "4099]", "float32", "1", "64.1", "MiB"] in map(str.split, report.splitlines())
-    assert "batch size" in report
-
-
 @pytest.mark.parametrize("handler", ["torch's", "default"])
 def test_a_killed_worker_is_put_down_to_memory(handler, monkeypatch):
     # With no handler, torch looks for dead workers only every 5 seconds.
@@ -383,16 +373,6 @@ def test_a_killed_worker_is_put_down_to_memory(handler, monkeypatch):
 def test_a_lack_of_shared_memory_is_named():
     reason, text = explain(raised(lambda: load(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8)))))
     assert reason == "oom" and "--shm-size" in text
-
-
-def test_an_operation_that_cannot_be_exact_points_to_fast_seeding():
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        reason, text = explain(raised(lambda: torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))))
-    finally:
-        torch.use_deterministic_algorithms(before)
-    assert reason is None and "seeding=fast" in text
 
 
 def test_other_errors_get_no_explanation():
@@ -582,34 +562,29 @@ def noisy(run):
 
 def run_together(project, status, **commands):
     """Runs functions of `EXPERIMENTS` at once, since much of their time is waiting. Returns their folders."""
-    (project / "experiments").mkdir()
-    (project / "experiments" / "probes.py").write_text(EXPERIMENTS)
-    common = [sys.executable, "-m", "runner", "device=cpu", "loader.num_workers=2", "diagnostics.interval=0.1"]
+    project.write("experiments/probes.py", EXPERIMENTS)
+    common = ["device=cpu", "loader.num_workers=2", "diagnostics.interval=0.1"]
     processes = [
-        subprocess.Popen([*common, f"name={name}", *f"entry=experiments.probes:{command}".split()], cwd=project)
+        project.start(*common, f"name={name}", *f"entry=experiments.probes:{command}".split())
         for name, command in commands.items()
     ]
-    try:
-        assert [process.wait(120) for process in processes] == [status] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
-    return [next((project / "runs" / name).glob("*/run.json")).parent for name in commands]
+    assert [process.wait().code for process in processes] == [status] * len(processes)
+    return [project.only_run(f"runs/{name}") for name in commands]
 
 
-def test_a_run_that_lacks_memory_fails_with_that_reason_and_a_report(tmp_path):
-    allocation, worker = run_together(tmp_path, 1, allocation="too_large", worker="killed")
+def test_a_run_that_lacks_memory_fails_with_that_reason_and_a_report(project):
+    allocation, worker = run_together(project, 1, allocation="too_large", worker="killed")
     for folder in (allocation, worker):
-        record = json.loads((folder / "run.json").read_text())
-        assert (record["status"], record["error"]["reason"]) == ("failed", "oom")
-    assert "[4099, 4099] float32 1 64.1 MiB" in " ".join((allocation / "run.log").read_text().split())
+        assert (record(folder)["status"], record(folder)["error"]["reason"]) == ("failed", "oom")
+    report = " ".join((allocation / "run.log").read_text().split())
+    assert "cpu [4099, 4099] float32 1 64.1 MiB" in report and "batch size" in report
     assert "Memory is the likely cause" in (worker / "run.log").read_text()
 
 
 @pytest.mark.slow
-def test_switching_diagnostics_off_changes_no_bit(tmp_path):
-    on, off = run_together(tmp_path, 0, loud="noisy", quiet="noisy diagnostics.enabled=false")
-    results = [json.loads((folder / "run.json").read_text())["result"] for folder in (on, off)]
+def test_switching_diagnostics_off_changes_no_bit(project):
+    on, off = run_together(project, 0, loud="noisy", quiet="noisy diagnostics.enabled=false")
+    results = [record(folder)["result"] for folder in (on, off)]
     assert results[0] == results[1] and len(results[0]) == 4
     assert len(read_rows(on / "system.jsonl")) > 1 and not (off / "system.jsonl").exists()
     assert "model: 20 parameters, 80 B" in (on / "run.log").read_text()
@@ -617,8 +592,8 @@ def test_switching_diagnostics_off_changes_no_bit(tmp_path):
 
 @linux
 @pytest.mark.slow
-def test_slow_loading_and_copy_on_read_each_get_one_hint_and_shared_list_gets_none(tmp_path):
-    folders = run_together(tmp_path, 0, slow="slow", leak="leak", shared="shared")
+def test_slow_loading_and_copy_on_read_each_get_one_hint_and_shared_list_gets_none(project):
+    folders = run_together(project, 0, slow="slow", leak="leak", shared="shared")
     logs = [(folder / "run.log").read_text() for folder in folders]
     assert [log.count("SharedList") for log in logs] == [0, 1, 0]
     assert logs[0].count("waiting for data") == 1

@@ -62,7 +62,7 @@ def test_rows_that_a_killed_run_owed_are_sent_by_its_resume(served):
     assert heard(served) == rows(served.only_run())
 
 
-@pytest.mark.parametrize("flags", [(), ("-m",)], ids=["alone", "in a sweep"])
+@pytest.mark.parametrize("flags", [(), pytest.param(("-m",), marks=pytest.mark.slow)], ids=["alone", "in a sweep"])
 def test_repeating_a_finished_run_sends_what_it_owes_and_only_once(served, flags):
     command = (*flags, "+exp=x", "logger=service")
     served.run(*command, env=TOKEN | {"DOWN": 2})

@@ -33,7 +33,7 @@ from runner.logger.mlflow import MLflow
 from runner.logger.tensorboard import TensorBoard
 from runner.logger.wandb import WandB
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 UID = "ab" * 16
 CONFIG = {"lr": 0.01, "model": {"width": 8}, "logger": {"mlflow": {"tracking_uri": "secret"}}}
@@ -147,6 +147,7 @@ def test_tensorboard_continues_from_the_middle_of_a_step(folder, caplog):
     assert not warnings(caplog)
 
 
+@slow
 def test_tensorboard_takes_text_and_values_that_are_not_finite(folder):
     history = [{"step": 0, "time": 1.0, "loss": "NaN"}]
     attempt(TensorBoard(), folder, history, [{"step": 1, "loss": math.inf, "sample": "<b>é", "none": None}])
@@ -157,6 +158,7 @@ def test_tensorboard_takes_text_and_values_that_are_not_finite(folder):
     assert "width: 8" in config and "secret" not in config
 
 
+@slow
 def test_offline_wandb_keeps_one_whole_run(folder, caplog):
     attempt(WandB(), folder, [], ROWS[:9], "stopped")
     attempt(WandB(tags=["a"]), folder, ROWS[:5], ROWS[5:])
@@ -199,6 +201,7 @@ class WandBServer(BaseHTTPRequestHandler):
         pass
 
 
+@slow
 def test_online_wandb_gets_each_row_once(folder, monkeypatch, caplog):
     with ThreadingHTTPServer(("127.0.0.1", 0), WandBServer) as server:
         server.lines = []
@@ -215,6 +218,7 @@ def test_online_wandb_gets_each_row_once(folder, monkeypatch, caplog):
     assert [curve(rows, key) for key in ("loss", "val/acc")] == [curve(ROWS, "loss"), curve(ROWS, "val/acc")]
 
 
+@slow
 def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog):
     store = tmp_path / "é 50%" / ".mlflow"
     odd = {"step": 5, "acc@5": 0.5, "acc#5": 0.7, "../up": 1, "loss_nan": math.nan, "text": "hi", "list": [1]}
@@ -233,6 +237,7 @@ def test_mlflow_continues_one_run_with_each_point_once(folder, tmp_path, caplog)
     assert not warnings(caplog)
 
 
+@slow
 def test_a_service_that_never_answers_holds_up_nothing(folder):
     """The test goes on only because `open` and `log` return while the request is still unanswered."""
     generators = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
@@ -249,6 +254,7 @@ def test_a_service_that_never_answers_holds_up_nothing(folder):
     assert psutil.Process().children() == children
 
 
+@slow
 def test_a_failure_is_reported_and_the_rows_arrive_once_it_is_mended(folder, caplog):
     obstacle = folder / "tensorboard" / "events.out.tfevents.0.runner"
     obstacle.mkdir(parents=True)
@@ -276,6 +282,7 @@ def test_constructors_import_no_library_and_write_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["TensorBoard", "WandB", "MLflow"])
+@slow
 def test_a_missing_extra_gives_the_install_command(tmp_path, name):
     library = name.lower()
     (tmp_path / library).mkdir()  # As these libraries leave in a project.
@@ -340,6 +347,7 @@ def count_points(database):
         return connection.execute("select count(*) from metrics").fetchone()[0]
 
 
+@slow
 def test_a_killed_run_resumes_into_one_history_in_every_logger(counter):
     loggers, database = "logger=[console,tensorboard,wandb,mlflow]", counter.dir / "runs/.mlflow/mlflow.db"
     process = held(counter, loggers)
@@ -367,6 +375,7 @@ def test_a_killed_run_resumes_into_one_history_in_every_logger(counter):
     assert stored_rows(counter.only_run("plain")) == expected
 
 
+@slow
 def test_media_reach_every_logger_once_through_a_resume(counter):
     logged = 'run.log(half=step / 2, **{"a/../x": Image(torch.full((2, 3), step / 7))}, w=Histogram([0, step]))'
     counter.edit("experiments/counter.py", "run.log(half=step / 2)", logged)
@@ -394,6 +403,7 @@ def test_media_reach_every_logger_once_through_a_resume(counter):
     assert len(list(copies.glob("w/*.json"))) == 8 and not (counter.dir / "mlruns").exists()
 
 
+@slow
 def test_a_signal_to_every_process_loses_no_row(counter):
     process = held(counter, "logger=tensorboard")
     folder = counter.only_run()
@@ -408,6 +418,7 @@ def test_a_signal_to_every_process_loses_no_row(counter):
     assert not any(map(is_alive, family))
 
 
+@slow
 def test_a_child_run_starts_with_its_parents_history(counter):
     counter.run("+exp=counter")
     parent = counter.only_run()
@@ -416,6 +427,7 @@ def test_a_child_run_starts_with_its_parents_history(counter):
     assert tensorboard_curve(dashboard(child), "half") == [(step, step / 2) for step in range(10)]
 
 
+@slow
 def test_a_failing_logger_stops_neither_training_nor_the_others(counter):
     code = """
     class Broken:
@@ -435,6 +447,7 @@ def test_a_failing_logger_stops_neither_training_nor_the_others(counter):
     assert len(tensorboard_curve(dashboard(counter.only_run()), "half")) == 8
 
 
+@slow
 def test_a_finished_run_sends_its_rows_once_the_library_can_take_them(counter):
     counter.edit(
         "experiments/counter.py", "def main(run):", "def main(run):\n    (run.dir / OBSTACLE).mkdir(parents=True)"
@@ -449,6 +462,7 @@ def test_a_finished_run_sends_its_rows_once_the_library_can_take_them(counter):
     assert tensorboard_curve(dashboard(folder), "half") == [(step, step / 2) for step in range(8)]
 
 
+@slow
 def test_the_password_in_a_servers_address_is_not_stored(folder, caplog):
     with socket.socket() as closed, pytest.raises(ConnectionError):
         closed.bind(("127.0.0.1", 0))
@@ -502,6 +516,7 @@ class Tracking(BaseHTTPRequestHandler):
         pass
 
 
+@slow
 def test_mlflow_gets_nothing_over_its_documented_limits(folder, caplog):
     config = {f"text{number}": "é" * 6000 for number in range(150)}
     row = {"step": 0} | {f"{'é' * 200}{number}": 1.0 for number in range(1500)}

@@ -29,10 +29,10 @@ def test_a_job_whose_launcher_imported_the_compiler_has_every_switch_set(project
     for name in ("FLASH_ATTENTION_DETERMINISTIC", "TORCHINDUCTOR_DETERMINISTIC"):
         monkeypatch.delenv(name, raising=False)
     project.experiment("x", SWITCHES)
+    # The harness may have imported the compiler with the variable set.
+    project.write("configs/__init__.py", "from torch._inductor import config\nconfig.deterministic = False")
     project.run("-m", "+exp=x", f"seeding={seeding}")
-    mode, attention, compiler = record(project.only_run())["result"]
-    assert [mode, attention] == expected[:2]
-    assert compiler == expected[2] or seeding == "fast"
+    assert record(project.only_run())["result"] == expected
 
 
 def test_the_error_names_the_operation_the_line_the_rewrite_and_both_options(project):
@@ -40,6 +40,7 @@ def test_the_error_names_the_operation_the_line_the_rewrite_and_both_options(pro
     advice = project.run("+exp=x", code=1).err.partition("torch cannot run put_ deterministically")[2]
     for part in ("experiments/x.py, line 5: torch.zeros(2).put_(", "index_put_", "seeding=warn", "seeding=fast"):
         assert part in advice
+    assert record(project.only_run())["error"]["reason"] is None
 
 
 def test_warn_gives_one_warning_for_each_operation_and_is_a_run_of_its_own(project):
