@@ -94,7 +94,7 @@ class Evaluation(Driver):
         if complete:
             registry.check_names({name: entry for name, entry in tracked.items() if name not in inner})
         self.state.restore_for_scoring(tracked, self.is_same_code(saved), in_its_loop=not self._arrived)
-        unmade = inner - registry.objects.keys() - self.likeness.ignored if complete and self._on_arrival is id else ()
+        unmade = inner - registry.objects.keys() - self.agreement.ignored if complete and self._on_arrival is id else ()
         for name in (name for name in unmade if "modes" in tracked[name]["notes"].get((name,), {})):
             raise RunnerError(
                 f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"

@@ -168,7 +168,7 @@ class Saving(Listener):
         self._anchor_here()
         if driver.ranks.rank and not split:
             return
-        elastic = driver.stepping.used and not driver.likeness.state_differs(shares)
+        elastic = driver.stepping.used and not driver.agreement.state_differs(shares)
         meta = CheckpointMeta(
             id=driver.context.id,
             code=driver.context.code,
