@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 
 from benchmarks.rounds import seconds_of
-from runner.directory.record import FORMAT
 from runner.directory.store import RunStore
+from runner.migrations import FORMAT
 from runner.snapshot.imports import note_imports
 
 BASELINE = "import glob, json; [json.load(open(p, 'rb')) for p in glob.glob('runs/*/*/run.json')]"

@@ -3,6 +3,7 @@
 import re
 
 from runner.errors import RunnerError
+from runner.spelling import KEY
 
 _WORDS = {
     "min": "loss losses err error ppl perplexity nll mse rmse mae wer cer fid bpc bpb seconds latency",
@@ -27,6 +28,6 @@ def usual_mode(metric: str) -> str | None:
 
 def unclear_mode(monitor: str) -> RunnerError:
     return RunnerError(
-        f"checkpoint.monitor is {monitor}, and its name does not say whether higher or lower is better.\n"
-        "  Add checkpoint.mode=max or checkpoint.mode=min."
+        f"{KEY}checkpoint.monitor is {monitor}, and its name does not say whether higher or lower is better.\n"
+        f"  Add {KEY}checkpoint.mode=max or {KEY}checkpoint.mode=min."
     )

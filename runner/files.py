@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import math
 import os
@@ -110,6 +111,33 @@ def atomic_write(path: Path, sync: bool = True, read_only: bool = False) -> Iter
         raise
     if sync:
         sync_directory(path.parent)
+
+
+def flock(descriptor: int, seconds: float) -> bool:
+    """Takes the lock, or says that another process has held it all that time. A filesystem with none grants it."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        except OSError:
+            return True
+        else:
+            return True
+
+
+@contextlib.contextmanager
+def taking_turns(folder: Path, seconds: float = 2) -> Iterator[None]:
+    """One process at a time. It goes ahead when the one in front seems suspended."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        flock(descriptor, seconds)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def remove(path: Path) -> None:

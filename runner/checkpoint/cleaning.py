@@ -2,7 +2,7 @@
 
 import os
 
-from runner.checkpoint.catalog import Entry, read_lasting, saved_steps, step_file
+from runner.checkpoint.catalog import read_lasting, saved_steps, step_file
 from runner.checkpoint.policy import kept
 from runner.directory.names import BEST, CHECKPOINTS, LASTING, LATEST, checkpoint_of
 from runner.directory.seals import stated_seal

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.checkpoint.contents import Checkpoint, CheckpointMeta
+from runner.checkpoint.contents import Checkpoint
 from runner.state.sharded import Split
 
 

@@ -10,7 +10,6 @@ import torch
 from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.shards import check_shards, open_shards
 from runner.checkpoint.storage import Storage
-from runner.directory.record import check_format
 from runner.errors import RunnerError, suggest
 from runner.files import atomic_write, full_disk, patiently
 from runner.process.ranks import Ranks

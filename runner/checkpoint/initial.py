@@ -15,6 +15,7 @@ from runner.checkpoint.successors import Successors
 from runner.errors import DamagedError, RunnerError
 from runner.files import patiently
 from runner.process.ranks import Ranks
+from runner.spelling import GROUP
 from runner.state import hugging_face, sharded
 from runner.state.digest import device_digest
 from runner.state.entries import Tracked
@@ -55,7 +56,7 @@ def _read(source: WeightsSource, storage: Storage | None) -> Mapping[str, Any]:
         return {key: value for file in files for key, value in _read(WeightsSource(file), None).items()}
     unknown_storage = RunnerError(
         f"init_from: {path} was written by the storage {custom}, which this run does not use.\n"
-        "  Give this run the same checkpoint/storage, or export the weights as a state dict or as safetensors."
+        f"  Give this run the same {GROUP}checkpoint/storage, or export the weights as a state dict or as safetensors."
     )
     try:
         if custom and source.same_storage and storage is not None:

@@ -11,10 +11,10 @@ import math
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.catalog import Catalog, Entry, read_lasting, saved_steps, step_file
+from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.files import CheckpointFiles
 from runner.checkpoint.policy import Checkpoints, anchors, kept
@@ -29,6 +29,7 @@ from runner.files import exists, is_passing, patiently
 from runner.inexact import inexact
 from runner.position import Way
 from runner.process.ranks import Ranks
+from runner.spelling import KEY
 
 log = logging.getLogger("runner")
 T = TypeVar("T")
@@ -92,14 +93,14 @@ class Manager:
             lost = lame.meta.best.pop(0)
             inexact(
                 f"Its best checkpoint, of step {lost['step']}, was lost, and a later one has taken its place.",
-                f"If you have a copy of {lost['file']}, give it to init_from= or torch.load.",
+                f"If you have a copy of {lost['file']}, give it to {KEY}init_from= or torch.load.",
             )
             return lame
         if self._damaged:
             raise RunnerError(
                 f"{self.folder} holds no sound checkpoint to resume from: "
                 f"{', '.join(path.name for path in self._damaged)} cannot be loaded.\n"
-                "  Put back a copy, or start again with overwrite=true."
+                f"  Put back a copy, or start again with {KEY}overwrite=true."
             )
         return None
 
@@ -268,9 +269,7 @@ class Manager:
         if not self._retry_best():
             raise self.writer.failure("a best checkpoint")
         self._newest_best, self._again = name, None
-        if not self.writer.insist(
-            lambda staged: self._commit(path, staged, after), self._prepared(path, draft)
-        ):
+        if not self.writer.insist(lambda staged: self._commit(path, staged, after), self._prepared(path, draft)):
             raise self.writer.failure("the best checkpoint")
 
     def save(self, draft: Draft, way: Way, lasting: bool, hooks: Hooks) -> None:
@@ -376,7 +375,7 @@ class Manager:
                 raise SaveError(
                     f"Something has written over the checkpoint {self.folder / name}, perhaps through {BEST} or "
                     f"{LATEST}.\n  Those names are the runner's. Save your own files under others, and repeat the "
-                    "command with code=current."
+                    f"command with {KEY}code=current."
                 )
 
     def _prune(self) -> None:

@@ -8,6 +8,7 @@ from runner.checkpoint.catalog import Entry, lying_in
 from runner.direction import unclear_mode, usual_mode
 from runner.errors import RunnerError, require_choice, require_integer, require_number
 from runner.position import Way
+from runner.spelling import KEY
 
 
 class Checkpoints(Protocol):
@@ -33,7 +34,7 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, policy: Checkpoints) -> "Options":
-        return cls(*(getattr(policy, name, default) for name, default in cls._field_defaults.items()))
+        return cls._make(getattr(policy, name, default) for name, default in cls._field_defaults.items())
 
 
 @dataclass
@@ -53,25 +54,25 @@ class BestAndLatest:
 
     def __post_init__(self) -> None:
         if not isinstance(self.monitor, str | None):
-            raise RunnerError(f"checkpoint.monitor must be the name of a metric, not {self.monitor!r}")
+            raise RunnerError(f"{KEY}checkpoint.monitor must be the name of a metric, not {self.monitor!r}")
         if self.mode is None:
             self.mode = usual_mode(self.monitor) if self.monitor else "min"
         if self.mode is None:
             raise unclear_mode(str(self.monitor))
-        require_choice("checkpoint.mode", self.mode, ("min", "max"))
-        require_integer("checkpoint.keep_last", self.keep_last, 1)
-        require_integer("checkpoint.keep_best", self.keep_best, 0)
-        require_number("checkpoint.grace_seconds", self.grace_seconds, 0)
+        require_choice(f"{KEY}checkpoint.mode", self.mode, ("min", "max"))
+        require_integer(f"{KEY}checkpoint.keep_last", self.keep_last, 1)
+        require_integer(f"{KEY}checkpoint.keep_best", self.keep_best, 0)
+        require_number(f"{KEY}checkpoint.grace_seconds", self.grace_seconds, 0)
         if self.every_steps is not None:
-            require_integer("checkpoint.every_steps", self.every_steps, 1)
+            require_integer(f"{KEY}checkpoint.every_steps", self.every_steps, 1)
         if self.keep_every is not None:
-            require_integer("checkpoint.keep_every", self.keep_every, 1)
+            require_integer(f"{KEY}checkpoint.keep_every", self.keep_every, 1)
         if self.stop_after_seconds is not None:
-            require_number("checkpoint.stop_after_seconds", self.stop_after_seconds, 0)
-        require_choice("checkpoint.frozen", self.frozen, ("save", "skip"))
-        require_choice("checkpoint.on_inexact", self.on_inexact, ("refuse", "continue"))
+            require_number(f"{KEY}checkpoint.stop_after_seconds", self.stop_after_seconds, 0)
+        require_choice(f"{KEY}checkpoint.frozen", self.frozen, ("save", "skip"))
+        require_choice(f"{KEY}checkpoint.on_inexact", self.on_inexact, ("refuse", "continue"))
         if self.every_seconds is not None:
-            require_number("checkpoint.every_seconds", self.every_seconds, 0)
+            require_number(f"{KEY}checkpoint.every_seconds", self.every_seconds, 0)
 
     def due(self, step: int, seconds: float, cost: float) -> bool:
         if self.every_steps is None and self.every_seconds is None:

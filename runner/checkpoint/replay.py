@@ -1,12 +1,18 @@
 """A resume: the experiment's function runs from the top, and each loop jumps to its newest checkpoint on the way."""
 
-from runner.checkpoint.catalog import Entry, lying_in
+from runner.checkpoint.catalog import lying_in
+from runner.checkpoint.contents import Checkpoint
 from runner.checkpoint.manager import Manager
-from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.errors import RunnerError
-from runner.position import Ended, Position, describe, plural, way_to
+from runner.position import Position, describe, plural, way_to
+from runner.spelling import KEY
 
-_REMEDY = "  Go on with the code that saved it (code=saved), or start a new run from its weights with init_from=PATH."
+
+def _remedy() -> str:
+    return (
+        f"  Go on with the code that saved it ({KEY}code=saved), "
+        f"or start a new run from its weights with {KEY}init_from=PATH."
+    )
 
 
 class Replay:
@@ -44,9 +50,11 @@ class Replay:
         was = self.ended[loop].unit if loop in self.ended else was
         if was not in (None, unit):
             raise RunnerError(
-                f"The checkpoint counts {plural(str(was))}, and the loop now counts {plural(unit)}.\n{_REMEDY}"
+                f"The checkpoint counts {plural(str(was))}, and the loop now counts {plural(unit)}.\n{_remedy()}"
             )
-        if self.position == (*loop, total) and loop not in self.ended and total:  # It was saved before its end was known.
+        if (
+            self.position == (*loop, total) and loop not in self.ended and total
+        ):  # It was saved before its end was known.
             self._way[loop] = sorted({*self._way[loop], total - 1})
 
     def go_on_from_end(self, loop: Position) -> None:
@@ -56,7 +64,7 @@ class Replay:
         if target is None:
             raise RunnerError(
                 f"Loop {loop[0] + 1} of the experiment is longer now, and the checkpoint of its end is no longer\n"
-                "  kept. Start a new run, or one from these weights with init_from=PATH."
+                f"  kept. Start a new run, or one from these weights with {KEY}init_from=PATH."
             )
         self._aim_at(target)
         self.ended.pop(loop, None)
@@ -88,5 +96,5 @@ class Replay:
         where = describe(self.saved.loops)
         return RunnerError(
             f"{self._manager.folder.parent} was saved at {where}, and the experiment's loops do not lead there now.\n"
-            f"{_REMEDY}"
+            f"{_remedy()}"
         )

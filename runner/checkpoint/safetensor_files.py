@@ -8,6 +8,7 @@ from typing import Any
 from runner.directory.names import listing
 from runner.errors import RunnerError
 from runner.files import patiently, read_json
+from runner.spelling import KEY
 
 _SUFFIX = ".safetensors"
 _INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json")
@@ -84,7 +85,7 @@ def read(path: Path) -> dict[str, Any]:
     """State dicts by their files' names. Where no key is in two of them, together they are also `model`."""
     if path.is_file() and (shard := _SHARD.fullmatch(path.stem)) and int(shard[3]) > 1:
         raise RunnerError(
-            f"init_from: {path} is one of {int(shard[3])} shards.\n  Name them all: init_from={path.parent}"
+            f"init_from: {path} is one of {int(shard[3])} shards.\n  Name them all: {KEY}init_from={path.parent}"
         )
     sets = {
         name: {key: value for file in files for key, value in _load(file).items()}

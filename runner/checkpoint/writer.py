@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.checkpoint.staging import Staging
 from runner.checkpoint.draft import Draft
+from runner.checkpoint.staging import Staging
 from runner.device.driver import spare_captures
 from runner.directory.hold import Hold
 from runner.errors import SaveError

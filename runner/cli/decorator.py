@@ -10,8 +10,9 @@ import hydra
 from omegaconf import DictConfig
 
 from runner import cli
-from runner.launch.script import Script, is_reloading, reached
+from runner.front_ends.script import Script, is_reloading, reached
 from runner.process.start import fix_hash_seed
+from runner.spelling import spell_for_script
 
 
 def main(*arguments: Any, **keywords: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -32,6 +33,7 @@ def main(*arguments: Any, **keywords: Any) -> Callable[[Callable[..., Any]], Cal
             only_reads = argv[:1] and argv[0] in cli.COMMANDS and argv[0] not in cli.RUN_THE_FUNCTION
             if script.takes_run and script.main and not only_reads:
                 fix_hash_seed()
+            spell_for_script(script.program)
             if status := cli.main(argv, script):
                 sys.exit(status)
             return None

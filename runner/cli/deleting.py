@@ -8,11 +8,10 @@ from pathlib import Path
 from runner.directory.deletion import bytes_freed, held
 from runner.directory.lock import is_locked
 from runner.directory.names import ORIGIN, RECORD, TAGS
-from runner.directory.record import has_sound_record
+from runner.directory.record import has_sound_record, last_written, read_origin
 from runner.directory.store import RunStore
 from runner.directory.tags import Tags, are_in_doubt, read_tags
 from runner.errors import RunnerError
-from runner.files import read_json
 from runner.results import StoredRun
 from runner.results.listing import format_size, marked_status
 from runner.results.ranking import count
@@ -61,7 +60,7 @@ def plan(
                 raise RunnerError("it is running. Stop it first.")
             if run.dir.is_symlink():
                 raise RunnerError(f"it is a link. To delete there, name {run.dir.resolve()}")
-            if (read_json(run.dir / ORIGIN) or {}).get("id") is None:
+            if read_origin(run.dir).record is None:
                 raise RunnerError(f"it has no {ORIGIN}, so the runner may not have made this folder.")
             if filtered:
                 _check_choice(run)
@@ -109,8 +108,8 @@ def carry_out(
     for run in sorted(runs, key=lambda run: -len(run.dir.resolve().parts)):  # A named run may hold others.
         try:
             with held(run.dir):
-                now = read_json(run.dir / RECORD) or run.record
-                ran = any(now.get(key) != run.record.get(key) for key in ("uid", "times"))
+                now = last_written(run.dir) or run.record
+                ran = (now.uid, now.times) != (run.record.uid, run.record.times)
                 is_tagged = read_tags(run.dir) != Tags(run.tags, run.note)
                 if ran or is_tagged or set(RunStore(run.dir).files()) - names[run]:
                     raise RunnerError("it has changed since it was listed. Repeat the command.")

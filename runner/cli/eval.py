@@ -16,27 +16,27 @@ from omegaconf import DictConfig
 from runner.cli.train import check_is_run_of, compose
 from runner.config import pieces
 from runner.config.arguments import key_of, quote
-from runner.config.compose import Refusal
 from runner.config.keys import ours, setting, with_ours
-from runner.config.resolving import resolve
-from runner.directory.record import read_record
+from runner.directory.record import RunRecord, read_record
 from runner.directory.view import viewing
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
+from runner.front_ends.base import FrontEnd
+from runner.front_ends.compose import Refusal
+from runner.front_ends.task import Task
 from runner.launch import entry, environment
 from runner.launch.attempt import show_result
 from runner.launch.changed_variables import check_variables
 from runner.launch.init_source import initial_weights
-from runner.launch.job import Job
 from runner.launch.masks import masks_of
-from runner.launch.script import Script
-from runner.launch.task import Task
+from runner.launch.spec import RunSpec
 from runner.logger import format_values
 from runner.process.ranks import Ranks
 from runner.results import StoredRun, load_run
 from runner.results.tables import print_json
 from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode
+from runner.spelling import KEY, PROGRAM
 
 
 class Evaluating(Task):
@@ -46,40 +46,41 @@ class Evaluating(Task):
     """None on a rank other than 0."""
 
     def __call__(self, config: DictConfig) -> None:
-        assert self.stored is not None
-        record = read_record(self.stored) or {}
+        record = self.resumes and read_record(self.resumes)
+        assert self.resumes and record
         # A sharded model may fit in no one process. Any other is scored by each process alone.
-        ranks = Ranks.from_environment() if (record.get("saved_by") or {}).get("sharded") else Ranks()
+        ranks = Ranks.from_environment() if (record.saved_by or {}).get("sharded") else Ranks()
         if ranks.rank:
             logging.getLogger("runner").setLevel(logging.ERROR)
         try:
-            with ranks.joined(default_group=self.script is None):
-                self._evaluate(self.job(config), self.stored, record, ranks)
+            spec = self.spec(config).seeded_as(record)
+            with ranks.joined(default_group=spec.entry.makes_default_group):
+                self._evaluate(spec, self.resumes, record, ranks)
         except RunnerError as error:
             if isinstance(error, MisuseError):
                 raise
             raise Refusal(str(error)) from None
 
-    def _evaluate(self, job: Job, folder: Path, record: dict[str, Any], ranks: Ranks) -> None:
-        drawn = {"seed": setting(record["params"], "seed")} if ours(job.template)["seed"] is None else {}
-        template = with_ours(job.template, **drawn)
-        resolved = resolve(template)
-        check_variables(folder, record, template, job)
+    def _evaluate(self, spec: RunSpec, folder: Path, record: RunRecord, ranks: Ranks) -> None:
+        template, resolved = spec.template, spec.config
+        check_variables(folder, record, spec)
         pieces.check(with_ours(resolved, logger={}))
         saved = ours(resolved)["code"] != "current"
-        if saved and (lost := RunCode(folder).lost(job.sources)):
-            raise RunnerError(f"{lost[0]} has changed, and {folder} has no copy of it.\n  To use today's: code=current")
+        if saved and (lost := RunCode(folder).lost(spec.sources)):
+            raise RunnerError(
+                f"{lost[0]} has changed, and {folder} has no copy of it.\n  To use today's: {KEY}code=current"
+            )
         environment.import_torch()
         from runner.drivers.evaluation import Evaluation
 
-        secrets = masks_of(template, job.sources.project).secrets
+        secrets = masks_of(template, spec.sources.project).secrets
         weights = initial_weights(ours(resolved), needed=False)
-        context = Context(record["id"], record["uid"], record["name"], ranks=ranks, init_from=weights, secrets=secrets)
+        context = Context(record.id, record.uid, record.name, ranks=ranks, init_from=weights, secrets=secrets)
         drive = functools.partial(Evaluation, wanted=self.checkpoint, on_arrival=self.on_arrival)
         with (
-            Importer(job.sources, folder.absolute() if saved else None) as importer,
+            Importer(spec.sources, folder.absolute() if saved else None) as importer,
             viewing(folder.absolute(), "eval", keeps=self.on_arrival is id and not ranks.rank) as view,
-            entry.prepared(job, template, folder, record, context, importer, drive, view) as prepared,
+            entry.prepared(spec, folder, record, context, importer, drive, view) as prepared,
         ):
             result = entry.agreed(ranks.gather("the end", secrets.hide(entry.storable(prepared.call()))))
         assert prepared.driver is not None
@@ -114,26 +115,25 @@ def chosen_checkpoint(run: StoredRun, typed: str | None) -> str:
 
 def evaluate(task: Evaluating, run: StoredRun, overrides: list[str], command: list[str]) -> None:
     """`command` is what was typed after the program."""
-    script = task.script
-    prefix = "runner." if script else ""
-    for key in set(map(key_of, overrides)) & {prefix + key for key in ("resume", "overwrite", "init_from")}:
+    front_end = task.front_end
+    for key in set(map(key_of, overrides)) & {f"{KEY}{key}" for key in ("resume", "overwrite", "init_from")}:
         raise RunnerError(f"eval only reads the run, so it takes no {key}. Leave it out.")
-    check_is_run_of(run, script, shlex.join(command))
-    if script is not None and not script.takes_run:
-        raise RunnerError(f"{script.name} takes no `run`, so {run.dir} has no checkpoint of the runner's to evaluate.")
-    compose([f"{prefix}resume={quote(os.path.join('.', run.dir))}", *overrides], task)
+    check_is_run_of(run, front_end, shlex.join(command))
+    if not front_end.takes_run:
+        raise RunnerError(f"The function takes no `run`, so {run.dir} has no checkpoint of the runner's to evaluate.")
+    compose([f"{KEY}resume={quote(os.path.join('.', run.dir))}", *overrides], task)
 
 
-def main(argv: list[str], script: Script | None = None) -> int:
+def main(argv: list[str], front_end: FrontEnd) -> int:
     parser = argparse.ArgumentParser(
-        "python -m runner eval",
+        f"python {PROGRAM} eval",
         description="Restore a checkpoint with the run's own config and code, and run what stands below its loop.",
     )
     add_checkpoint_arguments(parser)
     parser.add_argument("overrides", nargs="*", help="key=value, as for a run")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
-    task, run = Evaluating(script), load_run(arguments.run, arguments.root)
+    task, run = Evaluating(front_end), load_run(arguments.run, arguments.root)
     task.checkpoint = chosen_checkpoint(run, arguments.checkpoint)
     if arguments.json:
         logging.basicConfig(level=logging.WARNING, format="%(message)s")

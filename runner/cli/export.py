@@ -1,7 +1,6 @@
 """`python -m runner export RUN -o FILE`: a module's whole weights, as a plain state dict."""
 
 import argparse
-import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,10 @@ from runner.directory.destinations import check_destination
 from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST
 from runner.errors import RunnerError, suggest
-from runner.launch.output import log_to_console
-from runner.launch.script import Script
+from runner.front_ends.base import FrontEnd
 from runner.results import StoredRun, load_run
 from runner.snapshot.importer import Importer
-from runner.snapshot.sources import Sources
+from runner.spelling import PROGRAM
 
 if TYPE_CHECKING:
     from runner.drivers.base import Driver
@@ -36,7 +34,7 @@ def _file(run: StoredRun, wanted: str) -> Path:
     return path
 
 
-def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[str]) -> dict[str, Any]:
+def _rebuilt(run: StoredRun, wanted: str, front_end: FrontEnd, command: list[str]) -> dict[str, Any]:
     """The tracked objects, for a checkpoint that leaves out what the experiment's code builds."""
 
     from runner.state.views import view
@@ -44,7 +42,7 @@ def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[s
     def arrived(driver: "Driver") -> None:
         raise _Arrived({name: view(each) for name, each in driver.state.registry.objects.items()})
 
-    task = Evaluating(script)
+    task = Evaluating(front_end)
     task.checkpoint, task.on_arrival = wanted, arrived
     try:
         evaluate(task, run, [], command)
@@ -53,8 +51,8 @@ def _rebuilt(run: StoredRun, wanted: str, script: Script | None, command: list[s
     raise RunnerError(f"The experiment of {run.dir} ended before it had reached the checkpoint.")
 
 
-def main(argv: list[str], script: Script | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m runner export", description="Write a module's whole weights.")
+def main(argv: list[str], front_end: FrontEnd) -> int:
+    parser = argparse.ArgumentParser(f"python {PROGRAM} export", description="Write a module's whole weights.")
     add_checkpoint_arguments(parser)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ends in .safetensors or .pt")
     parser.add_argument("--name", help="the module's name in the checkpoint (default: model, or the only one)")
@@ -64,14 +62,13 @@ def main(argv: list[str], script: Script | None = None) -> int:
     if output.suffix not in (".safetensors", ".pt"):
         raise RunnerError(f"The file's name must end in .safetensors or .pt, and it is {output.name}.")
     check_destination(output)
-    if script is None:
-        log_to_console()
+    front_end.start()
     from runner.checkpoint import exporting
 
-    with Importer(Sources(Path.cwd())) if script is None else contextlib.nullcontext():
+    with Importer(front_end.sources()):
         storage = pieces.build("checkpoint.storage", reveal(pieces.group_nodes(ours(run.config))["checkpoint.storage"]))
         saved = exporting.Saved(_file(run, arguments.checkpoint), storage)
-    objects = _rebuilt(run, arguments.checkpoint, script, ["export", *argv]) if saved.lacks_frozen else saved.objects
+    objects = _rebuilt(run, arguments.checkpoint, front_end, ["export", *argv]) if saved.lacks_frozen else saved.objects
     name, weights = exporting.choose(objects, arguments.name)
     weights = saved.whole(weights)
     exporting.write(output, weights)

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from runner.cli.deleting import add_options, carry_out, chosen_runs, plan
-from runner.directory.replacing import is_pending
 from runner.directory.deletion import run_contents
 from runner.directory.names import CHECKPOINTS
+from runner.directory.replacing import is_pending
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import delete

@@ -10,8 +10,8 @@ from typing import Any
 
 from runner.checkpoint.catalog import read_lasting
 from runner.config.keys import leaves
-from runner.directory.replacing import standing
 from runner.directory.names import CHECKPOINTS, SHARDS
+from runner.directory.replacing import standing
 from runner.directory.rows import read_rows_backward
 from runner.errors import DamagedError, RunnerError
 from runner.logger import brief
@@ -45,7 +45,7 @@ _MOST_NAMES = 3
 def _lineage(run: StoredRun) -> list[dict[str, Any]]:
     """The run's parent, that run's parent, and so on."""
     ancestors: list[dict[str, Any]] = []
-    while (link := run.record.get("parent")) and all(link.get("id") != each["id"] for each in ancestors):
+    while (link := run.record.parent) and all(link.get("id") != each["id"] for each in ancestors):
         folder = beside(run, str(link.get("dir")))
         ancestors.append({"id": link.get("id"), "dir": folder, "step": link.get("step"), "found": False})
         try:
@@ -116,17 +116,17 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "checkpoints": _checkpoints(run),
         "metrics": _last_metrics(run),
         "environment": environment(run),
-        "error": run.record.get("error"),
+        "error": run.record.error,
         "command": reproducing_command(run),
         **remarks(run),
     }
     if as_json:
         print_json(about)
         return
-    best, host, unit = run.best or {}, run.record.get("host"), run.record.get("unit") or "step"
+    best, host, unit = run.best or {}, run.record.host, run.record.unit or "step"
     overview = {
         "hash": run.id[:8],
-        "status": run.status + (f" on {host}, pid {run.record.get('pid')}" if run.status == "running" else ""),
+        "status": run.status + (f" on {host}, pid {run.record.pid}" if run.status == "running" else ""),
         "stopped by": stopped_by(run),
         "not finite": nonfinite(run),
         "progress": format_progress(run) + (f" {unit}s" if format_progress(run)[:1].isdigit() else ""),

@@ -8,97 +8,86 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from runner.config import pieces
-from runner.config.adopted import AdoptedLoader
 from runner.config.arguments import key_of, quote, read_arguments
-from runner.config.compose import run_hydra
-from runner.config.keys import ours, prefix_in, setting
-from runner.config.loaders import RootLoader
-from runner.config.resolving import resolve
-from runner.config.wording import PROGRAM, Unworded, Wording
+from runner.config.keys import prefix_in, setting
 from runner.directory.record import read_record
 from runner.errors import RunnerError
-from runner.launch import output, stored_config
-from runner.launch.hydra_job import followed_run
-from runner.launch.preloaded import import_configs
-from runner.launch.script import Script
-from runner.launch.task import JobError, Task
+from runner.front_ends import stored_runs
+from runner.front_ends.base import FrontEnd
+from runner.front_ends.compose import run_hydra
+from runner.front_ends.script_job import ScriptJob
+from runner.front_ends.task import JobError, Task
+from runner.launch.leader import followed_run
 from runner.results import StoredRun
-from runner.snapshot.sources import Sources
+from runner.spelling import KEY, PROGRAM
 from runner.sweep import register_launchers
 from runner.sweep.display import summarise
 
 
-def check_is_run_of(run: StoredRun, script: Script | None, arguments: str) -> None:
+def check_is_run_of(run: StoredRun, front_end: FrontEnd, arguments: str) -> None:
     """A run's config fits only the program that made it."""
-    if stored_config.script_entry(run) != (script and script.entry):
-        program = f"python {run.record['program']}" if prefix_in(run.params) else PROGRAM
-        raise Unworded(f"{run.dir} is a run of another program. Use: {program} {arguments}")
+    if stored_runs.script_entry(run) != front_end.entry:
+        program = run.record.program or "-m runner"
+        raise RunnerError(f"{run.dir} is a run of another program. Use: python {program} {arguments}")
 
 
-def _stored_run(overrides: list[str], script: Script | None) -> tuple[StoredRun, int | None] | None:
-    prefix = "runner." if script else ""
-    typed = next((each.partition("=")[2] for each in reversed(overrides) if key_of(each) == f"{prefix}resume"), "")
+def _stored_run(overrides: list[str], front_end: FrontEnd) -> tuple[StoredRun, int | None] | None:
+    typed = next((each.partition("=")[2] for each in reversed(overrides) if key_of(each) == f"{KEY}resume"), "")
     if typed.lower() in ("", "true", "false", "null"):
         return None
     # A hash may look like a number.
-    wanted = typed if typed.isalnum() else stored_config.given(overrides, f"{prefix}resume")
-    root = str(stored_config.given(overrides, f"{prefix}directory.root") or "runs")
+    wanted = typed if typed.isalnum() else stored_runs.given(overrides, f"{KEY}resume")
+    root = str(stored_runs.given(overrides, f"{KEY}directory.root") or "runs")
     if wanted == "latest":
-        experiment = None if script else stored_config.given(overrides, "exp")
-        return stored_config.latest_run(root, experiment, script.entry if script else None), None
-    run, step = stored_config.find_run(wanted, root)
-    check_is_run_of(run, script, shlex.quote(f"{'runner.' * bool(prefix_in(run.params))}resume={run.dir}"))
+        experiment = None if front_end.entry else stored_runs.given(overrides, "exp")
+        return stored_runs.latest_run(root, experiment, front_end.entry), None
+    run, step = stored_runs.find_run(wanted, root)
+    check_is_run_of(run, front_end, shlex.quote("runner." * bool(prefix_in(run.params)) + "resume=" + str(run.dir)))
     return run, step
 
 
 def compose(argv: list[str], task: Task) -> None:
     """Has Hydra call `task` with the config that `argv` means."""
-    script = task.script
-    flags, overrides, parsed = read_arguments(argv, f"python {script.program}" if script else PROGRAM, bool(script))
-    if script is None:
-        output.log_to_console()
-        import_configs(Sources(task.project))
-    else:
-        output.stand_apart(Wording(script.program))
+    front_end, adopted = task.front_end, task.front_end.loader.adopted
+    flags, overrides, parsed = read_arguments(argv, f"python {PROGRAM}", adopted)
+    front_end.start()
     register_launchers()
-    options = dict(script.options) if script else {"version_base": "1.3", "config_path": None, "config_name": "config"}
-    if not parsed.shell_completion and (found := _stored_run(overrides, script)):
-        run, task.step = found
-        key = "runner.resume" if script else "resume"
+    if not parsed.shell_completion and (found := _stored_run(overrides, front_end)):
+        (run, task.step), key = found, f"{KEY}resume"
         others = [override for override in overrides if key_of(override) != key]
-        overrides = [f"{key}={quote(os.fspath(run.dir))}", *stored_config.register(run, others, task.project)]
-        task.stored, task.exp = run.dir, run.record.get("exp")
-        flags += ["--config-name", stored_config.STORED]
-    program, loader = (sys.argv[0], AdoptedLoader) if script else (PROGRAM, RootLoader)
-    run_hydra(task, [program, *overrides, *flags], loader, task.project, **options)
+        overrides = [f"{key}={quote(os.fspath(run.dir))}", *stored_runs.register(run, others, front_end.project)]
+        task.resumes = run.dir
+        flags += ["--config-name", stored_runs.STORED]
+    program = sys.argv[0] if adopted else f"python {PROGRAM}"
+    run_hydra(task, [program, *overrides, *flags], front_end.loader, front_end.project, **front_end.options)
 
 
 class _Follower(Task):
     """A further rank that the run's own function has started. The first process holds the run."""
 
     def __call__(self, config: DictConfig) -> None:
-        job = self.job(config)
-        assert job.script and job.script.function and job.hydra and job.stored
-        record = read_record(job.stored) or {}
-        whole = job.hydra.placed(job.template, job.schemas, job.stored, record["times"]["launched"], False, False)
-        pieces.build("seeding", ours(resolve(job.template))["seeding"]).apply(setting(record["params"], "seed"))
-        job.hydra.call(job.script.function, whole)
+        spec, function = self.spec(config), self.front_end.function
+        record = spec.resumes and read_record(spec.resumes)
+        assert spec.resumes and record and function and isinstance(spec.entry, ScriptJob)
+        whole = spec.entry.placed(spec.template, spec.schemas, spec.resumes, record.times["launched"], False, False)
+        pieces.build("seeding", spec.settings["seeding"]).apply(setting(record.params, "seed"))
+        spec.entry.call(function, whole)
 
 
-def _follow(folder: Path, script: Script | None) -> int:
-    if script is None or script.takes_run:
+def _follow(folder: Path, front_end: FrontEnd) -> int:
+    if front_end.takes_run:
         raise RunnerError(
             "The run's function has started this command again, as another rank, and a `run` cannot be shared so.\n"
             "  Start the ranks with torchrun or srun instead."
         )
-    compose([f"runner.resume={quote(str(folder))}"], _Follower(script))
+    compose([f"{KEY}resume={quote(str(folder))}"], _Follower(front_end))
     return 0
 
 
-def main(argv: list[str], script: Script | None = None) -> int:
+def main(argv: list[str], front_end: FrontEnd) -> int:
     if folder := followed_run():
-        return _follow(folder, script)
-    task, code = Task(script), 0
+        return _follow(folder, front_end)
+    task, code = Task(front_end), 0
     try:
         compose(argv, task)
     except JobError as error:

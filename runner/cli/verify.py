@@ -10,15 +10,15 @@ from omegaconf import DictConfig
 
 from runner.cli.train import compose
 from runner.config import pieces
-from runner.config.compose import Refusal
 from runner.config.keys import ours
-from runner.config.resolving import resolve
 from runner.errors import RunnerError
-from runner.launch.job import Job
-from runner.launch.script import Script
-from runner.launch.task import Task
+from runner.front_ends.base import FrontEnd
+from runner.front_ends.compose import Refusal
+from runner.front_ends.task import Task
+from runner.launch.spec import RunSpec
 from runner.position import plural
 from runner.process.ranks import Ranks
+from runner.spelling import GROUP, PROGRAM
 
 if TYPE_CHECKING:
     from runner.verify.probe import Boundary, Limits
@@ -32,10 +32,10 @@ class _Verification(Task):
 
     def __call__(self, config: DictConfig) -> None:
         try:
-            job = self.job(config)
-            pieces.check(resolve(job.template))
+            spec = self.spec(config)
+            pieces.check(spec.config)
             with tempfile.TemporaryDirectory(prefix="runner-verify-") as scratch:
-                self.status = _verify(job, Path(scratch), self.limits, self.ranks)
+                self.status = _verify(spec, Path(scratch), self.limits, self.ranks)
         except RunnerError as error:
             raise Refusal(str(error)) from None
 
@@ -67,24 +67,24 @@ def _coverage(boundaries: "list[Boundary]") -> str:
     return "\n  ".join([f"Exact: weights, metrics and result match over {', '.join(spans.values())}.", *missed])
 
 
-def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
+def _verify(spec: RunSpec, scratch: Path, limits: "Limits", ranks: int) -> int:
     from runner.verify import trial
     from runner.verify.causes import first_difference, unsteady
     from runner.verify.probe import to_cross_ends, to_find_ends
 
     run_trial = functools.partial(trial.run_trial, ranks=[ranks])
     print("Running it twice, unstopped" + f", on {ranks} ranks" * (ranks > 1), flush=True)
-    reference = run_trial(job, scratch / "reference", limits, [0])
+    reference = run_trial(spec, scratch / "reference", limits, [0])
     further = to_find_ends(reference.boundaries, limits)
-    scout = run_trial(job, scratch / "scout", further, [0]) if further.reach and not reference.error else reference
+    scout = run_trial(spec, scratch / "scout", further, [0]) if further.reach and not reference.error else reference
     if (limits := to_cross_ends(scout.boundaries, limits)).reach:
-        reference = run_trial(job, scratch / "longer", limits, [0])
+        reference = run_trial(spec, scratch / "longer", limits, [0])
     if reference.error:
         print(f"The experiment fails even when it is not stopped:\n{reference.error}")
         return 1
     if not reference.boundaries:
         return _fail("it has no loop, so a stopped run starts again", None, ["Loop over run.epochs or run.steps."])
-    again = run_trial(job, scratch / "again", limits, [0])
+    again = run_trial(spec, scratch / "again", limits, [0])
     left_out = unsteady(reference, again)
     differs = functools.partial(first_difference, reference, left_out=left_out)
     if found := differs(again):
@@ -92,13 +92,13 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         return _fail("two unstopped runs differ", found.text, [f"{cause} Seed it from run.cfg.seed."])
 
     print("Running it with 2 workers", flush=True)
-    if found := differs(run_trial(job, scratch / "workers", limits, [2])):
+    if found := differs(run_trial(spec, scratch / "workers", limits, [2])):
         cause = (
             "state inside the dataset, such as its own generator, of which each worker has a copy. Draw from the\n"
             "    global generators (random, np.random, torch) instead: they are seeded for each batch."
         )
-        if ours(job.template)["loader"]["_target_"] == "runner.loader.Plain":
-            cause = "loader=plain seeds each worker, not each batch. Use loader=seeded."
+        if ours(spec.template)["loader"]["_target_"] == "runner.loader.Plain":
+            cause = f"{GROUP}loader=plain seeds each worker, not each batch. Use {GROUP}loader=seeded."
         return _fail("0 workers and 2 give different runs", found.text, [] if found.what == "error" else [cause])
 
     counts = [ranks]
@@ -106,7 +106,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
         print("Running it on 1 rank", flush=True)
         counts, found = (
             list(range(ranks, 0, -1)),
-            differs(run_trial(job, scratch / "alone", limits, [0], ranks=[1])),
+            differs(run_trial(spec, scratch / "alone", limits, [0], ranks=[1])),
         )
         if found or not reference.elastic:
             cause = (
@@ -117,7 +117,7 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
 
     kills = sum(each.position[-1] > 0 for each in reference.boundaries)
     print(f"Running it with SIGKILL at each of its {kills} boundaries, at 0 and 2 workers in turn", flush=True)
-    killed = run_trial(job, scratch / "killed", limits, [0, 2], kills=True, ranks=counts)
+    killed = run_trial(spec, scratch / "killed", limits, [0, 2], kills=True, ranks=counts)
     if found := differs(killed):
         unknown = "state that no checkpoint can hold, as in a library's module, another process or a file."
         causes = (
@@ -138,9 +138,9 @@ def _verify(job: Job, scratch: Path, limits: "Limits", ranks: int) -> int:
     return 0
 
 
-def main(argv: list[str], script: Script | None = None) -> int:
+def main(argv: list[str], front_end: FrontEnd) -> int:
     parser = argparse.ArgumentParser(
-        "python -m runner verify",
+        f"python {PROGRAM} verify",
         description="Prove that an experiment resumes exactly, or show where it first differs.",
         epilog="Give +exp=NAME, key=value and Hydra's flags as for a run.",
     )
@@ -160,18 +160,18 @@ def main(argv: list[str], script: Script | None = None) -> int:
             raise RunnerError(f"{flag} must be at least 1, not {count}")
     if Ranks.from_environment().world_size > 1:
         raise RunnerError("verify runs as one process. Start it without torchrun or srun.")
-    if not rest and script is None:
+    if not rest and front_end.entry is None:
         parser.error("name an experiment, as in +exp=NAME")
     if "-m" in rest or "--multirun" in rest:
         raise RunnerError("verify takes one config. Leave out -m.")
-    if script is not None and not script.takes_run:
+    if not front_end.takes_run:
         raise RunnerError(
-            f"{script.name} takes no `run`, so the runner saves nothing, and there is no resume of its own to verify.\n"
-            f"  For an exact one, write `def {script.name}(cfg, run)`, and loop over run.epochs."
+            "The function takes no `run`, so the runner saves nothing, and there is no resume of its own to verify.\n"
+            "  For an exact one, write `def main(cfg, run)`, and loop over run.epochs."
         )
     from runner.verify.probe import Limits
 
-    task = _Verification(script)
+    task = _Verification(front_end)
     task.limits, task.ranks = Limits(arguments.steps, arguments.inner), arguments.ranks
     compose(rest, task)
     return task.status

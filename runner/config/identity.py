@@ -13,6 +13,7 @@ from runner.config.keys import GROUPS, Config, leaves, ours, prefix_in, section,
 from runner.config.resolving import NOW, RUN_DIR
 from runner.config.sameness import Rules, portable
 from runner.errors import RunnerError
+from runner.spelling import KEY
 
 _LONGEST_LABEL = 64
 _CHANGING = re.compile(f"{RUN_DIR}|{NOW}")
@@ -109,8 +110,8 @@ def folder_name(name: Any) -> str:
     parts = re.split(r"[/\\]", str(name))
     if isinstance(name, dict | list) or _CHANGING.search(str(name)) or any(not p or p[0] == "." for p in parts):
         raise RunnerError(
-            f"name cannot be {name!r}: it is a folder inside directory.root, so no part of it may be empty,\n"
-            "  start with a dot or change with each attempt. To put runs elsewhere, set directory.root."
+            f"name cannot be {name!r}: it is a folder inside {KEY}directory.root, so no part of it may be empty,\n"
+            f"  start with a dot or change with each attempt. To put runs elsewhere, set {KEY}directory.root."
         )
     safe = (re.sub(r"^-|[^\w.=,+-]", "_", part).encode()[:120].decode(errors="ignore") for part in parts)
     return "/".join(safe)

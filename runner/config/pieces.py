@@ -14,6 +14,7 @@ from runner.config.resolving import NOW, RUN_DIR
 from runner.config.sameness import RULE_KEYS, Rules
 from runner.config.template import literal
 from runner.errors import RunnerError, closest, require_choice, require_integer, require_number, suggest
+from runner.spelling import GROUP, KEY
 
 STOCK_TRAINER = "runner.trainer:main"
 TRAINER_GROUPS = ("model", "data", "optimizer")
@@ -42,6 +43,11 @@ _MEMBERS = {
 }
 
 
+def _spelt(key: str) -> str:
+    """A node may be one of the runner's pieces, or the user's own."""
+    return f"{KEY}{key}" if key.partition(".")[0] in RUNNER_KEYS else key
+
+
 def _parameters(target: Any) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(target).parameters)
@@ -56,8 +62,8 @@ def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
     """Calls a node's `_target_`. Each of `offers` is passed only if the target takes it and the node lacks it."""
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
         raise RunnerError(
-            f"{key} must be an option of its group, with a _target_, not {node!r}.\n"
-            f"  Choose one with {key}=NAME, or with `- override /{key}: NAME` in the experiment's defaults list."
+            f"{_spelt(key)} must be an option of its group, with a _target_, not {node!r}.\n"
+            f"  Choose one with {GROUP}{key}=NAME, or with `- override /{key}: NAME` in the experiment's defaults list."
         )
     try:
         target = get_object(node["_target_"])
@@ -66,12 +72,16 @@ def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
         absent = isinstance(cause, ModuleNotFoundError) and f"{node['_target_']}.".startswith(f"{cause.name}.")
         if cause is not None and not absent:
             raise cause from None  # The user's module was found, and failed.
-        raise RunnerError(f"{key}._target_ is {node['_target_']}, which does not exist. Check its spelling.") from None
+        raise RunnerError(
+            f"{_spelt(key)}._target_ is {node['_target_']}, which does not exist. Check its spelling."
+        ) from None
     parameters = _cached_parameters(target) if isinstance(target, type) else _parameters(target)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in node.keys() - parameters.keys():
             if not re.fullmatch(r"_\w+_", str(name)):
-                raise RunnerError(f"{key}.{name} is not a key of {node['_target_']}. {suggest(str(name), parameters)}")
+                raise RunnerError(
+                    f"{_spelt(key)}.{name} is not a key of {node['_target_']}. {suggest(str(name), parameters)}"
+                )
     offered = {name: value for name, value in offers.items() if name in parameters and name not in node}
     keys = {name: value for name, value in node.items() if name != "_target_"}
     try:
@@ -79,11 +89,11 @@ def build(key: str, node: Any, /, *arguments: Any, **offers: Any) -> Any:
         nested = re.search(r"'_\w+_':", repr(keys))
         make = instantiate(literal(node), _convert_="all", _partial_=True) if nested else partial(target, **keys)
     except InstantiationException as error:
-        raise error.__cause__ or RunnerError(f"{key}: {error}") from None
+        raise error.__cause__ or RunnerError(f"{_spelt(key)}: {error}") from None
     made = make(*arguments, **offered)
     for member in _MEMBERS.get(key) or _MEMBERS.get(key.partition(".")[0], []):
         if not hasattr(made, member):
-            raise RunnerError(f"{key}: {node['_target_']} has no {member}, which this group needs.")
+            raise RunnerError(f"{_spelt(key)}: {node['_target_']} has no {member}, which this group needs.")
     return made
 
 
@@ -147,16 +157,18 @@ def check(whole: Config) -> None:
         raise RunnerError(
             f"diagnostics has the keys enabled, interval, on_nan and hang_seconds, and cannot be {diagnostics!r}"
         )
-    require_choice("diagnostics.on_nan", diagnostics.get("on_nan", "warn"), ("warn", "stop"))
+    require_choice(f"{KEY}diagnostics.on_nan", diagnostics.get("on_nan", "warn"), ("warn", "stop"))
     if diagnostics.get("hang_seconds") is not None:
-        require_number("diagnostics.hang_seconds", diagnostics["hang_seconds"], 1)
-    require_number("diagnostics.interval", diagnostics["interval"], 0.01)
+        require_number(f"{KEY}diagnostics.hang_seconds", diagnostics["hang_seconds"], 1)
+    require_number(f"{KEY}diagnostics.interval", diagnostics["interval"], 0.01)
     for key, value in (("overwrite", config["overwrite"]), ("diagnostics.enabled", diagnostics["enabled"])):
         _require_switch(key, value)
     if RUN_DIR in repr(config["directory"]):
         raise RunnerError("directory cannot use ${run_dir:}, since it decides what that is.")
     if NOW in repr(config["directory"]):
-        raise RunnerError("directory cannot use ${now:}, or no run would be found again. Try directory=timestamped.")
+        raise RunnerError(
+            f"directory cannot use ${{now:}}, or no run would be found again. Try {GROUP}directory=timestamped."
+        )
     _check_rules(Rules.of(config["directory"]), whole)
     for key, node in (group_nodes(config) | logger_nodes(config)).items():
         if not isinstance(node, dict) or str(node.get("_target_", "runner.")).startswith("runner."):
@@ -170,12 +182,12 @@ def check(whole: Config) -> None:
 def _check_rules(rules: Rules, config: Config) -> None:
     for key in rules.ignore:
         if key in ("seed", "entry", "*") or key == section(config):
-            raise RunnerError(f"directory.ignore cannot hold {key}: runs that differ in it would pass for one.")
+            raise RunnerError(f"{KEY}directory.ignore cannot hold {key}: runs that differ in it would pass for one.")
 
 
 def _require_switch(key: str, value: Any) -> None:
     if not isinstance(value, bool):
-        raise RunnerError(f"{key} must be true or false, not {value!r}")
+        raise RunnerError(f"{_spelt(key)} must be true or false, not {value!r}")
 
 
 def check_trainer(config: Config, template: Config) -> None:
@@ -204,6 +216,6 @@ def check_trainer(config: Config, template: Config) -> None:
     require_choice("loss", values["loss"], ("cross_entropy", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"))
     monitor = config["checkpoint"].get("monitor")
     if monitor is not None:
-        require_choice("checkpoint.monitor", monitor, ("val_loss", "val_acc", "loss", "acc"))
+        require_choice(f"{KEY}checkpoint.monitor", monitor, ("val_loss", "val_acc", "loss", "acc"))
     elif values["patience"] is not None:
-        raise RunnerError("patience needs a metric to watch. Set checkpoint.monitor, as in val_loss.")
+        raise RunnerError(f"patience needs a metric to watch. Set {KEY}checkpoint.monitor, as in val_loss.")

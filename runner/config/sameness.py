@@ -12,6 +12,7 @@ from typing import Any
 from runner.config.keys import Config, leaves, map_text
 from runner.errors import RunnerError
 from runner.files import strict
+from runner.spelling import KEY
 
 RULE_KEYS = ("ignore", "assume")
 PROJECT_DIR = "<project>"
@@ -50,10 +51,10 @@ class Rules:
         ignore = [ignore] if isinstance(ignore, str) else ignore or []
         if not isinstance(ignore, list) or not all(isinstance(key, str) for key in ignore):
             raise RunnerError(
-                f"directory.ignore must be a list of keys, as in [workers, trainer.devices], not {ignore!r}"
+                f"{KEY}directory.ignore must be a list of keys, as in [workers, trainer.devices], not {ignore!r}"
             )
         if not isinstance(assume, Mapping | None):
-            raise RunnerError(f"directory.assume must give values by key, as in {{dropout: 0.0}}, not {assume!r}")
+            raise RunnerError(f"{KEY}directory.assume must give values by key, as in {{dropout: 0.0}}, not {assume!r}")
         return cls(tuple(ignore), dict(leaves(assume or {})))
 
     def __bool__(self) -> bool:

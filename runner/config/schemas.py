@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.copies import create
 from runner.config.keys import Config
 from runner.errors import RunnerError
+from runner.spelling import PROGRAM
 
 Schemas = dict[str, str]
 """`module:class` by dotted key. The root's key is empty."""
@@ -55,7 +56,7 @@ def _schema(key: str, name: str) -> Any:
         return _composed[key, name]
     raise RunnerError(
         f"The config's schema {name} cannot be imported, and without it the keys would lose their types.\n"
-        "  Put the class back, or repeat the run's own command, which `python -m runner show RUN` prints."
+        f"  Put the class back, or repeat the run's own command, which `python {PROGRAM} show RUN` prints."
     )
 
 

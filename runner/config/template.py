@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.keys import Config, map_text, section
 from runner.config.resolving import RUN_DIR, Resolution, entry_at, map_references, plain
 from runner.errors import RunnerError
+from runner.spelling import KEY
 
 MOST_VALUES = 100_000
 _HYDRA_FOLDER = re.compile(r"\$\{\s*hydra[:.]\s*(runtime\.output_dir|run\.dir)\s*\}")
@@ -83,7 +84,7 @@ def make_template(written: Config, live: DictConfig) -> Config:
                 return text if repr(value) == repr(pinned) else literal(plain(entry_at(live, address)))
             return text
         if "now:" in text and address[0] != "logger":
-            message = "%s holds the time, so repeating this command starts a new run. Resume with resume=PATH."
+            message = f"%s holds the time, so repeating this command starts a new run. Resume with {KEY}resume=PATH."
             logging.getLogger("runner").warning(message, ".".join(map(str, address)))
         return map_text(lambda part: part.replace(RUN_DIR, "${run_dir:}"), literal(pinned))
 

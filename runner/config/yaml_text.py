@@ -1,6 +1,5 @@
-"""YAML as OmegaConf reads and writes it, but without its nodes, and through libyaml for a long text."""
+"""YAML as OmegaConf reads and writes it, but without its nodes."""
 
-import itertools
 import re
 from typing import Any
 
@@ -9,7 +8,6 @@ from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
 
 HASH = re.compile(r"(?=\w{7})(?!\d+00[eE]\d\d?$)\d+[eE]\d+")
 """As 695e0514. One short commit hash in a hundred has this form, in which nobody writes a number."""
-_LONG, _DEEPEST = 4096, 200
 
 _Loader = get_yaml_loader()
 _Loader.add_constructor(
@@ -18,23 +16,8 @@ _Loader.add_constructor(
 )
 
 
-class _QuickLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
-
-
-def _is_shallow(text: str) -> bool:
-    """libyaml's composer would overflow the stack."""
-    steps = (
-        isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        for event in yaml.parse(text, _QuickLoader)
-    )
-    return all(depth < _DEEPEST for depth in itertools.accumulate(steps))
-
-
 def compose(text: str) -> yaml.Node | None:
-    """libyaml has other rules for tabs."""
-    is_quick = len(text) >= _LONG and "\t" not in text and _is_shallow(text)
-    return yaml.compose(text, _QuickLoader if is_quick else _Loader)  # type: ignore[no-any-return]
+    return yaml.compose(text, _Loader)  # type: ignore[no-any-return]
 
 
 def construct(node: yaml.Node) -> Any:

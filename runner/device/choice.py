@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError
+from runner.spelling import GROUP, KEY
 
 Gpus = int | str | Sequence[int | str] | None
 Selection = list[int | str] | None
@@ -17,9 +18,9 @@ def parse_gpus(gpus: Gpus) -> Selection:
     texts = [str(entry).strip() for entry in entries]
     if not texts or not all(text.isdecimal() or text.startswith(("GPU-", "MIG-")) for text in texts):
         raise RunnerError(
-            f"device.gpus cannot be {gpus!r}. Give places among the visible cards, from 0, or UUIDs:\n"
-            "  device.gpus=1   'device.gpus=[0,2]'   device.gpus=GPU-3fa9\n"
-            "  device=cpu uses no card."
+            f"{KEY}device.gpus cannot be {gpus!r}. Give places among the visible cards, from 0, or UUIDs:\n"
+            f"  {KEY}device.gpus=1   '{KEY}device.gpus=[0,2]'   {KEY}device.gpus=GPU-3fa9\n"
+            f"  {GROUP}device=cpu uses no card."
         )
     return [int(text) if text.isdecimal() else text for text in texts]
 

@@ -11,11 +11,11 @@ import hashlib
 import logging
 import os
 import struct
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from runner.errors import RunnerError
+from runner.files import flock
 
 FOLDER_VARIABLE = "RUNNER_CLAIMS_DIR"
 DEFAULT_FOLDER = "/tmp"  # Not TMPDIR, which differs between users.
@@ -118,16 +118,7 @@ class Claims:
         if self._descriptor is None:
             yield
             return
-        deadline = time.monotonic() + TURN_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.005)
-                continue
-            except OSError:  # A filesystem without flock.
-                pass
-            break
+        flock(self._descriptor, TURN_SECONDS)
         try:
             yield
         finally:

@@ -6,6 +6,7 @@ import os
 
 from runner.device import nvml
 from runner.device.nvml import Card
+from runner.spelling import GROUP
 
 
 def why_unavailable() -> str | None:
@@ -54,7 +55,7 @@ def idle_card_warning() -> str | None:
         if not cards:
             return None
         cause, remedy = _unusable(cards[0])
-    return f"Training on the CPU: {cause}.\n  {remedy}\n  device=cpu takes the CPU without this warning."
+    return f"Training on the CPU: {cause}.\n  {remedy}\n  {GROUP}device=cpu takes the CPU without this warning."
 
 
 def cards() -> list[Card]:

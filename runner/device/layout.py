@@ -31,7 +31,7 @@ def describe(index: int | None, gather: Gather) -> list[list[int | None]]:
     return [[machines.index(machine), card] for machine, card in places]
 
 
-def that_matters(record: dict[str, Any], world_size: int) -> list[list[int]] | None:
+def that_matters(hardware: dict[str, Any] | None, is_elastic: bool, world_size: int) -> list[list[int]] | None:
     """A run's recorded layout. A sum of two has one order, and microbatches keep their own."""
-    layout = (record.get("hardware") or {}).get("layout") or []
-    return layout if len(layout) == world_size > 2 and not (record.get("saved_by") or {}).get("elastic") else None
+    layout = (hardware or {}).get("layout") or []
+    return layout if len(layout) == world_size > 2 and not is_elastic else None

@@ -15,6 +15,7 @@ from runner.device.layout import Peers
 from runner.device.nvml import Card
 from runner.device.reserve import claim, usable_gpu_count
 from runner.errors import RunnerError, require_integer, require_number, suggest
+from runner.spelling import GROUP, KEY, PROGRAM
 
 if TYPE_CHECKING:
     import torch
@@ -43,8 +44,8 @@ class _Option:
         self, threads: int | str = "auto", gpus: Gpus = None, min_free_gb: float = 0, recorded: str | None = None
     ) -> None:
         if threads != "auto":
-            require_integer("device.threads, unless auto,", threads, 1)
-        require_number("device.min_free_gb", min_free_gb, 0)
+            require_integer(f"{KEY}device.threads, unless auto,", threads, 1)
+        require_number(f"{KEY}device.min_free_gb", min_free_gb, 0)
         self._gpus = parse_gpus(gpus)
         self._min_free_gb = min_free_gb
         self._recorded = recorded
@@ -83,11 +84,13 @@ class Mps(_Option):
 
         if not torch.backends.mps.is_available():
             raise RunnerError(
-                "device=mps needs a Mac with a Metal GPU and a torch built for it.\n"
-                "  device=auto takes what this machine has."
+                f"{GROUP}device=mps needs a Mac with a Metal GPU and a torch built for it.\n"
+                f"  {GROUP}device=auto takes what this machine has."
             )
         if local_rank is not None:
-            raise RunnerError("device=mps cannot serve several ranks. Start one process, or use device=cpu.")
+            raise RunnerError(
+                f"{GROUP}device=mps cannot serve several ranks. Start one process, or use {GROUP}device=cpu."
+            )
         yield torch.device("mps"), "device=mps"
 
 
@@ -99,8 +102,8 @@ class Cuda(_Option):
 
         if problem := cuda.why_unavailable():
             raise RunnerError(
-                f"device=cuda needs a GPU that torch can use: {problem}.\n"
-                "  device=auto falls back to the CPU; `python -m runner gpus` lists the cards."
+                f"{GROUP}device=cuda needs a GPU that torch can use: {problem}.\n"
+                f"  {GROUP}device=auto falls back to the CPU; `python {PROGRAM} gpus` lists the cards."
             )
         with self._claimed("cuda", local_rank) as taken:
             yield taken
@@ -131,8 +134,8 @@ class Auto(_Option):
                 yield taken
         elif self._gpus is not None and not usable_gpu_count(self._gpus):
             raise RunnerError(
-                f"device.gpus={self._gpus} names a GPU, but {problem}.\n"
-                "  device.gpus=null or device=cpu runs without one."
+                f"{KEY}device.gpus={self._gpus} names a GPU, but {problem}.\n"
+                f"  {KEY}device.gpus=null or {GROUP}device=cpu runs without one."
             )
         elif has_mps:
             yield torch.device("mps"), "this Mac's GPU"

@@ -13,6 +13,7 @@ from runner.device.claims import Claims
 from runner.device.layout import Peers
 from runner.device.nvml import GIB, Card
 from runner.errors import RunnerError, require_number
+from runner.spelling import GROUP, KEY, PROGRAM
 
 POLL_SECONDS = 1
 SETTLE_SECONDS = 30
@@ -35,7 +36,7 @@ def _job() -> str:
 def _too_many_ranks(ranks: int, cards: int) -> RunnerError:
     return RunnerError(
         f"{ranks} ranks on this machine need a GPU each, with only {cards} on offer.\n"
-        "  Lower --nproc-per-node, widen device.gpus or CUDA_VISIBLE_DEVICES, or use device=cpu."
+        f"  Lower --nproc-per-node, widen {KEY}device.gpus or CUDA_VISIBLE_DEVICES, or use {GROUP}device=cpu."
     )
 
 
@@ -57,11 +58,13 @@ def _left_for_rank(cards: list[Card], claims: Claims, local_rank: int) -> list[C
 def _worth_waiting_for(cards: list[Card], min_free_gb: float) -> list[Card]:
     cards = [card for card in cards if card.mode != "prohibited"]
     if not cards:
-        raise RunnerError("The compute mode of every GPU on offer is PROHIBITED. Use other cards, or device=cpu.")
+        raise RunnerError(
+            f"The compute mode of every GPU on offer is PROHIBITED. Use other cards, or {GROUP}device=cpu."
+        )
     largest = max(card.total or math.inf for card in cards) / GIB
     if min_free_gb > largest:
         raise RunnerError(
-            f"device.min_free_gb={min_free_gb:g} can never be met. Lower it: "
+            f"{KEY}device.min_free_gb={min_free_gb:g} can never be met. Lower it: "
             f"the largest GPU on offer has {largest:.1f} GiB in all."
         )
     return cards
@@ -106,9 +109,9 @@ def claim(
             if not waiting:
                 wanted = f"with {min_free_gb:g} GiB free" if min_free_gb else "in exclusive mode to fall idle"
                 if len(cards) < others:
-                    wanted += f", like the one that the run began on ({model}; device.gpus can name another)"
+                    wanted += f", like the one that the run began on ({model}; {KEY}device.gpus can name another)"
                 logging.getLogger("runner").warning(
-                    "Waiting for a GPU %s. `python -m runner gpus` shows who is using them.", wanted
+                    f"Waiting for a GPU %s. `python {PROGRAM} gpus` shows who is using them.", wanted
                 )
                 waiting = True
             time.sleep(POLL_SECONDS)

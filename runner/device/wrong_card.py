@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from runner.spelling import KEY
+
 if TYPE_CHECKING:
     import torch
 
@@ -20,7 +22,8 @@ def _check_cards(device: "torch.device") -> bool:
     if used and device.index not in used:
         logging.getLogger("runner").warning(
             "The script computes on cuda:%d, and %s is claimed for it, so it may share a card with other runs.\n"
-            '  Let it use "cuda" with no number, or torch.cuda.current_device(), or claim its card: device.gpus=%d',
+            '  Let it use "cuda" with no number, or torch.cuda.current_device(), '
+            f"or claim its card: {KEY}device.gpus=%d",
             *(used[0], device, used[0]),
         )
     return bool(used)

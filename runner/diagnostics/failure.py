@@ -18,6 +18,7 @@ from runner.diagnostics.formats import format_bytes
 from runner.diagnostics.gpu import gpu_memory
 from runner.diagnostics.live import live_tensors
 from runner.seeding import operations
+from runner.spelling import GROUP, KEY
 
 _GPU_OOM = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( driver)?( error:)? out of memory"
@@ -65,7 +66,7 @@ def explain(error: BaseException) -> tuple[str | None, str]:
                 "Shared memory is the likely cause: loader workers pass their batches through it.",
                 [_shared_memory],
                 "  enlarge /dev/shm (in Docker: --shm-size=8g)\n"
-                "  lower loader.num_workers, the batch size, or the loader's prefetch_factor",
+                f"  lower {KEY}loader.num_workers, the batch size, or the loader's prefetch_factor",
             )
         if any(_says(cause, _KILLED) or _lost_a_worker(cause) for cause in causes):
             return "oom", _report(
@@ -89,11 +90,11 @@ def explain(error: BaseException) -> tuple[str | None, str]:
 
 def _nondeterministic(operation: str, error: BaseException) -> str:
     return (
-        f"torch cannot run {operation} deterministically, which seeding=exact asks for."
+        f"torch cannot run {operation} deterministically, which {GROUP}seeding=exact asks for."
         f"{operations.describe(operation, traceback.walk_tb(error.__traceback__))}\n"
         "Or allow it, as a new run that may end with other bits when it is repeated or resumed:\n"
-        "  seeding=warn    deterministic kernels where they exist, and a warning for each that does not\n"
-        "  seeding=fast    the fastest kernels"
+        f"  {GROUP}seeding=warn    deterministic kernels where they exist, and a warning for each that does not\n"
+        f"  {GROUP}seeding=fast    the fastest kernels"
     )
 
 
@@ -186,7 +187,7 @@ def _card(card: dict[str, Any]) -> str:
     for process in sorted(others, key=lambda process: -(process["memory"] or 0)):
         lines.append(f"also on it: pid {process['pid']}{_owner(process['pid'])}, {format_bytes(process['memory'])}")
     if others:
-        lines.append("device.min_free_gb keeps a run off a card that is this full.")
+        lines.append(f"{KEY}device.min_free_gb keeps a run off a card that is this full.")
     if card["reserved"] - card["allocated"] > 0.2 * card["reserved"]:
         lines.append("Much is reserved but unused: try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     return "\n  ".join(lines)

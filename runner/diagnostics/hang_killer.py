@@ -10,6 +10,8 @@ import signal
 import sys
 import time
 
+from runner.spelling import KEY
+
 
 def watch(pid: int, seconds: float) -> None:
     silent = 0
@@ -18,7 +20,9 @@ def watch(pid: int, seconds: float) -> None:
         if os.getppid() != pid or (has_beaten and not os.read(0, 4096)):
             return
         silent = 0 if has_beaten else silent + 1
-    os.write(2, f"No thread has run for {silent} s (diagnostics.hang_seconds). The stacks are in run.log.\n".encode())
+    os.write(
+        2, f"No thread has run for {silent} s ({KEY}diagnostics.hang_seconds). The stacks are in run.log.\n".encode()
+    )
     os.kill(pid, signal.SIGURG)
     time.sleep(1)
     os.kill(pid, signal.SIGKILL)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from runner.diagnostics.formats import format_bytes
+from runner.spelling import KEY
 
 _MIB = 2**20
 
@@ -38,7 +39,7 @@ class SlowData:
         if not sustained:
             return None
         return (
-            f"The loop spends {share:.0%} of its time waiting for data. Raise loader.num_workers, which does "
+            f"The loop spends {share:.0%} of its time waiting for data. Raise {KEY}loader.num_workers, which does "
             "not change a seeded loader's results, or do less work per sample in the dataset."
         )
 

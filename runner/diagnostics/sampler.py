@@ -18,6 +18,7 @@ from runner.device import cuda, nvml
 from runner.diagnostics.hints import GrowingWorkers, SlowData
 from runner.diagnostics.memory import measure, process_tree, total
 from runner.errors import require_number
+from runner.spelling import KEY
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +56,7 @@ class Sampler:
         interval: float,
         lost: Callable[[], object] = lambda: None,
     ) -> None:
-        require_number("diagnostics.interval", interval, 0.01)
+        require_number(f"{KEY}diagnostics.interval", interval, 0.01)
         self._path, self._lost = path, lost
         self._counters = counters
         self._device = device

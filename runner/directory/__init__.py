@@ -10,6 +10,7 @@ from typing import Protocol
 from runner.directory.names import listing
 from runner.directory.record import read_record
 from runner.errors import RunnerError
+from runner.spelling import KEY
 
 __all__ = ["Directory", "Hashed", "Named", "Timestamped"]
 
@@ -25,7 +26,7 @@ class Directory(Protocol):
 def check_is_local(root: str) -> None:
     if re.match(r"[A-Za-z][A-Za-z0-9+]+://", root):
         raise RunnerError(
-            f"directory.root is {root}, and a run needs a filesystem, with locks and renames.\n"
+            f"{KEY}directory.root is {root}, and a run needs a filesystem, with locks and renames.\n"
             "  Give a local or shared folder, and copy finished runs to the bucket from there."
         )
 
@@ -36,7 +37,7 @@ class _Rooted:
 
     def __post_init__(self) -> None:
         if isinstance(self.root, bool) or not isinstance(self.root, str | int | os.PathLike) or self.root == "":
-            raise RunnerError(f"directory.root must be a path, not {self.root!r}")
+            raise RunnerError(f"{KEY}directory.root must be a path, not {self.root!r}")
         check_is_local(str(self.root))
 
     def _home(self, name: str) -> Path:
@@ -46,7 +47,7 @@ class _Rooted:
         """Folders of this identity. Labels do not count: the same config can be asked for in several ways."""
         home = self._home(name)
         names = sorted(n for n in listing(home) if n.endswith(f"-{digest[:8]}"))
-        return [home / n for n in names if (read_record(home / n) or {"id": digest})["id"] == digest]
+        return [home / n for n in names if (record := read_record(home / n)) is None or record.id == digest]
 
     def _unused(self, name: str, start: str, digest: str) -> Path:
         folder, count = self._home(name) / f"{start}-{digest[:8]}", 1
@@ -75,6 +76,6 @@ class Timestamped(_Rooted):
 
     def locate(self, name: str, label: str, digest: str) -> Path:
         for folder in reversed(self._earlier(name, digest)):
-            if (read_record(folder) or {}).get("status") != "finished":
+            if (record := read_record(folder)) is None or record.status != "finished":
                 return folder
         return self._unused(name, time.strftime("%Y-%m-%d_%H-%M-%S"), digest)

@@ -28,10 +28,12 @@ from runner.directory.names import (
     REPLACED,
     listing,
 )
-from runner.directory.record import read_record
+from runner.directory.record import RunRecord, read_record
 from runner.directory.store import RunStore
 from runner.errors import LostError, RunnerError, RunningError
 from runner.files import atomic_write, exists, patiently, write_json
+from runner.migrations import FORMAT
+from runner.spelling import KEY
 
 log = logging.getLogger("runner")
 
@@ -46,7 +48,7 @@ def check_is_ours(path: Path) -> None:
     if any(not (path / name / LOCK).exists() for name in names):  # Other runs may lie in a named run's place.
         raise RunnerError(
             f"{path} holds files and is not a run, so the runner will not write or delete there.\n"
-            "  Move it away, or choose another name or directory.root."
+            f"  Move it away, or choose another name or {KEY}directory.root."
         )
 
 
@@ -81,7 +83,7 @@ class Folder:
         self._writing = threading.RLock()
         self._undo: list[Callable[[], object]] | None = []
         self._began, self._seconds = time.monotonic(), 0.0
-        self.record: dict[str, Any] = {}
+        self.record: RunRecord | None = None
         try:
             if replacing.is_pending(self.path):
                 replacing.put_back(self.store)
@@ -139,11 +141,11 @@ class Folder:
         with atomic_write(self.path / name) as file:
             file.write(content)
 
-    def begin(self, record: dict[str, Any], **fields: Any) -> None:
+    def begin(self, record: RunRecord, **fields: Any) -> None:
         """Marks the run as running here."""
         for name in (LOG, IMPORTS, INPUTS, RECORD):
             self._keep(self.path / name, appended=name != RECORD)
-        self.record, self._seconds = record, record["times"].get("seconds") or 0.0
+        self.record, self._seconds = record.but(format=FORMAT, migrated=[]), record.times.get("seconds") or 0.0
         self.update(status="running", error=None, stopped_by=None, host=socket.gethostname(), pid=os.getpid(), **fields)
 
     def _keep(self, path: Path, appended: bool) -> None:
@@ -165,16 +167,15 @@ class Folder:
     def update(self, **fields: Any) -> None:
         """Rewrites `run.json`. Only a change of status has to reach the disk."""
         with self._writing:
-            now = time.time()
-            self.record.update(fields)
-            self.record["times"].update(
-                updated=now,
-                finished=now if self.record["status"] == "finished" else None,
-                seconds=round(self._seconds + time.monotonic() - self._began, 3),
-            )
+            if self.record is None:  # The start has been rolled back.
+                return
+            record, now = self.record.but(**fields), time.time()
+            seconds = round(self._seconds + time.monotonic() - self._began, 3)
+            times = {"updated": now, "finished": now if record.status == "finished" else None, "seconds": seconds}
+            self.record = record = record.but(times={**record.times, **times})
             try:
                 self.hold.check()
-                write_json(self.path / RECORD, self.record, sync="status" in fields)
+                write_json(self.path / RECORD, record.stored(), sync="status" in fields)
             except (OSError, LostError):
                 if "status" in fields:
                     raise

@@ -1,7 +1,6 @@
 """One writer per run folder: a lock that ends with its process."""
 
 import contextlib
-import errno
 import fcntl
 import logging
 import os
@@ -15,10 +14,11 @@ from runner.directory.hold import Hold
 from runner.directory.lease import LEASE_SECONDS, Lease, describe_self, lease_file, leases, live_lease
 from runner.directory.names import LOCK, LOG, METRICS, RECORD
 from runner.errors import LostError, RunningError
-from runner.files import atomic_write, read_json, retried
+from runner.files import atomic_write, flock, read_json, retried
 
 log = logging.getLogger("runner")
-_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_GLANCE_SECONDS = 0.2
+"""`is_locked` holds the lock for an instant."""
 
 
 def is_locked(folder: Path) -> bool:
@@ -78,7 +78,7 @@ class Lock:
         try:
             inode = os.fstat(self._descriptor).st_ino
             self._content = describe_self(inode)
-            if not (_flock(self._descriptor) and self._take_lease(inode)):
+            if not (flock(self._descriptor, _GLANCE_SECONDS) and self._take_lease(inode)):
                 raise running_error(folder)
             if self._last_holder_may_live():
                 _cut_off_open_files(self._folder)
@@ -153,20 +153,6 @@ class Lock:
         self.hold.unbind()
         self.give_up(as_found)
         self._close()
-
-
-def _flock(descriptor: int) -> bool:
-    for _ in range(10):  # `is_locked` holds the lock for an instant.
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.02)
-            continue
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-        return True
-    return False
 
 
 def _cut_off_open_files(folder: Path) -> None:

@@ -129,7 +129,8 @@ def _field_types(kind: type) -> list[tuple[str, tuple[type, ...], type | None]]:
 
 def _wrong_field(values: Mapping[str, Any], kind: type) -> str | None:
     for name, classes, section in _field_types(kind):
-        if not isinstance(value := values.get(name), classes) or (section and value and _wrong_field(value, section)):
+        value: Any = values.get(name)
+        if not isinstance(value, classes) or (section and value and _wrong_field(value, section)):
             return name
     return None
 
@@ -151,7 +152,7 @@ class Origin:
 
 def read_origin(folder: Path) -> Origin:
     stored = read_json(folder / ORIGIN) or {}
-    own = {key: stored.get(key) for key in Origin.__dataclass_fields__}
+    own: dict[str, Any] = {key: stored.get(key) for key in Origin.__dataclass_fields__}
     return Origin(**own | {"record": RunRecord.of(stored) if _is_record(stored) else None})
 
 

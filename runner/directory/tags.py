@@ -1,8 +1,5 @@
 """`tags.json`: what the user has said about a run. No run reads it, so it may change while one trains."""
 
-import contextlib
-import fcntl
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +7,7 @@ from typing import NamedTuple
 from runner.directory.names import TAGS
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
-from runner.files import exists, read_json, write_json
+from runner.files import exists, read_json, taking_turns, write_json
 
 
 class Tags(NamedTuple):
@@ -36,10 +33,7 @@ def are_in_doubt(store: RunStore) -> bool:
 
 
 def change_tags(folder: Path, add: Sequence[str], remove: Sequence[str], note: str | None) -> Tags:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Not every filesystem can lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with taking_turns(folder, seconds=60):
         if _stored(folder) is None and exists(folder / TAGS):
             raise RunnerError(
                 f"{folder / TAGS} is damaged, or the experiment wrote it, so it is left as it is.\n"
@@ -51,5 +45,3 @@ def change_tags(folder: Path, add: Sequence[str], remove: Sequence[str], note: s
         write_json(folder / TAGS, after._asdict())
         RunStore(folder).seal(TAGS)
         return after
-    finally:
-        os.close(descriptor)

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from runner.checkpoint import Checkpoints, Storage
 from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
-from runner.checkpoint.policy import Options
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
+from runner.checkpoint.policy import Options
 from runner.checkpoint.storage import Hiding
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
@@ -33,11 +33,12 @@ from runner.outputs.loaded import Loaded
 from runner.outputs.means import combine
 from runner.position import Position, Way, way_to
 from runner.seeding import generators
-from runner.state import migrations, weight_copies
+from runner.spelling import KEY
+from runner.state import weight_copies
 from runner.state.entries import Tracked
 from runner.state.registry import NAMESPACE, Registry
-from runner.state.settings import Built, NewSettings
 from runner.state.run_state import RunState
+from runner.state.settings import Built, NewSettings
 
 BOTH_WAYS = (
     "Microbatches and run.parallel would each sum the gradients across the ranks.\n"
@@ -243,12 +244,14 @@ class Driver(abc.ABC):
                 settings = NewSettings(registry, built.in_phase(meta.phase), meta.settings, names, quiet=True)
                 settings.restore(saved, functools.partial(self.state.restore_best, saved, names))
             else:  # A parent's schedule may be of another kind.
-                own = [each for each in names if self.is_own(meta) or not isinstance(registry.objects[each], LRScheduler)]
+                own = [
+                    each for each in names if self.is_own(meta) or not isinstance(registry.objects[each], LRScheduler)
+                ]
                 self.state.restore_best(saved, own)
         except RunnerError as error:
             if self.loops.phases < 2 or not error.__cause__:
                 raise
             raise MisuseError(
                 f"The best state, from step {meta.step}, does not fit now: {error.__cause__}\n"
-                "  Log checkpoint.monitor once the changed model has trained, and the best starts afresh."
+                f"  Log {KEY}checkpoint.monitor once the changed model has trained, and the best starts afresh."
             ) from None

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from runner.checkpoint.contents import Checkpoint, Score
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.replay import Replay
-from runner.checkpoint.contents import Checkpoint, Score
 from runner.drivers.base import Driver, Setup
 from runner.drivers.context import Context
 from runner.errors import RunnerError
@@ -14,8 +14,7 @@ from runner.loop.stack import Exit, Loop
 from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
-from runner.state.best import load_weights
-from runner.state.migrations import is_old
+from runner.spelling import KEY
 from runner.state.weights import weights_mark
 
 log = logging.getLogger("runner")
@@ -67,7 +66,8 @@ class Evaluation(Driver):
             elif key in replay.ended and replay.ended[key].length:
                 raise RunnerError(
                     f"The checkpoint at the end of loop {key[0] + 1} is gone, so the code below that loop would see "
-                    "no training.\n  Put back a copy, or score the weights in a run of their own, with init_from=."
+                    "no training.\n"
+                    f"  Put back a copy, or score the weights in a run of their own, with {KEY}init_from=."
                 )
             return
         self._restore(replay.target, complete=replay.is_open(key))
@@ -99,7 +99,7 @@ class Evaluation(Driver):
             raise RunnerError(
                 f"The module {name} is made inside the loop, which eval does not run, and it cannot be restored.\n"
                 f"  Make it above the loop or, if the score does not need it, call run.ignore({name!r}). "
-                "Then add code=current."
+                f"Then add {KEY}code=current."
             )
         self.state.restore_members(members)
         self._from_training = combine(

@@ -6,6 +6,7 @@ from runner.loop.stack import Exit, Loop
 from runner.observers.listener import Listener
 from runner.observers.mistakes import Mistakes
 from runner.seeding import derive, seed_everything
+from runner.spelling import KEY
 from runner.state import modules
 
 
@@ -63,5 +64,5 @@ class Inheritance(Listener):
         if not self._has_trained:
             raise RunnerError(
                 "The parent had done all of its training, so the new settings would train nothing.\n"
-                "  Make a loop longer too, or leave out resume= to train from the start."
+                f"  Make a loop longer too, or leave out {KEY}resume= to train from the start."
             )

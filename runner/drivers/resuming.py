@@ -1,16 +1,13 @@
 """Takes a run from the top of its function back to its newest checkpoint."""
 
-import contextlib
 import functools
 import itertools
 import logging
 import shlex
 from collections.abc import Callable
-from typing import Any
 
 from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.checkpoint.replay import Replay
-from runner.checkpoint.contents import Checkpoint, CheckpointMeta
 from runner.directory.names import FINISHED
 from runner.drivers.base import Driver
 from runner.drivers.file_guard import FileGuard
@@ -24,7 +21,7 @@ from runner.loop.wrappers import catch_up
 from runner.outputs import own_files
 from runner.position import describe
 from runner.seeding import derive, seed_everything
-from runner.state.migrations import is_old, unsaved
+from runner.spelling import KEY, PROGRAM
 from runner.state.restoring import Outcome
 from runner.state.settings import Built, NewSettings
 
@@ -38,19 +35,24 @@ def find_target(driver: Driver) -> Checkpoint | None:
     if found is None and start:
         raise RunnerError(
             f"{folder} began at its parent's step {start}, and has no checkpoint from there on.\n"
-            "  Put back a copy, or start again with overwrite=true."
+            f"  Put back a copy, or start again with {KEY}overwrite=true."
         )
     _agree(driver, found)
     if found and found.meta.doubts and driver.is_same_code(found.meta) and not goes_on(driver):
         found = _with_a_witness(driver, found)
     # A child run may have another number of ranks, and says that it is not exact.
-    if found and (saved := found.meta).id == driver.context.id and len(saved.ranks) != ranks.world_size and not saved.elastic:
+    if (
+        found
+        and (saved := found.meta).id == driver.context.id
+        and len(saved.ranks) != ranks.world_size
+        and not saved.elastic
+    ):
         count = len(saved.ranks)
         launcher = f"torchrun --nproc-per-node={ranks.world_size}" if ranks.world_size > 1 else "python"
-        child = f"{launcher} -m runner {shlex.quote(f'resume={shown(folder)}')}"
+        child = f"{launcher} {PROGRAM} {shlex.quote(f'{KEY}resume={shown(folder)}')}"
         raise RunnerError(
             f"{folder} was saved by {count} rank(s), and cannot go on exactly with {ranks.world_size}.\n"
-            f"  Run it with {count}, or use overwrite=true."
+            f"  Run it with {count}, or use {KEY}overwrite=true."
             + (f" To go on as a child run that is not exact:\n  {child}" if driver.context.id else "")
         )
     return found
@@ -75,7 +77,7 @@ def _agree(driver: Driver, found: Checkpoint | None) -> None:
 
 
 class Resuming:
-    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last, with what may have been missed."""
+    """`jumped` is told of each checkpoint that is restored, and `arrived` of the last and its hints."""
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class Resuming:
             return self._replay.lost()
         return RunnerError(
             f"{self._driver.setup.folder} has a checkpoint, but the experiment ran no loop to restore it into.\n"
-            "  Loop over run.epochs or run.steps, or start again with overwrite=true."
+            f"  Loop over run.epochs or run.steps, or start again with {KEY}overwrite=true."
         )
 
     def begin(self) -> None:
@@ -136,7 +138,7 @@ class Resuming:
         if total < length + inside or (total == length and self._inherited and is_last):
             raise RunnerError(
                 f"The checkpoint is at {loop.unit} {length} and the loop ends at {total}, so the new settings\n"
-                "  would train nothing. Make the loop longer too, or leave out resume= to train from the start."
+                f"  would train nothing. Make the loop longer too, or leave out {KEY}resume= to train from the start."
             )
         # A loop that ended by `break` runs its last iteration again, and so decides anew whether to go on.
         if (ended and total > length and not ended.early) or (
@@ -198,9 +200,7 @@ class Resuming:
         if same_code:
             outcome = restore()
         else:
-            outcome = NewSettings(registry, self._built, saved.settings, tracked, not final).restore(
-                tracked, restore
-            )
+            outcome = NewSettings(registry, self._built, saved.settings, tracked, not final).restore(tracked, restore)
         where = f"around the loop at line {loop.frame.f_lineno}"
         faults = [f"{name}() {where} cannot skip iterations. Keep its count in a variable" for name in stuck]
         if final or (len(loop.key) == 1 and not self._replay.is_open(loop.key)):  # A later one replaces any other.

@@ -21,7 +21,7 @@ from runner.inexact import share_reasons
 from runner.loop.stack import Exit, Loop
 from runner.observers.divergence import Divergence
 from runner.observers.listener import Listener
-from runner.position import Position, Way, way_to
+from runner.position import Position
 from runner.state.entries import PATCH, Tracked
 from runner.state.settings import Built
 from runner.state.weights import learnt, weights_mark
@@ -100,9 +100,7 @@ class Saving(Listener):
     def arrived(self, saved: CheckpointMeta) -> None:
         self._seen_at = self._saved_at = monotonic()
         self.position = saved.position
-        self.saved = Saved(
-            saved.step, saved.loops, self._saved_at, new=False, elastic=saved.elastic
-        )
+        self.saved = Saved(saved.step, saved.loops, self._saved_at, new=False, elastic=saved.elastic)
 
     def is_due(self, loop: Loop) -> bool:
         now, cost = monotonic(), self._checkpoints.cost + self.cost
@@ -210,7 +208,9 @@ class Saving(Listener):
 
         found = functools.partial(self._divergence.found, saved.step)
         hooks = Hooks(found, lambda: not self._divergence.fatal, before, committed)
-        self._checkpoints.save(Draft.of(Checkpoint(tracked, meta), split, learnt(self._registry)), driver.way(), self._lasts(), hooks)
+        self._checkpoints.save(
+            Draft.of(Checkpoint(tracked, meta), split, learnt(self._registry)), driver.way(), self._lasts(), hooks
+        )
 
     def save_now(self) -> None:
         """Returns once the state is on disk."""

@@ -1,8 +1,6 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from runner.errors import MisuseError, RunnerError, suggest
 from runner.inexact import inexact
 from runner.loop.stack import Exit, Loop
 from runner.observers.listener import Listener
+from runner.spelling import KEY
 from runner.state.entries import Tracked
 from runner.state.modules import clean_state
 from runner.state.settings import Built
@@ -217,11 +216,13 @@ class Scores(Listener):
             self.resets.note(is_best=file is not None and _row_of(file) == driver.history.rows)
         elif monitor and monitor not in driver.history.names and not self._hinted and is_misspelt(monitor, row):
             self._hinted = True
-            log.warning("checkpoint.monitor is %s, which is not logged so far. %s", monitor, suggest(monitor, row))
+            log.warning(
+                f"{KEY}checkpoint.monitor is %s, which is not logged so far. %s", monitor, suggest(monitor, row)
+            )
 
     def _compete(self, monitor: str, score: Any) -> None:
         if not isinstance(score, int | float):
-            raise MisuseError(f"{monitor} is checkpoint.monitor, so it must be one number, not {score!r}.")
+            raise MisuseError(f"{monitor} is {KEY}checkpoint.monitor, so it must be one number, not {score!r}.")
         driver, registry = self._driver, self._driver.state.registry
         name = driver.checkpoints.rank(float(score), driver.loops.step, driver.history.rows, bool(registry.objects))
 
@@ -245,7 +246,7 @@ class Scores(Listener):
     def check_logged(self) -> None:
         monitor, names = self._driver.policy.monitor, self._driver.history.names
         if monitor and monitor not in names:
-            message = f"checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}"
+            message = f"{KEY}checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}"
             if is_misspelt(monitor, names):
                 raise RunnerError(message)
             log.warning("%s", message)
@@ -254,12 +255,14 @@ class Scores(Listener):
         monitor, names = self._driver.policy.monitor, self._driver.history.names
         cause, remedy = f"this model has logged no finite {monitor}", "Log one before the call"
         if monitor is None:
-            cause, remedy = "checkpoint.monitor is not set", "Set it to a metric that you log"
+            cause, remedy = f"{KEY}checkpoint.monitor is not set", "Set it to a metric that you log"
         elif monitor not in names:
-            raise RunnerError(f"checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}")
+            raise RunnerError(
+                f"{KEY}checkpoint.monitor is {monitor}, which was never logged. {suggest(monitor, names)}"
+            )
         elif not self._driver.state.registry.objects:
             cause, remedy = "no variable leads to a model", "Give what is to be kept to run.track"
         raise RunnerError(
             f"run.load_best has no best state to load, as {cause}.\n"
-            f"  {remedy}, or go on with the last weights by adding checkpoint.keep_best=0."
+            f"  {remedy}, or go on with the last weights by adding {KEY}checkpoint.keep_best=0."
         )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from runner.drivers.lineage import tracked_parameters
-from runner.state.digest import device_digest
 from runner.process.ranks import Ranks
+from runner.state.digest import device_digest
 from runner.state.registry import Registry
 
 

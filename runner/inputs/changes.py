@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from runner.directory.names import listing
 from runner.directory.record import read_record
@@ -59,4 +60,5 @@ def _destinations_of_others(run: Path) -> set[str]:
 
 
 def _time(run: Path, key: str) -> float:
-    return float(((read_record(run) or {}).get("times") or {}).get(key) or 0)
+    times: Any = record.times if (record := read_record(run)) else {}
+    return float(times.get(key) or 0)

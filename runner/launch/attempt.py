@@ -17,29 +17,30 @@ import hydra.core
 from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config, ours
-from runner.config.resolving import resolve
 from runner.diagnostics.failure import explain
 from runner.directory import foreign
 from runner.directory.folder import Folder, code_version
 from runner.directory.hold import Hold
 from runner.directory.lock import is_locked, outwait_remote_holder
 from runner.directory.names import CHECKPOINTS, LOG
-from runner.directory.record import read_record
+from runner.directory.record import RunRecord, read_record
 from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
 from runner.files import full_disk, is_passing
 from runner.inexact import inexact, marking, share_reasons
 from runner.inputs.recording import Recording
-from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, stopping
+from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, refusals, stopping
 from runner.launch.init_digest import record_weights
 from runner.launch.init_source import initial_weights
-from runner.launch.job import Job, Outcome
 from runner.launch.masks import Masks, masks_of
-from runner.launch.plan import Plan, make_plan, scheduler_job
+from runner.launch.plan import Plan, make_plan
+from runner.launch.scheduler import scheduler_job
+from runner.launch.spec import Outcome, RunSpec
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals, Stopped
 from runner.process.start import started_at
 from runner.snapshot.importer import Importer
+from runner.spelling import KEY
 
 if TYPE_CHECKING:
     from runner.drivers.training import Training
@@ -47,10 +48,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("runner")
 
 
-def launch(job: Job) -> Outcome:
-    job.enter()
-    attempt = _Attempt(job)
-    with attempt.ranks.joined(default_group=job.script is None):
+def launch(spec: RunSpec) -> Outcome:
+    spec.entry.enter()
+    attempt = _Attempt(spec)
+    with attempt.ranks.joined(default_group=spec.entry.makes_default_group):
         with attempt.signals:
             try:
                 outcome = attempt.run()
@@ -69,10 +70,10 @@ def show_result(result: Any) -> str:
 
 
 class _Attempt:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec = spec
         self.ranks = Ranks.from_environment()
-        relayed = job.quiet or self.ranks.world_size > 1 or "SLURM_JOB_ID" in os.environ
+        relayed = spec.quiet or self.ranks.world_size > 1 or "SLURM_JOB_ID" in os.environ
         self.signals = Signals(abandon=self._abandon, relayed=relayed)
         self.signals.deferred = True  # The folder is not to be left half made.
         self.plan: Plan | None = None
@@ -91,7 +92,7 @@ class _Attempt:
     def run(self) -> Outcome:
         with contextlib.chdir(self._cwd), contextlib.ExitStack() as stack:  # The experiment may leave it.
             start: Any = None
-            commands = self.ranks.gather("the start", self.job.overrides)
+            commands = self.ranks.gather("the start", self.spec.overrides)
             if self.ranks.rank == 0:
                 try:
                     self.ranks.check_same(commands)
@@ -102,9 +103,9 @@ class _Attempt:
             if isinstance(start, Outcome):
                 return start
             try:
-                self._masks = masks_of(start[0], self.job.sources.project)
+                self._masks = masks_of(start[0], self.spec.sources.project)
                 file = self.folder.path / LOG if self.folder else None
-                stack.enter_context(output.captured(file, self.job.quiet, *self._masks))
+                stack.enter_context(output.captured(file, self.spec.quiet, *self._masks))
                 for warning in self._warnings:
                     log.warning("%s", warning)
                 return self._train(stack, *start)
@@ -113,21 +114,21 @@ class _Attempt:
                 return self._ended_by(error, stack)
 
     def _claim(self) -> Outcome | tuple[Any, ...]:
-        self.plan = plan = make_plan(self.job)
+        self.plan = plan = make_plan(self.spec)
         if scheduler_job():  # Nobody is there to repeat a command that a killed job's lease has refused.
             outwait_remote_holder(plan.folder, lambda: self.signals.number)
             if self.signals.number and is_locked(plan.folder):
                 return self._stopped(self.signals.number)
-        record = plan.inspect()
+        record = refusals.inspect(plan)
         outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is None:
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
-            weights = initial_weights(plan.settings, needed=starts and plan.parent is None)
+            weights = initial_weights(plan.spec.settings, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
             self.folder = folder_setup.take(plan)
             self._hold = self.folder.hold
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
-            plan.check(record, plan.settings["resume"])
+            refusals.check(plan, record)
             outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is not None:
             log.info(
@@ -142,24 +143,25 @@ class _Attempt:
             return outcome
         assert self.folder is not None
         self._warnings += earlier_runs.about_unknown_values(plan, record)
-        if record is None and plan.parent is None and self.job.names_twins:
+        if record is None and plan.parent is None and self.spec.names_near_matches:
             self._warnings += earlier_runs.about_new_run(plan)
         self._stalls = stopping.stalls_so_far(record)
         self._left = folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
-        return folder_setup.final_template(plan, record), plan.folder, record, weights, follows, self._hold
+        assert record is not None
+        return plan.spec.seeded_as(record).template, plan.folder, record, weights, follows, self._hold
 
     def _train(
         self,
         stack: contextlib.ExitStack,
         template: Config,
         path: Path,
-        record: dict[str, Any],
+        record: RunRecord,
         weights: WeightsSource | None,
         follows: bool,
         hold: Hold,
     ) -> Outcome:
-        job, folder, signals, self._path = self.job, self.folder, self.signals, path.absolute()
+        spec, folder, signals, self._path = self.spec.but(template=template), self.folder, self.signals, path.absolute()
         self._hold = hold
         environment.import_torch()  # With signals deferred: an exception inside its C++ start-up would abort.
         if number := self.ranks.most("the start", signals.number)[0]:
@@ -167,15 +169,15 @@ class _Attempt:
         signals.deferred = self.ranks.world_size > 1
         from runner.drivers.training import Training
 
-        config = resolve(template)
-        diagnostics, link = ours(config)["diagnostics"], record["parent"] or {}
-        inputs = Recording(job.sources.project, path.absolute(), config, self._masks.in_logs, hold, self.ranks)
+        config = spec.config
+        diagnostics, link = ours(config)["diagnostics"], record.parent or {}
+        inputs = Recording(spec.sources.project, path.absolute(), config, self._masks.in_logs, hold, self.ranks)
         context = Context(
-            record["id"],
-            record["uid"],
-            record["name"],
+            record.id,
+            record.uid,
+            record.name,
             str(code_version(path)),
-            job.cpus,
+            spec.cpus,
             self.ranks,
             signals,
             init_from=weights,
@@ -183,9 +185,9 @@ class _Attempt:
             secrets=self._masks.secrets,
             stops_on_nan=diagnostics.get("on_nan") == "stop",
             hang_seconds=diagnostics.get("hang_seconds"),
-            began=job.began if job.quiet else started_at(),  # A local sweep has one allowance.
+            began=spec.began if spec.quiet else started_at(),  # A local sweep has one allowance.
             repeats=link["id"] if link.get("same") else None,
-            probe=job.probe,
+            probe=spec.probe,
             parent_step=link.get("step", 0),
             parent_phases=link.get("phases", 1),
         )
@@ -196,21 +198,21 @@ class _Attempt:
                 folder.commit()
 
             context = dataclasses.replace(context, report=folder.update, commit=commit, hold=hold)
-        stack.enter_context(marking(record.get("inexact") or (), context.report))
+        stack.enter_context(marking(record.inexact, context.report))
         if "ranks" in link:
             inexact(
                 f"It went on from step {link['step']} with {link['ranks']} rank(s), and its parent had another number."
             )
         if folder is not None and weights is not None:
             record_weights(weights, record, folder.update)
-        importer = Importer(job.sources, path.absolute(), hold=hold if folder else None, copies=follows)
+        importer = Importer(spec.sources, path.absolute(), hold=hold if folder else None, copies=follows)
         stack.enter_context(importer)
-        with inputs, entry.prepared(job, template, path, record, context, importer, Training) as prepared:
+        with inputs, entry.prepared(spec, path, record, context, importer, Training) as prepared:
             self._driver = driver = prepared.driver
             inputs.mark_new_versions()
-            if folder is not None and self.plan is not None and not (driver and driver.resumed and record["hardware"]):
+            if folder is not None and self.plan is not None and not (driver and driver.resumed and record.hardware):
                 folder.update(**prepared.environment)
-                folder_setup.write_origin(self.plan, folder, folder.record)
+                folder_setup.write_origin(self.plan, folder, folder.record or record)
             if driver is None or (folder is not None and folder.outlasts_stop):
                 context.commit()
             if driver is None:  # No boundary is going to look for a signal.
@@ -250,19 +252,19 @@ class _Attempt:
                 if read and not (driver and driver.loops.phases):
                     inexact(
                         f"It has read {read[0]}, which an earlier attempt had left, so it has resumed by itself.",
-                        "The order of data and the random numbers may differ. overwrite=true starts again.",
+                        f"The order of data and the random numbers may differ. {KEY}overwrite=true starts again.",
                     )
 
     def _outcome(self, status: str, code: int, **fields: Any) -> Outcome:
         fields = self._masks.secrets.hide(fields)
         if self.plan is not None:
-            fields.update(folder=self.plan.folder, params=self.plan.params)
+            fields.update(folder=self.plan.folder, params=self.plan.spec.params)
         return Outcome(status, code, **fields)
 
     def _spare_earlier_run(self) -> None:
         """An overwrite that ends before its loop has begun replaces nothing."""
         if self.folder is not None and self.folder.replaces_work and self.folder.roll_back():
-            self.folder.record = {}
+            self.folder.record = None
             log.error("The loop had not begun, so the earlier run in %s is kept as it was.", self.folder.path)
 
     def _mark(self, **fields: Any) -> None:
@@ -302,7 +304,7 @@ class _Attempt:
         stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
         self._mark(status="stopped", **stop.fields())
         log.error("%s", stop.message(self._cwd, self.ranks))
-        if not self.job.quiet:  # The job is a whole sweep's.
+        if not self.spec.quiet:  # The job is a whole sweep's.
             stop.requeue_if_hung()
         return self._outcome("stopped", stop.status)
 
@@ -326,7 +328,7 @@ class _Attempt:
                 with contextlib.suppress(OSError):
                     if self.folder.roll_back():
                         stack.close()
-                        self.folder.record = {}
+                        self.folder.record = None
             logging.getLogger("runner" if self.ranks.rank == 0 else "runner.rank").error("%s", error)
             self.ranks.report_failure(_describe(error, None, ""))
             self._mark(status="failed", error=_describe(error, None, ""))
@@ -356,14 +358,14 @@ def _as_refusal(error: OSError) -> RunnerError:
         return RunnerError(f"The filesystem failed: {error}\n  Repeat the command once it answers.")
     return RunnerError(
         f"Cannot make the run's folder: {error.filename or ''}: {error.strerror}\n"
-        "  Make room or allow writing there, or put runs elsewhere with directory.root=PATH."
+        f"  Make room or allow writing there, or put runs elsewhere with {KEY}directory.root=PATH."
     )
 
 
 def _trace(error: BaseException) -> str:
     """The whole traceback, less the launcher's frames above the experiment."""
     frames = error.__traceback__
-    above = (Path(__file__).parent, Path(hydra.core.__file__).parent)
+    above = (Path(__file__).parent, Path(__file__).parents[1] / "front_ends", Path(hydra.core.__file__).parent)
     while frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).parent in above:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()

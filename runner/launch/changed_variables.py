@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.arguments import quote
-from runner.config.keys import Config, leaves, ours, setting
-from runner.config.resolving import resolve, variables_read
-from runner.config.sameness import Rules, spelt
+from runner.config.keys import Config, leaves, setting
+from runner.config.resolving import variables_read
+from runner.config.sameness import spelt
 from runner.config.secrets import looks_secret, mask
 from runner.config.variables import Variables, digests_in, may_be_secret
+from runner.directory.record import RunRecord
 from runner.errors import RunnerError
-from runner.launch.job import Job
+from runner.launch.spec import RunSpec
+from runner.spelling import KEY
 
 
 def doubtful(params: dict[str, Any]) -> set[str]:
@@ -22,9 +24,10 @@ def doubtful(params: dict[str, Any]) -> set[str]:
     return {name for key, name in named if may_be_secret(name) or looks_secret(key)}
 
 
-def unknown_values(record: dict[str, Any], params: dict[str, Any]) -> list[str]:
-    """Those variables in `params` that format 2 kept nothing of, as their names look like those of secrets."""
-    return [name for name in digests_in(params) if record["format"] == 2 and mask(name) in spelt(record["params"])]
+def unknown_values(record: RunRecord, params: dict[str, Any]) -> list[str]:
+    """Those variables in `params` that a release kept nothing of, as their names look like those of secrets."""
+    names = digests_in(params) if "secrets_by_name" in record.migrated else {}
+    return [name for name in names if mask(name) in spelt(record.params)]
 
 
 def _overrides(template: Config, names: Iterable[str], resolver: str) -> str:
@@ -39,17 +42,17 @@ def which_is_it(folder: Path, names: Collection[str], template: Config) -> Runne
     return RunnerError(
         f"{folder} differs only in the value of {', '.join(names)}. Is that a secret, or a setting?\n"
         f"  A secret, so go on with it. Add this, here or in the config: {_overrides(template, names, 'secret')}\n"
-        "  A setting, so train a new run. Add this once: resume=false"
+        f"  A setting, so train a new run. Add this once: {KEY}resume=false"
     )
 
 
-def check_variables(folder: Path, record: dict[str, Any], template: Config, job: Job) -> None:
+def check_variables(folder: Path, record: RunRecord, spec: RunSpec) -> None:
     """For a job that takes a stored run's own config, where a variable is only a reference."""
-    if not digests_in(record["params"]):
+    if not digests_in(record.params):
         return
-    stored = digests_in(Rules.of(ours(resolve(template))["directory"]).settled(record["params"]))
-    today, read = Variables(setting(record["params"], "entry"), job.sources.project), variables_read(template)
-    typed = re.findall(r"oc\.env:\s*(\w+)", " ".join(job.overrides)) if job.stored else []
+    template, stored = spec.template, digests_in(spec.rules.settled(record.params))
+    today, read = Variables(setting(record.params, "entry"), spec.sources.project), variables_read(template)
+    typed = re.findall(r"oc\.env:\s*(\w+)", " ".join(spec.overrides)) if spec.resumes else []
     if names := [name for name in stored if name in read and name not in typed and today.digest(name) != stored[name]]:
         raise RunnerError(
             f"{folder} was made with another value of {', '.join(names)} in the environment. Set it as it was, or:\n"

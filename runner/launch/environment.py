@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import runner
 from runner.device import accelerator, layout
+from runner.directory.record import RunRecord
 from runner.inexact import inexact
 
 if TYPE_CHECKING:
@@ -84,16 +85,23 @@ def describe(device: "torch.device", world_size: int) -> dict[str, dict[str, Any
     return {"versions": versions, "hardware": hardware}
 
 
-def mark_changes(record: dict[str, Any], now: dict[str, dict[str, Any]]) -> None:
-    before = record.get("hardware") or {}
-    if before.get("device") not in (None, "cpu", "cuda") and before.get("model") == _processor():
-        record = record | {"hardware": before | {"model": now["hardware"]["model"]}}  # Its own was not recorded.
-    harmless = ["world_size", "runner"] + ["layout"] * (not layout.that_matters(record, now["hardware"]["world_size"]))
+def recorded_cards(record: RunRecord, world_size: int) -> list[list[int]] | None:
+    return layout.that_matters(record.hardware, record.fixed_ranks is None, world_size)
+
+
+def mark_changes(record: RunRecord, now: dict[str, dict[str, Any]]) -> None:
+    before = {"versions": record.versions or {}, "hardware": dict(record.hardware or {})}
+    if (
+        before["hardware"].get("device") not in (None, "cpu", "cuda")
+        and before["hardware"].get("model") == _processor()
+    ):
+        del before["hardware"]["model"]  # Its own was not recorded.
+    harmless = ["world_size", "runner"] + ["layout"] * (not recorded_cards(record, now["hardware"]["world_size"]))
     changes = [
-        f"{key} {record[part][key]} -> {value}"
+        f"{key} {before[part][key]} -> {value}"
         for part, values in now.items()
         for key, value in values.items()
-        if (record.get(part) or {}).get(key, value) != value and key not in harmless
+        if before[part].get(key, value) != value and key not in harmless
     ]
     if changes:
         inexact(f"These have changed since the run began: {'; '.join(changes)}.")

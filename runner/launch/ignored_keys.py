@@ -4,27 +4,28 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from runner.config.keys import Config, leaves, ours, theirs
+from runner.config.keys import leaves, theirs
 from runner.config.sameness import Rules
 from runner.errors import RunnerError, closest
-from runner.launch.hydra_job import config_folders
-from runner.launch.job import Job
+from runner.launch.spec import RunSpec
 from runner.snapshot import config_files
+from runner.spelling import KEY
 
 
-def check_ignored_keys(job: Job, config: Config, home: Path) -> None:
+def check_ignored_keys(spec: RunSpec, home: Path) -> None:
     """For a new run, whose neighbours are in `home`."""
-    for pattern in Rules.of(ours(config)["directory"]).ignore:
+    config = spec.config
+    for pattern in spec.rules.ignore:
         if _matches(pattern, (key for key, _ in leaves(config))):
             continue
-        if any(_matches(pattern, params) for params in job.neighbours.params(home).values()):
+        if any(_matches(pattern, params) for params in spec.neighbours.params(home).values()):
             continue
         users = [key for key, _ in leaves(theirs(config))]
         meant = next((key for key in users if key.endswith(f".{pattern}")), None)
-        if meant or not _is_in_another_config(pattern, job):
+        if meant or not _is_in_another_config(pattern, spec):
             hint = f" Did you mean {meant}?" if (meant := meant or closest(pattern, users)) else ""
             raise RunnerError(
-                f"directory.ignore has {pattern}, which is no key of this config or of a stored run.{hint}\n"
+                f"{KEY}directory.ignore has {pattern}, which is no key of this config or of a stored run.{hint}\n"
                 "  Correct it, remove it, or give the key a default in the config."
             )
 
@@ -33,12 +34,12 @@ def _matches(pattern: str, keys: Iterable[str]) -> bool:
     return any(map(Rules((pattern,)).ignores, keys))
 
 
-def _is_in_another_config(pattern: str, job: Job) -> bool:
+def _is_in_another_config(pattern: str, spec: RunSpec) -> bool:
     """One rule may serve several experiments, or options of a group, of which only some have the key."""
-    root = job.sources.frozen or job.sources.project
-    folders = config_folders(job.hydra.config, root) if job.hydra else [Path("configs")]
+    root = spec.sources.frozen or spec.sources.project
+    folders = spec.entry.config_folders(spec.sources) or [Path("configs")]
     words = set()
-    for file in config_files(job.sources, folders):
+    for file in config_files(spec.sources, folders):
         text = (root / file).read_text("utf-8", errors="ignore")
         words |= {*file.parent.parts, *re.findall(r"([\w-]+)[\"']?\s*:", text)}
     return all(_matches(step, words) for step in pattern.split("."))

@@ -23,51 +23,59 @@ from runner.directory.names import (
     checkpoint_of,
     step_of,
 )
-from runner.directory.record import read_record
+from runner.directory.record import Parent, RunRecord, SavedBy, read_record
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import duplicate, retried, revive
-from runner.launch.plan import Plan, Record, parent_step
+from runner.launch.plan import Plan, parent_step
+from runner.launch.refusals import check_code
 
 log = logging.getLogger("runner")
 
 
-def _link(plan: Plan, parent: Path, before: Record, earlier: Record) -> Record:
-    """The child's `parent` record. `earlier` is the one that it had, if it starts again."""
-    branch = plan.branch
-    went_back = earlier.get("went_back", plan.job.step is not None)
-    link = {
-        "id": before["id"],
-        "dir": os.path.relpath(parent.resolve(), plan.folder.resolve()),
-        "step": branch.step if branch else earlier["step"] if went_back else parent_step(parent),
-        # A release of format 1 had one loop. An unfinished parent may have had more than it reached.
-        "phases": before.get("phases", 1) if before["status"] == "finished" or before["format"] == 1 else None,
-    }
+def _link(plan: Plan, parent: Path, before: RunRecord, earlier: Parent) -> Parent:
+    """`earlier` is the one that the child had, if it starts again."""
+    branch, went_back = plan.branch, earlier.get("went_back", plan.spec.step is not None)
+    # An unfinished parent may have had more loops than it reached.
+    has_all_phases = before.status == "finished" or "has_one_loop" in before.migrated
+    link = Parent(
+        id=before.id,
+        dir=os.path.relpath(parent.resolve(), plan.folder.resolve()),
+        step=branch.step if branch else earlier["step"] if went_back else parent_step(parent),
+        phases=before.phases if has_all_phases and not went_back else None,
+    )
     if ranks := branch.ranks if branch else earlier.get("ranks"):
         link["ranks"] = ranks
-    is_same = branch.is_same if branch else earlier.get("same", False)
-    return link | ({"went_back": True, "phases": None} if went_back else {}) | ({"same": True} if is_same else {})
+    if went_back:
+        link["went_back"] = True
+    if branch.is_same if branch else earlier.get("same"):
+        link["same"] = True
+    return link
 
 
-def inherit(plan: Plan, parent: Path, record: Record, earlier: Record) -> None:
-    """Gives a child its own copy of all that it needs, so that the parent can change or go."""
+def inherit(plan: Plan, parent: Path, record: RunRecord, earlier: Parent) -> RunRecord:
+    """Gives a child its own copy of all that it needs, so that the parent can change or go, and its record."""
     before, path = read_record(parent), plan.folder
     if before is None:
         raise RunnerError(f"{path} began from {parent}, which is gone, so it cannot start again.")
-    record["parent"] = link = _link(plan, parent, before, earlier)
-    plan.check_code(parent, before)
-    step, lines = link["step"], identity.difference(revive(before["params"]), record["params"])
+    link = _link(plan, parent, before, earlier)
+    check_code(plan, parent, before)
+    step, lines = link["step"], identity.difference(revive(before.params), record.params)
     log.info(
         "Going on from %s at %s %d, as a new run%s",
         parent,
-        before["unit"] or "step",
+        before.unit or "step",
         step,
         "\n".join([":" if lines else ".", *lines]),
     )
-    record.update(versions=before["versions"], hardware=before["hardware"], step=step, saved_by=before.get("saved_by"))
-    record.update({key: before[key] for key in ("inexact", "init_digest") if before.get(key)})
-    if "ranks" in link:
-        record["saved_by"] = {"ranks": link["ranks"]}
+    _copy_files(parent, path, link)
+    inherited = {key: getattr(before, key) for key in ("versions", "hardware", "inexact", "init_digest")}
+    saved_by = SavedBy(ranks=link["ranks"]) if "ranks" in link else before.saved_by
+    return record.but(parent=link, step=step, saved_by=saved_by, **inherited)
+
+
+def _copy_files(parent: Path, path: Path, link: Parent) -> None:
+    step = link["step"]
     (path / CHECKPOINTS).mkdir(exist_ok=True)
     theirs, store = RunStore(parent), RunStore(path)
     entries, steps = theirs.entries(), saved_steps(parent / CHECKPOINTS)

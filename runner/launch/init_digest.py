@@ -5,43 +5,44 @@ import functools
 import hashlib
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from runner.checkpoint.safetensor_files import base_of_adapter, files_of
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config
 from runner.directory.names import SHARDS
+from runner.directory.record import RunRecord
 from runner.errors import RunnerError
 from runner.files import MISSING, patiently
 from runner.inexact import inexact
 from runner.launch.init_source import initial_weights
+from runner.spelling import KEY
 
 
-def changed_weights(config: Config, record: Mapping[str, Any]) -> Path | None:
+def changed_weights(config: Config, record: RunRecord) -> Path | None:
     """Their path, if they differ. Weights that are gone have not changed."""
     with contextlib.suppress(OSError, RunnerError):
-        source = initial_weights(config, needed=False) if record.get("init_digest") else None
-        if source is not None and weights_digest(source) != record["init_digest"]:
+        source = initial_weights(config, needed=False) if record.init_digest else None
+        if source is not None and weights_digest(source) != record.init_digest:
             return source.path
     return None
 
 
-def check_weights(config: Config, folder: Path, record: Mapping[str, Any], has_result: bool) -> None:
+def check_weights(config: Config, folder: Path, record: RunRecord, has_result: bool) -> None:
     if config["code"] != "current" and (path := changed_weights(config, record)):
         current = "print the stored result, from the earlier weights" if has_result else "continue, marked as not exact"
         raise RunnerError(
             f"{folder} began from weights that have changed since: {path}\n"
-            f"  code=current    {current}\n"
-            "  overwrite=true  start again from today's weights\n"
-            "  name=OTHER      keep this run, and start another"
+            f"  {KEY}code=current    {current}\n"
+            f"  {KEY}overwrite=true  start again from today's weights\n"
+            f"  {KEY}name=OTHER      keep this run, and start another"
         )
 
 
-def record_weights(source: WeightsSource, record: Mapping[str, Any], report: Callable[..., None]) -> None:
-    if (digest := weights_digest(source)) != record.get("init_digest"):
-        if record.get("init_digest"):
+def record_weights(source: WeightsSource, record: RunRecord, report: Callable[..., None]) -> None:
+    if (digest := weights_digest(source)) != record.init_digest:
+        if record.init_digest:
             inexact("The weights that init_from names have changed since it began.")
         report(init_digest=digest)
 

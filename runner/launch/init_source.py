@@ -17,6 +17,7 @@ from runner.directory.record import read_record
 from runner.errors import RunnerError, UnreadableError
 from runner.launch.run_patterns import matches
 from runner.results import StoredRun, find_runs, load_run
+from runner.spelling import KEY, PROGRAM
 
 _SINGLE_FILE = "runner.checkpoint.SingleFile"
 
@@ -52,8 +53,8 @@ def _matched(text: str, config: Config, needed: bool) -> Path:
     if glob.has_magic(text):
         found = matches(Path(), path) or matches(root, path)
         if not found:
-            raise RunnerError(f"Nothing matches {text}. `python -m runner ls` lists the runs.")
-        if len(found) > 1 and not needed:  # An earlier release went by the folders' names.
+            raise RunnerError(f"Nothing matches {text}. `python {PROGRAM} ls` lists the runs.")
+        if len(found) > 1 and not needed:  # A run that has begun may have gone by the folders' names.
             found = [each for each in found if each.match(str(path))] or found
     elif (root / path).is_dir():
         found = [run.dir for run in find_runs(root / path)]
@@ -68,7 +69,7 @@ def _matched(text: str, config: Config, needed: bool) -> Path:
 
 
 def _params(folder: Path) -> dict[str, Any]:
-    return dict((read_record(folder) or {}).get("params") or {})
+    return record.params if (record := read_record(folder)) else {}
 
 
 def _narrower(pattern: Path, found: list[Path]) -> str:
@@ -78,7 +79,7 @@ def _narrower(pattern: Path, found: list[Path]) -> str:
         return ""
     terms = "*".join(f"{key}={first[key]}" for key in keys)
     narrower = pattern.parent / f"*{terms}{pattern.name}" if re.match(r"\*.*=", pattern.name) else found[0]
-    return f"\n  They differ in {', '.join(keys)}. For the first: {shlex.quote(f'init_from={narrower}')}"
+    return f"\n  They differ in {', '.join(keys)}. For the first: {shlex.quote(f'{KEY}init_from={narrower}')}"
 
 
 def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
@@ -88,7 +89,7 @@ def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
     if step not in steps:
         raise RunnerError(
             f"{run.dir} has no checkpoint of step {step}. It has: {', '.join(map(str, reversed(steps))) or 'none'}\n"
-            "  checkpoint.keep_every=N keeps one every N steps."
+            f"  {KEY}checkpoint.keep_every=N keeps one every N steps."
         )
     return _checkpoint(run, step_file(run.dir / CHECKPOINTS, step), config, needed=False)
 
@@ -106,7 +107,7 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
     if path.is_dir() and run.dir in path.parents and path != run.dir / CHECKPOINTS:
         raise RunnerError(
             f"{path} holds no safetensors files. It holds: {', '.join(sorted(listing(path))[:8]) or 'nothing'}\n"
-            f"  Name one file of weights, or the run itself: init_from={run.dir}"
+            f"  Name one file of weights, or the run itself: {KEY}init_from={run.dir}"
         )
     recover(run.dir)
     for file in (run.dir / CHECKPOINTS / name for name in (BEST, LATEST)):
@@ -126,6 +127,6 @@ def _checkpoint(run: StoredRun, file: Path, config: Config, needed: bool) -> Wei
         now = f"{run.dir}@{steps[0]}" if steps else file.resolve()
         raise RunnerError(
             f"{run.dir} has not finished ({run.status}), so its {file.stem} weights may still change.\n"
-            f"  Let it finish, or name the step to start from: {shlex.quote(f'init_from={now}')}"
+            f"  Let it finish, or name the step to start from: {shlex.quote(f'{KEY}init_from={now}')}"
         )
     return WeightsSource(file.absolute(), None if theirs == _SINGLE_FILE else theirs, theirs == _storage(config))

@@ -6,6 +6,7 @@ from runner.config.arguments import key_of
 from runner.config.keys import Config
 from runner.direction import usual_mode
 from runner.errors import RunnerError
+from runner.spelling import KEY
 
 
 def is_typed(overrides: Iterable[str], key: str = "mode") -> bool:
@@ -18,6 +19,7 @@ def check_mode(settings: Config, overrides: list[str]) -> None:
     usual = usual_mode(monitor) if isinstance(monitor, str) and mode else None
     if usual not in (None, mode) and not is_typed(overrides):
         raise RunnerError(
-            f"checkpoint.mode is {mode}, so the {'lowest' if mode == 'min' else 'highest'} {monitor} would count as "
-            f"best.\n  Add checkpoint.mode={usual}, or type checkpoint.mode={mode} to insist."
+            f"{KEY}checkpoint.mode is {mode}, "
+            f"so the {'lowest' if mode == 'min' else 'highest'} {monitor} would count as "
+            f"best.\n  Add {KEY}checkpoint.mode={usual}, or type {KEY}checkpoint.mode={mode} to insist."
         )

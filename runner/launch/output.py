@@ -5,7 +5,6 @@ Both are written without a buffer: a kill loses nothing, and a forked worker inh
 
 import contextlib
 import faulthandler
-import functools
 import logging
 import os
 import sys
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from runner.config.secrets import Secrets
-from runner.config.wording import Wording
 
 _CLEAR_BAR = "\r\x1b[J"
 _LOGGERS = ("runner", "runner.rank")
@@ -78,12 +76,7 @@ def _home() -> logging.Logger:
     return logging.getLogger() if own.propagate else own
 
 
-def _reword(wording: Wording, record: logging.LogRecord) -> bool:
-    record.msg, record.args = wording(record.getMessage()), None
-    return True
-
-
-def stand_apart(wording: Wording) -> None:
+def stand_apart() -> None:
     """Under `runner.main`, logging is the project's to configure, and must not silence the runner."""
     own = logging.getLogger("runner")
     if own.propagate:
@@ -91,8 +84,6 @@ def stand_apart(wording: Wording) -> None:
         own.propagate = False
         own.setLevel(logging.INFO)
         own.addHandler(logging.NullHandler() if silenced else _Console())
-        for name in _LOGGERS:
-            logging.getLogger(name).addFilter(functools.partial(_reword, wording))
     revive_logger()
 
 

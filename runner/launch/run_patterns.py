@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.directory.names import listing
-from runner.directory.record import read_record
+from runner.directory.record import RunRecord, read_record
 
 _TERM = re.compile(r"([\w.]+)=(.*?)(?=[,*]+[\w.]+=|,\*?$|$)")
 
@@ -33,14 +33,14 @@ def _matches(path: Path, pattern: str) -> bool:
         return fnmatchcase(path.name, pattern)
     start = pattern[: terms[0].start()].rstrip(",")
     return fnmatchcase(path.name, f"{start}*") and all(
-        any(_is(value, term[2], record["id"][:8]) for value in _values(path, record, term[1])) for term in terms
+        any(_is(value, term[2], record.id[:8]) for value in _values(path, record, term[1])) for term in terms
     )
 
 
-def _values(folder: Path, record: dict[str, Any], key: str) -> list[Any]:
+def _values(folder: Path, record: RunRecord, key: str) -> list[Any]:
     """What the run has under `key`, or else under the keys that end so. A name may spell text in its own way."""
     label = dict(_TERM.findall(re.sub(r"-[0-9a-f]{8}$", "", folder.name)))
-    stored = (record.get("choices") or {}) | (record.get("params") or {})
+    stored = record.choices | record.params
     known = label | stored
     keys = [key] if key in known else [each for each in known if each.endswith(f".{key}")]
     keys = keys or [each for each in label if each.endswith(key)]

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from runner.checkpoint.catalog import saved_steps
 from runner.directory import foreign
 from runner.directory.names import CHECKPOINTS
-from runner.launch.plan import Record, is_requeue
+from runner.directory.record import RunRecord
+from runner.launch.scheduler import is_requeue
 from runner.position import describe
 from runner.process.ranks import Ranks
 from runner.process.signals import ASKED, HUNG, OWN_CAUSES
+from runner.spelling import KEY, PROGRAM
 
 if TYPE_CHECKING:
     from runner.drivers.training import Training
@@ -28,9 +30,9 @@ def exit_status(number: int) -> int:
     return TRY_AGAIN if number in OWN_CAUSES else 128 + number
 
 
-def stalls_so_far(record: Record | None) -> int:
+def stalls_so_far(record: RunRecord | None) -> int:
     """How many attempts in a row of this scheduler's job have ended with no new checkpoint."""
-    return int(record.get("stalls") or 0) if record and is_requeue(record) else 0
+    return record.stalls if record and is_requeue(record) else 0
 
 
 class Stop:
@@ -89,8 +91,8 @@ class Stop:
         shown = self._folder.relative_to(cwd) if self._folder.is_relative_to(cwd) else self._folder
         count, one_node = ranks.world_size, ranks.local_size == ranks.world_size
         is_free = self._saved is not None and self._saved.elastic
-        program = ["torchrun", f"--nproc-per-node={count}"] if count > 1 and one_node else ["python"]
-        command = shlex.join([*program, "-m", "runner", f"resume={shown}"])
+        launcher = f"torchrun --nproc-per-node={count}" if count > 1 and one_node else "python"
+        command = f"{launcher} {PROGRAM} {shlex.quote(f'{KEY}resume={shown}')}"
         again = f", on {count} ranks again" if count > 1 and not is_free else ""
         return "\n".join(lines) + (" " if len(lines) == 1 else "\n") + f"To go on{again}:\n  {command}"
 
@@ -104,6 +106,6 @@ class Stop:
         if loops and driver.context.signals.saves and self._number != HUNG:
             lines.append(
                 "A run saves between the iterations of its innermost loop. To stop inside a long one, loop over its\n"
-                "  batches with `for i, batch in run.enumerate(loader)`, or raise checkpoint.grace_seconds."
+                f"  batches with `for i, batch in run.enumerate(loader)`, or raise {KEY}checkpoint.grace_seconds."
             )
         return lines

@@ -1,145 +1,37 @@
-"""A stored run's own config as Hydra's primary config, for `resume=PATH` and `eval`."""
+"""A stored run's own config, as a template."""
 
-import functools
 import os
-import re
 from pathlib import Path
-from typing import Any
 
-from hydra.core.config_store import ConfigStore
-
-from runner.checkpoint.catalog import saved_steps
 from runner.config import yaml_text
-from runner.config.adopted import SHARED_KEYS
-from runner.config.arguments import key_of, value_of
 from runner.config.keys import (
     COMMAND_KEYS,
-    GROUPS,
     LATER_KEYS,
     Config,
-    leaves,
     map_text,
     ours,
-    prefix_in,
-    section,
-    setting,
     with_ours,
 )
 from runner.config.sameness import PROJECT_DIR
 from runner.config.template import literal
-from runner.directory.folder import recover
-from runner.directory.names import CHECKPOINTS, CONFIG, ORIGIN, STEP_FILE
+from runner.directory.names import CONFIG
+from runner.directory.record import read_origin
 from runner.errors import RunnerError
-from runner.files import read_json
-from runner.results import StoredRun, find_runs, load_run
-from runner.snapshot.sources import BUNDLED
-
-STORED = "stored_run"
-
-
-def read_origin(folder: Path) -> dict[str, Any]:
-    return read_json(folder / ORIGIN) or {}
 
 
 def stored_template(folder: Path, project: Path) -> Config:
     origin = read_origin(folder)
     try:
-        text = origin.get("template") or (folder / CONFIG).read_text("utf-8")
+        text = origin.template or (folder / CONFIG).read_text("utf-8")
         template = yaml_text.load(text)
     except Exception as error:
         raise RunnerError(
             f"The config of {folder} cannot be read: {error}\n  Repeat the run's command instead."
         ) from None
-    template = with_ours(template if "template" in origin else literal(template), **COMMAND_KEYS)
+    template = with_ours(template if origin.template else literal(template), **COMMAND_KEYS)
     for key, defaults in LATER_KEYS.items():
         node = ours(template).get(key)
         if isinstance(node, dict) and str(node.get("_target_", "runner.")).startswith("runner."):
             node.update(defaults | node)
-    home = literal(origin["home"] if os.path.isdir(origin.get("home") or "") else str(project))
+    home = literal(origin.home if origin.home and os.path.isdir(origin.home) else str(project))
     return dict(map_text(lambda text: text.replace(PROJECT_DIR, home), template))
-
-
-def script_entry(run: StoredRun) -> str | None:
-    """The `file:function` of a run that a script made."""
-    return setting(run.params, "entry") if prefix_in(run.params) else None
-
-
-def given(overrides: list[str], key: str) -> Any:
-    return next((value_of(override) for override in reversed(overrides) if key_of(override) == key), None)
-
-
-def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
-    runs = find_runs(root) if os.path.exists(os.path.expanduser(root)) else []
-    idle = [
-        run
-        for run in runs
-        if run.status not in ("finished", "running")
-        and experiment in (None, run.record.get("exp"))
-        and script_entry(run) == entry
-    ]
-    if not idle:
-        raise RunnerError(
-            f"resume=latest found no unfinished run that is not running{f' of {experiment}' if experiment else ''} "
-            f"in {root}.\n  `python -m runner ls` lists the runs, and directory.root=PATH looks elsewhere."
-        )
-    return max(idle, key=lambda run: run.record["times"]["updated"])
-
-
-def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
-    """The run, and the step if `wanted` names one, as PATH@STEP or by its file."""
-    if not isinstance(wanted, str | int | float):
-        raise RunnerError("resume takes one run. Sweep over other keys instead, or repeat the sweep's own command.")
-    text, step = str(wanted), None
-    if not os.path.exists(text) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
-        text, step = match[1], int(match[2])
-    elif match := STEP_FILE.fullmatch(Path(text).name):
-        text, step = str(Path(text).parent), int(match[1])
-    run = load_run(text, root)
-    if os.path.isfile(text) and text.endswith(".pt") and not text.endswith("latest.pt"):
-        raise RunnerError(
-            f"A run resumes from its newest checkpoint, so name its folder: resume={run.dir}\n"
-            "  Add @STEP for an earlier step. To start from the weights in this file, use init_from=PATH."
-        )
-    if step is not None and step not in (steps := saved_steps(run.dir / CHECKPOINTS)):
-        raise RunnerError(
-            f"{run.dir} has no checkpoint of step {step}. It has: {', '.join(map(str, reversed(steps))) or 'none'}\n"
-            "  checkpoint.keep_every=N keeps one every N steps."
-        )
-    return run, step
-
-
-def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:
-    """Makes the run's config the primary config `STORED`, and returns the overrides to apply to it."""
-    recover(run.dir)
-    template, chosen, kept = stored_template(run.dir, project), [], []
-    adopted = section(template) is not None
-    for override in overrides:
-        key = key_of(override)
-        if key == "exp" and not adopted:
-            if value_of(override) != run.record.get("exp"):
-                raise RunnerError(
-                    f"{run.dir} is a run of {run.record.get('exp')} and has its own config. Leave out {override}."
-                )
-            continue
-        if adopted:
-            is_group = key in (run.record.get("choices") or {})
-        else:
-            is_group = any((root / "configs" / key).is_dir() for root in (project, BUNDLED))
-        if is_group and not key.startswith("hydra") and not override.startswith("~"):
-            *above, last = key.rpartition("@")[2].replace("/", ".").split(".")
-            holder = functools.reduce(lambda node, step: node.get(step) or {}, above, template)
-            old = holder.pop(last, None) or {}
-            if key in GROUPS and not adopted:  # Another option, for the same purpose.
-                template[key] = {name: old[name] for name in SHARED_KEYS if name in old}
-            chosen.append({key: "???"})
-            override = override.lstrip("+")
-        elif override.startswith("+") and not key.startswith("hydra") and (not adopted or _holds(template, key)):
-            override = "++" + override.lstrip("+")  # The run may have this key by now.
-        kept.append(override)
-    defaults = ["_self_", *chosen] if adopted else ["hydra_settings", *chosen, "_self_"]
-    ConfigStore.instance().store(STORED, {"defaults": defaults, **template})
-    return kept
-
-
-def _holds(template: Config, key: str) -> bool:
-    return any(f"{each}.".startswith(f"{key}.") for each, _ in leaves(template))

@@ -15,6 +15,7 @@ from typing import Any
 
 from runner.errors import RunnerError
 from runner.logger.sender import Feed, Sender, require
+from runner.spelling import KEY
 
 __all__ = ["MLflow"]
 
@@ -34,7 +35,7 @@ class MLflow(Sender):
         timeout: float = 60,
     ) -> None:
         if not isinstance(tags, Mapping | None):
-            raise RunnerError(f"logger.mlflow.tags must be a mapping such as {{team: vision}}, not {tags!r}")
+            raise RunnerError(f"{KEY}logger.mlflow.tags must be a mapping such as {{team: vision}}, not {tags!r}")
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         super().__init__(
             "mlflow",

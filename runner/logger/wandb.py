@@ -10,6 +10,7 @@ from itertools import chain, islice
 
 from runner.errors import RunnerError, require_choice
 from runner.logger.sender import Feed, Sender
+from runner.spelling import KEY
 
 __all__ = ["WandB"]
 
@@ -36,9 +37,9 @@ class WandB(Sender):
         timeout: float = 60,
     ) -> None:
         if mode is not None:
-            require_choice("logger.wandb.mode", mode, ("online", "offline", "disabled"))
+            require_choice(f"{KEY}logger.wandb.mode", mode, ("online", "offline", "disabled"))
         if isinstance(tags, str) or not isinstance(tags, Sequence | None):
-            raise RunnerError(f"logger.wandb.tags must be a list such as [baseline], not {tags!r}")
+            raise RunnerError(f"{KEY}logger.wandb.tags must be a list such as [baseline], not {tags!r}")
         names = {"project": project, "entity": entity, "group": group, "mode": mode}
         super().__init__(
             "wandb",

@@ -77,11 +77,12 @@ class Stepping:
         if self._ranks.world_size > 1:
             self._group = self._ranks.group_for(self._device.type)
 
-    def refuse(self, what: str) -> NoReturn:
-        raise MisuseError(
-            f"{what} while a batch of loader {self.open!r} was half read, so its gradients are not summed.\n"
-            "  Let the loop over its microbatches run to its end, with no break, run.log or loop of the run in it."
-        )
+    def check_is_closed(self, what: str) -> None:
+        if self.open is not None:
+            raise MisuseError(
+                f"{what} while a batch of loader {self.open!r} was half read, so its gradients are not summed.\n"
+                "  Let the loop over its microbatches run to its end, with no break, run.log or loop of the run in it."
+            )
 
     def batch(self, name: str, parts: Parts, move: Callable[[Any], Any]) -> Batch:
         return Batch(lambda number: self._microbatches(name, parts, move, number), sum(parts.sizes))
@@ -130,8 +131,7 @@ class Stepping:
             module.set_rng_state(state, self._device)
 
     def _microbatches(self, name: str, parts: Parts, move: Callable[[Any], Any], round_: int) -> Iterator[Any]:
-        if self.open is not None:
-            self.refuse("Another loop over microbatches began")
+        self.check_is_closed("Another loop over microbatches began")
         self._find_parameters()
         if any(each.training for each in self._synced):
             raise MisuseError(

@@ -13,6 +13,7 @@ from runner.checkpoint.contents import CheckpointMeta
 from runner.errors import DivergedError
 from runner.files import shown
 from runner.observers.view import View
+from runner.spelling import KEY, PROGRAM
 
 log = logging.getLogger("runner")
 _ROWS_UNDER_A_SCALER = 3
@@ -61,9 +62,9 @@ class Divergence:
 
     def _say(self, finite: int | None) -> None:
         assert self.first is not None
-        way = "No checkpoint is from before that. checkpoint.keep_every=N keeps one every N steps."
+        way = f"No checkpoint is from before that. {KEY}checkpoint.keep_every=N keeps one every N steps."
         if finite is not None:
-            command = f"python -m runner {shlex.quote(f'resume={shown(self._folder)}@{finite}')}"
+            command = f"python {PROGRAM} {shlex.quote(f'{KEY}resume={shown(self._folder)}@{finite}')}"
             way = f"The last finite checkpoint is kept. To go back to it: {command}"
             way += "\n  That repeats the same steps. Add an override, such as a lower learning rate, to go another way."
         self._text = f"{self.first['name']} is NaN or infinite at step {self.first['step']}.\n  {way}"

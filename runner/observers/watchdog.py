@@ -16,6 +16,7 @@ from runner.loader import rereading
 from runner.observers.listener import Listener
 from runner.observers.view import View
 from runner.process.signals import HUNG, Signals, blocked
+from runner.spelling import KEY
 
 log = logging.getLogger("runner")
 LEAST_STALL_SECONDS, _TIMES_USUAL = 300.0, 20
@@ -104,7 +105,7 @@ class Watchdog(Listener):
         text = f"The run has not moved for {seconds:.0f} s, at step {own[0]}.{self._behind(told)}"
         text += " The stacks are in run.log"
         if self._limit is None:
-            log.warning("%s. It goes on. To end a run that hangs, set diagnostics.hang_seconds.", text)
+            log.warning(f"%s. It goes on. To end a run that hangs, set {KEY}diagnostics.hang_seconds.", text)
             return True
         if ranks.rank and ranks.rank == min(told) and self._descriptor is not None:  # Rank 0 cannot say it.
             os.write(self._descriptor, f"{text}.\n".encode())

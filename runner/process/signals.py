@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
+from runner.spelling import KEY
+
 log = logging.getLogger("runner")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -132,7 +134,7 @@ class Signals:
                 if not select.select([pipe], [], [], 0.1 if first else None)[0]:
                     if time.monotonic() - since > self.grace_seconds and not self.saving:
                         self.leave(
-                            first, f"No boundary came within {self.grace_seconds:g} s (checkpoint.grace_seconds)"
+                            first, f"No boundary came within {self.grace_seconds:g} s ({KEY}checkpoint.grace_seconds)"
                         )
                     continue
                 byte = (pipe.read(1) or b"\0")[0]

@@ -13,7 +13,7 @@ from runner.results.tables import differing
 
 
 def environment(run: StoredRun) -> dict[str, Any]:
-    return dict(leaves({key: run.record[key] for key in ("versions", "hardware", "git") if run.record.get(key)}))
+    return dict(leaves({key: part for key in ("versions", "hardware", "git") if (part := getattr(run.record, key))}))
 
 
 def changed(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -28,7 +28,7 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str, str, str]]:
         if entry.digest:
             aspect = _VERSION if entry.kind == PACKAGE else f"{entry.kind} {entry.hashed}"
             yield entry.kind, shown_name(entry), aspect, entry.digest
-    if digest := run.record.get("init_digest"):
+    if digest := run.record.init_digest:
         yield WEIGHTS, f"init_from={setting(run.params, 'init_from')}", WEIGHTS, str(digest)
 
 

@@ -19,29 +19,29 @@ NONFINITE_MARK = "!"
 
 def inexact(run: StoredRun) -> list[str]:
     """The reasons why a resume of this run is known to differ."""
-    return [str(reason) for reason in run.record.get("inexact") or ()]
+    return [str(reason) for reason in run.record.inexact]
 
 
 def nonfinite(run: StoredRun) -> str:
     """Where NaN or an infinity first showed, if it did."""
-    found = run.record.get("nonfinite")
+    found = run.record.nonfinite
     return f"{found.get('name')} at step {found.get('step')}" if isinstance(found, dict) else ""
 
 
 def stopped_by(run: StoredRun) -> str:
-    return str(run.record.get("stopped_by") or "")
+    return str(run.record.stopped_by or "")
 
 
 def error_text(run: StoredRun) -> str:
     """The traceback of a failed run, which ends with its message."""
-    if not (error := run.record.get("error")):
+    if not (error := run.record.error):
         return ""
     summary, trace = f"{error.get('type')}: {error.get('message')}", str(error.get("traceback") or "")
     return trace if str(error.get("message")) in trace else f"{trace}\n{summary}".lstrip()
 
 
 def marked_status(run: StoredRun) -> str:
-    return run.status + INEXACT_MARK * bool(run.record.get("inexact")) + NONFINITE_MARK * bool(nonfinite(run))
+    return run.status + INEXACT_MARK * bool(run.record.inexact) + NONFINITE_MARK * bool(nonfinite(run))
 
 
 def explain_marks(runs: Sequence[StoredRun]) -> list[str]:
@@ -92,8 +92,8 @@ def format_duration(seconds: float | None) -> str:
 
 
 def format_progress(run: StoredRun) -> str:
-    step, total = run.record.get("step") or 0, run.record.get("total")
-    if total is None and (position := run.record.get("position")):
+    step, total = run.record.step or 0, run.record.total
+    if total is None and (position := run.record.position):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             return describe(position, totals=True)
     return str(step) if total is None else f"{step}/{total}"
@@ -101,27 +101,30 @@ def format_progress(run: StoredRun) -> str:
 
 def facts(run: StoredRun) -> dict[str, Any]:
     """What `run.json` alone says, flat enough to filter and sort by."""
-    times, best = run.record.get("times") or {}, run.best or {}
+    times, best = run.record.times, run.best or {}
     return {
         "id": run.id,
         "dir": str(run.dir),
         "name": run.name,
         "status": run.status,
-        "step": run.record.get("step"),
-        "total": run.record.get("total"),
+        "step": run.record.step,
+        "total": run.record.total,
         "monitor": best.get("monitor"),
         "best": best.get("score"),
         "result": run.result,
         "age": time.time() - times["created"] if times.get("created") is not None else None,
         "seconds": times.get("seconds"),
-        "parent": (run.record.get("parent") or {}).get("id"),
+        "parent": (run.record.parent or {}).get("id"),
         "inexact": inexact(run),
     }
 
 
 def remarks(run: StoredRun) -> dict[str, Any]:
     """What `--json` gives beside the facts. A parameter may have one of these names, and keeps it in a filter."""
-    return {"tags": run.tags, "note": run.note} | {key: run.record.get(key) for key in ("nonfinite", "stopped_by")}
+    return {"tags": run.tags, "note": run.note} | {
+        "nonfinite": run.record.nonfinite,
+        "stopped_by": run.record.stopped_by,
+    }
 
 
 def headings(keys: Iterable[str], taken: Iterable[str]) -> list[str]:

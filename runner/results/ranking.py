@@ -49,7 +49,7 @@ def lineage(run: StoredRun, over: Collection[str]) -> str | None:
     """Where a child run began, in words that are the same for the same recipe under any seed."""
     line, parts = ancestry(run), []
     for child, parent in zip_longest(line, line[1:]):
-        if link := child.record.get("parent"):
+        if link := child.record.parent:
             source = str(link.get("id"))[:8]
             if parent is not None:
                 params = _without(parent, over)
@@ -184,8 +184,8 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
 
 def _identity(run: StoredRun) -> Any:
     """Runs from before a rule, and from after it, have different hashes for the same settings."""
-    link, own = run.record.get("parent") or {}, run.id
-    return (spelt(run.params), link.get("step")) if run.record.get("settled") else own, link.get("id")
+    link, own = run.record.parent or {}, run.id
+    return (spelt(run.params), link.get("step")) if run.is_settled else own, link.get("id")
 
 
 def _named(runs: Sequence[StoredRun]) -> str:

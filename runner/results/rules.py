@@ -14,12 +14,10 @@ _CONFIG_FILES = (".yaml", ".yml")
 
 def _files(run: StoredRun) -> Iterator[Path]:
     """Today's versions of the config files that the run was composed from, as far as its record tells."""
-    project, choices = run.dir.resolve() / str(run.record.get("project")), run.record.get("choices") or {}
-    chosen = [
-        f"{group.partition('@')[0]}/{option}" for group, option in ({"exp": run.record.get("exp")} | choices).items()
-    ]
-    for folder in run.record.get("configs") or ["configs"]:
-        for name in (run.record.get("config_name") or "config", *chosen):
+    project, choices = run.dir.resolve() / str(run.record.project), run.record.choices
+    chosen = [f"{group.partition('@')[0]}/{option}" for group, option in ({"exp": run.record.exp} | choices).items()]
+    for folder in run.record.configs or ["configs"]:
+        for name in (run.record.config_name or "config", *chosen):
             yield from filter(
                 os.path.isfile, (project / folder / f"{name.removesuffix('.yaml')}{end}" for end in _CONFIG_FILES)
             )
@@ -41,7 +39,7 @@ def _rules(run: StoredRun) -> Rules:
     """Those that the newest run was started with, and those that the project's files have gained since."""
     ignore: list[str] = []
     assume: dict[str, Any] = {}
-    readers = [lambda: ours(run.config).get("directory")] * bool(run.record.get("has_rules"))
+    readers = [lambda: ours(run.config).get("directory")] * bool(run.record.has_rules)
     for read in (*readers, *(lambda path=path: _written(path, bool(prefix_in(run.params))) for path in _files(run))):  # type: ignore[misc]
         try:
             rules = Rules.of(read())
@@ -53,9 +51,9 @@ def _rules(run: StoredRun) -> Rules:
 
 def settled(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """The runs, with parameters that are the same where the rules say that the runs are."""
-    newest = {(run.name, run.record.get("exp")): run for run in runs}
+    newest = {(run.name, run.record.exp): run for run in runs}
     rules = {key: _rules(run) for key, run in newest.items()}
     return [
-        StoredRun(run.dir, run.record | {"params": own.settled(run.params), "settled": True}) if own else run
-        for run, own in ((run, rules[run.name, run.record.get("exp")]) for run in runs)
+        StoredRun(run.dir, run.record.but(params=own.settled(run.params)), is_settled=True) if own else run
+        for run, own in ((run, rules[run.name, run.record.exp]) for run in runs)
     ]

@@ -79,7 +79,7 @@ def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
 
 
 def _monitor(run: StoredRun) -> tuple[str | None, str | None]:
-    if best := run.record.get("best"):
+    if best := run.record.best:
         return best.get("monitor"), best.get("mode")
     return str(setting(run.params, "checkpoint.monitor") or "") or None, setting(run.params, "checkpoint.mode")
 
@@ -102,15 +102,10 @@ def _logged_as(scored: Sequence[tuple[StoredRun, float]]) -> list[str]:
     return sorted(set.intersection(*names) - {"step", "time"}) if names else []
 
 
-def _may_be_default(run: StoredRun) -> bool:
-    """Up to format 2 the mode was `min` unless it was set, for an accuracy too."""
-    typed = any("checkpoint.mode=" in str(word) for word in run.record.get("command") or ())
-    return run.record.get("format", 1) <= 2 and not typed
-
-
 def _stated(run: StoredRun) -> tuple[str | None, str | None]:
     monitor, mode = _monitor(run)
-    return monitor, None if mode == "min" and usual_mode(str(monitor)) == "max" and _may_be_default(run) else mode
+    is_default = mode == "min" and "min_by_default" in run.record.migrated
+    return monitor, None if is_default and usual_mode(str(monitor)) == "max" else mode
 
 
 def _agreement(scored: Sequence[tuple[StoredRun, float]]) -> float:
@@ -150,7 +145,7 @@ def _mode_alone(run: StoredRun) -> str | None:
         mode = ours(run.config)["checkpoint"]["mode"]
     except (RunnerError, KeyError, TypeError):
         return None
-    return mode if mode == "max" or (mode == "min" and not _may_be_default(run)) else None
+    return mode if mode == "max" or (mode == "min" and "min_by_default" not in run.record.migrated) else None
 
 
 def _only(modes: Iterable[str | None]) -> str | None:

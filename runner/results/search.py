@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from runner.directory.names import ORIGIN, RECORD
 from runner.directory.record import read_record
@@ -13,36 +12,10 @@ from runner.errors import RunnerError, suggest
 from runner.files import exists, retried
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
+from runner.spelling import PROGRAM
 
 _NOTES = 10
 _OWN_FOLDER = re.compile(r"checkpoints|code(-\d+)?")
-_NUMBER = (int, float)
-_FIELDS: dict[str, Any] = {
-    "id": str,
-    "status": str,
-    "step": int,
-    "total": int,
-    "command": list,
-    "project": str,
-    "inexact": list,
-}
-_SECTIONS: dict[str, dict[str, Any]] = {
-    "params": {},
-    "best": {"monitor": str, "mode": str},
-    "parent": {"id": str, "dir": str},
-    "error": {},
-    "versions": {},
-    "git": {},
-    "hardware": {},
-    "times": {"created": _NUMBER, "updated": _NUMBER, "finished": _NUMBER, "seconds": _NUMBER},
-}
-
-
-def _wrong_field(section: dict[str, Any], kinds: dict[str, Any]) -> str | None:
-    for key, kind in kinds.items():
-        if (value := section.get(key)) is not None and not isinstance(value, kind):
-            return key
-    return None
 
 
 def _open(folder: Path) -> StoredRun:
@@ -50,11 +23,7 @@ def _open(folder: Path) -> StoredRun:
     record = read_record(folder)
     if record is None:
         raise RunnerError(f"{folder / RECORD} is damaged, or another program wrote it")
-    wrong = _wrong_field(record, _FIELDS) if isinstance(record["format"], int) else "format"
-    for key, kinds in _SECTIONS.items():
-        if (section := record.get(key)) is not None and (not isinstance(section, dict) or _wrong_field(section, kinds)):
-            wrong = key
-    if wrong:
+    if wrong := record.wrong_field():
         raise RunnerError(f'{folder / RECORD} is damaged: its "{wrong}" has the wrong type')
     return StoredRun(folder, record)
 
@@ -140,7 +109,7 @@ def find_runs(path: str | os.PathLike[str] = "runs") -> list[StoredRun]:
         logging.getLogger("runner").warning("Skipped %s", printable(note))
     if len(notes) > _NOTES:
         logging.getLogger("runner").warning("Skipped %d more folders", len(notes) - _NOTES)
-    return sorted(runs, key=lambda run: (run.record.get("times") or {}).get("created") or 0)
+    return sorted(runs, key=lambda run: run.record.times.get("created") or 0)
 
 
 def _run_holding(path: Path) -> StoredRun | None:
@@ -181,4 +150,4 @@ def load_run(path: str | os.PathLike[str], root: str | os.PathLike[str] = "runs"
     inside = _scan(place, []) if place.is_dir() else []
     if inside:
         raise RunnerError(f"{printable(text)} is not a run. Name one of those in it:{_listing(inside)}")
-    raise RunnerError(f"{printable(text)} is not a run: it has no {RECORD}. `python -m runner ls` lists the runs.")
+    raise RunnerError(f"{printable(text)} is not a run: it has no {RECORD}. `python {PROGRAM} ls` lists the runs.")

@@ -139,7 +139,7 @@ class Settings:
 
     @cached_property
     def _exps(self) -> list[str | None]:
-        return [str(run.record.get("exp") or "") or None for run in self._runs]
+        return [str(run.record.exp or "") or None for run in self._runs]
 
     def _follows_exp(self, key: str) -> bool:
         return all(self._exps) and key not in self._typed_keys and _decides(self._exps, self._column(key))

@@ -14,12 +14,14 @@ from runner.results.stored_run import StoredRun
 
 class _Shown(StoredRun):
     def __init__(self, run: StoredRun, params: dict[str, Any], concealer: Concealer) -> None:
-        record = run.record | {"params": concealer.value(params)}
-        if "command" in record:
-            record["command"] = [concealer.override(str(word)) for word in record["command"]]
-        if record.get("error"):
-            record["error"] = concealer.mentions(record["error"])
-        super().__init__(run.dir, record | {"result": concealer.value(record.get("result"))})
+        command, error = run.record.command, run.record.error
+        record = run.record.but(
+            params=concealer.value(params),
+            command=command and [concealer.override(str(word)) for word in command],
+            error=error and concealer.mentions(error),
+            result=concealer.value(run.record.result),
+        )
+        super().__init__(run.dir, record, run.is_settled)
         self._run, self._concealer = run, concealer
 
     @cached_property
@@ -41,8 +43,8 @@ def _aligned(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
         others = {spelt(own[key]): (run, own[key]) for run, own in group}
         for text, (run, other) in others.items():
             same = [spelling for spelling, value in values.items() if spelling != text and holds(value, other, entry)]
-            # Format 2 stored a variable as a secret by its name alone, so that run had only one of these values.
-            if len(same) == 1 or run.record["format"] > 2 or "<secret:" not in text:
+            # A run that took a variable for a secret by its name alone had only one of these values.
+            if len(same) == 1 or "secrets_by_name" not in run.record.migrated or "<secret:" not in text:
                 for own in (own for _, own in group if spelt(own[key]) in same):
                     own[key] = other
     return params

@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.directory.replacing import standing
 from runner.directory.media import pointer_in
+from runner.directory.record import RunRecord
+from runner.directory.replacing import standing
 from runner.directory.rows import read_rows
 from runner.directory.tags import Tags, read_tags
 from runner.errors import RunnerError
@@ -16,8 +17,9 @@ from runner.files import retried, revive
 class StoredRun:
     """Each file is read once, on first use. Load a live run again to see how it has moved on."""
 
-    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
-        self.dir = folder
+    def __init__(self, folder: Path, record: RunRecord, is_settled: bool = False) -> None:
+        self.dir, self.is_settled = folder, is_settled
+        """Whether today's `directory.ignore` and `directory.assume` have been applied to its parameters."""
         self.record = record
         """`run.json` as it is stored, but with the true status."""
 
@@ -27,32 +29,32 @@ class StoredRun:
     @property
     def id(self) -> str:
         """The hash of the run's identity."""
-        return str(self.record["id"])
+        return self.record.id
 
     @property
     def name(self) -> str:
-        return str(self.record.get("name") or "")
+        return self.record.name
 
     @property
     def status(self) -> str:
         """`running`, `finished`, `stopped`, `failed` or `died`."""
-        return str(self.record["status"])
+        return self.record.status
 
     @property
     def params(self) -> dict[str, Any]:
         """The keys that make the run's identity, flat and dotted."""
-        return dict(self.record.get("params") or {})
+        return dict(self.record.params)
 
     @property
     def result(self) -> Any:
         """What the experiment's function returned."""
-        return revive(self.record.get("result"))
+        return revive(self.record.result)
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The `monitor`, `mode`, `score` and `step` of the best row, if there is one."""
-        best = self.record.get("best")
-        return best | {"score": revive(best.get("score"))} if best else None
+        best = self.record.best
+        return {**best, "score": revive(best.get("score"))} if best else None
 
     @cached_property
     def _tags(self) -> Tags:

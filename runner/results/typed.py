@@ -5,9 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from runner.config.keys import prefix_in, setting
-from runner.directory.names import ORIGIN
+from runner.directory.record import read_origin
 from runner.errors import RunnerError
-from runner.files import read_json
 from runner.results.search import load_run
 from runner.results.stored_run import StoredRun
 
@@ -18,7 +17,7 @@ STORED_AS_TARGET = ("seeding", "loader")
 
 def parent_of(run: StoredRun) -> StoredRun | None:
     """The run that this one continues, if it is still there."""
-    if not (link := run.record.get("parent")):
+    if not (link := run.record.parent):
         return None
     try:
         parent = load_run(run.dir.resolve() / str(link.get("dir")))
@@ -46,7 +45,7 @@ def _package(group: str) -> str:
 
 
 def _overrides(run: StoredRun) -> Iterator[tuple[str, str]]:
-    for word in run.record.get("command") or ():
+    for word in run.record.command or ():
         key, _, value = str(word).partition("=")
         yield _package(key), value
 
@@ -55,12 +54,12 @@ class Typed:
     """A child run has what was typed for its ancestors too."""
 
     def __init__(self, run: StoredRun) -> None:
-        line, params = ancestry(run), run.record.get("params") or {}
+        line, params = ancestry(run), run.record.params
         self.keys: set[str] = set()
         """The keys that were given a value."""
         self.options: dict[str, str] = {}
         """By the key under which each group stands. A record with no `choices` tells only those that were typed."""
-        self.complete = "command" in run.record and not line[-1].record.get("parent")
+        self.complete = run.record.command is not None and not line[-1].record.parent
         for each in reversed(line):
             for key, value in _overrides(each):
                 if key in params:
@@ -71,7 +70,7 @@ class Typed:
                     self.options[key] = value
                 else:
                     self.keys.add(key)
-            choices = each.record.get("choices")
+            choices = each.record.choices
             for group, option in choices.items() if isinstance(choices, dict) else ():
                 if option is not None and not group.startswith("hydra"):
                     self.options[_package(group)] = ",".join(map(str, option)) if type(option) is list else str(option)
@@ -79,7 +78,7 @@ class Typed:
 
 def template(run: StoredRun) -> str:
     """The config as YAML, before its interpolations were resolved."""
-    return str((read_json(run.dir / ORIGIN) or {}).get("template"))
+    return str(read_origin(run.dir).template)
 
 
 def _quote(word: str) -> str:
@@ -96,19 +95,19 @@ def beside(run: StoredRun, stored: str, start: str = ".") -> str:
 
 
 def _program(run: StoredRun) -> str:
-    return " ".join(["python", *map(_quote, shlex.split(str(run.record.get("program") or "-m runner")))])
+    return " ".join(["python", *map(_quote, shlex.split(str(run.record.program or "-m runner")))])
 
 
 def reproducing_command(run: StoredRun) -> str | None:
     """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
-    if not run.record.get("command") and not run.record.get("program"):
+    if not run.record.command and not run.record.program:
         return None
-    words, project = [], beside(run, run.record["project"]) if run.record.get("project") else "."
-    for word in map(str, run.record["command"]):
+    words, project = [], beside(run, run.record.project) if run.record.project else "."
+    for word in map(str, run.record.command or ()):
         name, _, value = word.lstrip("+").partition("=")
         key = _bare(name) if name.startswith("runner") or not prefix_in(run.params) else None
         if key == "resume" and value.lower() not in ("true", "false", "null"):
-            link = run.record.get("parent") or {}
+            link = run.record.parent or {}
             # `latest` names another run by now, and a path may have moved.
             step = f"@{link['step']}" if link.get("went_back") else ""
             words.append(f"{name}={beside(run, link['dir'], project)}{step}" if link.get("dir") else word)

@@ -11,6 +11,7 @@ from typing import Protocol
 from runner.directory.names import LOCK
 from runner.errors import RunnerError
 from runner.snapshot.sources import PACKAGE, Sources
+from runner.spelling import KEY
 
 __all__ = ["Nothing", "Project", "Script", "Snapshot"]
 
@@ -35,7 +36,7 @@ class Project:
 
     def __post_init__(self) -> None:
         if not isinstance(self.exclude, list) or not all(isinstance(item, str) for item in self.exclude):
-            raise RunnerError(f"snapshot.exclude must be a list of patterns, as in [old/*], not {self.exclude!r}")
+            raise RunnerError(f"{KEY}snapshot.exclude must be a list of patterns, as in [old/*], not {self.exclude!r}")
 
     def files(self, project: Path, script: Path | None) -> Iterator[Path]:
         yield from self._walk(project, Path(), 0, {PACKAGE})

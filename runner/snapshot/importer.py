@@ -24,6 +24,7 @@ from runner.errors import RunnerError
 from runner.files import patiently
 from runner.snapshot.imports import Imported, note_imports, read_imports, syntax_of
 from runner.snapshot.sources import Sources, digest
+from runner.spelling import KEY
 
 _FOR_CHILDREN = "runner.importer"
 
@@ -108,7 +109,7 @@ class Importer:
         if content is None and known is not None:
             content = next((text for text in versions.values() if known.syntax == syntax_of(text)), None)
         if content is None:
-            raise RunnerError(f"The version of {file} that this run imported is gone. Go on with code=current.")
+            raise RunnerError(f"The version of {file} that this run imported is gone. Go on with {KEY}code=current.")
         if self._run and self._hold and known is None and not self._hold.loss():
             self._record(self._run, name, file, content)
         same = [place for place, text in versions.items() if text == content]

@@ -73,7 +73,7 @@ def _sound(run: Path) -> dict[str, Imported] | None:
         return imports if seal_of_bytes(content[: int(size)]) == note else None
     if content:  # Nothing vouches for it.
         return imports if len(imports) >= len(set(content.splitlines())) else None
-    params = (read_record(run) or {}).get("params") or {}
+    params = record.params if (record := read_record(run)) else {}
     # Only an entry that is not the project's own imports none of its files.
     module = str(params.get("runner.entry") or params.get("runner_.entry") or params.get("entry") or "runner.")
     return imports if module.startswith("runner.") else None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runner.errors import RunnerError
 from runner.files import atomic_write, patiently
+from runner.spelling import GROUP, KEY
 
 PACKAGE = Path(__file__).resolve().parent.parent
 BUNDLED = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
@@ -17,7 +18,13 @@ BUNDLED = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
 MOST_FILE_BYTES = 20 * 2**20
 MOST_BYTES = 200 * 2**20
 MOST_FILES = 20_000
-_REMEDY = "  Leave files out with snapshot.exclude=[PATTERN], or use snapshot=script, or run from the project's folder."
+
+
+def _remedy() -> str:
+    return (
+        f"  Leave files out with {KEY}snapshot.exclude=[PATTERN], or use {GROUP}snapshot=script, "
+        "or run from the project's folder."
+    )
 
 
 def digest(content: bytes) -> str:
@@ -46,6 +53,10 @@ class Sources:
 
     def find(self, file: Path) -> Path | None:
         return next((path for path in self.places(file) if path.is_file()), None)
+
+    def is_bundled(self, file: Path) -> bool:
+        """Whether it comes with the installed runner. In a clone such files are the project's own."""
+        return self.find(file) == BUNDLED / file and self.project.resolve() != BUNDLED
 
     def relative(self, location: str) -> Path | None:
         """A path as the project's own, or None for one outside it, installed in it, or the runner's."""
@@ -81,11 +92,11 @@ class Sources:
             total += size
             if size > MOST_FILE_BYTES:
                 raise RunnerError(
-                    f"{file} has {size >> 20} MiB, and a snapshot takes files of at most 20 MiB.\n{_REMEDY}"
+                    f"{file} has {size >> 20} MiB, and a snapshot takes files of at most 20 MiB.\n{_remedy()}"
                 )
             if total > MOST_BYTES or len(contents) >= MOST_FILES:
                 raise RunnerError(
-                    f"The code in {self.project} is past a snapshot's 200 MiB or 20,000 files.\n{_REMEDY}"
+                    f"The code in {self.project} is past a snapshot's 200 MiB or 20,000 files.\n{_remedy()}"
                 )
             contents[file] = patiently(Path.read_bytes, path)
         return contents

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.errors import MisuseError, RunnerError
+from runner.spelling import KEY
 from runner.state import modules, sharded, views
 from runner.state.finding import MODELS
 from runner.state.graph import memory, parts
@@ -98,7 +99,7 @@ def fitting(name: str) -> Iterator[None]:
             raise
         raise RunnerError(
             f"The saved state of {getattr(error, 'place', name)} does not fit the object that is there now: {error}\n"
-            "  Build it as it was, or start a new run from the weights that fit with init_from=PATH."
+            f"  Build it as it was, or start a new run from the weights that fit with {KEY}init_from=PATH."
         ) from error
 
 

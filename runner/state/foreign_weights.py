@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.spelling import KEY, PROGRAM
 from runner.state import hugging_face
 from runner.state.digest import digest
 from runner.state.modules import clean_state, load_clean_state, memory_of
@@ -126,7 +127,8 @@ def load_weights(name: str, module: nn.Module, weights: Mapping[str, Any], left_
         )
     elif other := [key for key, checksum in frozen.items() if digest(live[key]) != checksum]:
         fault = (
-            f"the checkpoint leaves out {name}.{other[0]} (checkpoint.frozen=skip), and this model has another.\n"
-            "  Write the whole weights with `python -m runner export RUN -o whole.pt`, and give init_from=whole.pt."
+            f"the checkpoint leaves out {name}.{other[0]} ({KEY}checkpoint.frozen=skip), and this model has another.\n"
+            f"  Write the whole weights with `python {PROGRAM} export RUN -o whole.pt`, "
+            f"and give {KEY}init_from=whole.pt."
         )
     return Fit(list(fitting), [f"{name} has {what}: {_some(keys)}" for what, keys in misfits.items() if keys], fault)

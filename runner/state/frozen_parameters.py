@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from runner.diagnostics.formats import format_bytes
 from runner.errors import RunnerError
+from runner.spelling import KEY
 from runner.state import modules
 from runner.state.digest import device_digest, digest
 from runner.state.entries import Tracked
@@ -76,7 +77,7 @@ class FrozenParameters:
         if frozen > max(_LARGE, 3 * (size - frozen)):  # An optimizer keeps two moments of each that trains.
             self._hinted = True
             logging.getLogger("runner").info(
-                "Most of each checkpoint is frozen parameters (%s). checkpoint.frozen=skip leaves them out.",
+                f"Most of each checkpoint is frozen parameters (%s). {KEY}checkpoint.frozen=skip leaves them out.",
                 format_bytes(frozen),
             )
 
@@ -113,14 +114,14 @@ class FrozenParameters:
                 _state_at(tracked, address)[key] = tensor
 
     def _refusal(self, name: str, has_changed: bool) -> RunnerError:
-        start = f"The checkpoint leaves out {name} (checkpoint.frozen=skip)"
+        start = f"The checkpoint leaves out {name} ({KEY}checkpoint.frozen=skip)"
         if has_changed:
             return RunnerError(
                 f"{start}, which the loop has changed since.\n  Repeat the command, which builds it again."
             )
         return RunnerError(
             f"{start}, and it is another one now.\n"
-            "  Build the model from the same base weights, or start again with overwrite=true."
+            f"  Build the model from the same base weights, or start again with {KEY}overwrite=true."
         )
 
 

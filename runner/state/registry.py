@@ -13,11 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from runner.errors import MisuseError, RunnerError
 from runner.position import Position
+from runner.spelling import KEY
 from runner.state import finding
 from runner.state.graph import parts
 from runner.state.graph.kinds import Form, inner_module, kind_of
-from runner.state.references import is_only_held_by
 from runner.state.ignoring import Ignored
+from runner.state.references import is_only_held_by
 from runner.state.variables import Variables
 from runner.state.views import Address
 
@@ -185,5 +186,6 @@ class Registry:
             raise RunnerError(
                 "The checkpoint and the experiment track different names:\n"
                 + "".join(f"  {side}: {', '.join(sorted(names))}\n" for side, names in sides if names)
-                + "  Track the same names, or start again with overwrite=true (init_from=PATH carries weights over)."
+                + f"  Track the same names, or start again with {KEY}overwrite=true ({KEY}init_from=PATH "
+                "carries weights over)."
             )

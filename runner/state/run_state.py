@@ -12,7 +12,7 @@ from runner.position import Position
 from runner.process.ranks import Ranks
 from runner.state import best, migrations, rank_differences, sharded, weights
 from runner.state.changes import Changes
-from runner.state.entries import PATCH, Tracked, packed
+from runner.state.entries import Tracked, packed
 from runner.state.frozen_parameters import FrozenParameters
 from runner.state.members import GlobalGenerators, HookNumbers, Member, Wrappers
 from runner.state.migrations import unpack

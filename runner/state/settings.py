@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.errors import RunnerError
+from runner.spelling import KEY
 from runner.state import views
 from runner.state.digest import SCALARS
 from runner.state.entries import Tracked
@@ -168,7 +169,7 @@ class NewSettings:
         if not isinstance(state.get("last_epoch"), int):
             raise RunnerError(
                 f"New settings cannot be applied to {spell(address)}, as its state has no last_epoch.\n"
-                "  Start a new run from these weights with init_from=PATH."
+                f"  Start a new run from these weights with {KEY}init_from=PATH."
             )
         return int(state["last_epoch"])
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import MisuseError
+from runner.spelling import PROGRAM
 
 _MARK = re.compile(r"<in the shards: (.*)>", re.DOTALL)
 
@@ -127,7 +128,7 @@ def split(tracked: dict[str, Any], world_size: int) -> Split | None:
         if value.device_mesh.size() > world_size or any(each.is_partial() for each in value.placements):
             raise MisuseError(
                 f"{path} is a DTensor that is a partial sum, or lies on processes that are not this run's ranks.\n"
-                "  Let an iteration end with its gradients reduced, and start the ranks with `torchrun -m runner`."
+                f"  Let an iteration end with its gradients reduced, and start the ranks with `torchrun {PROGRAM}`."
             )
         found[path] = value
         return f"<in the shards: {path}>"

@@ -13,7 +13,7 @@ from runner.state import liveness
 from runner.state.graph import code, project
 from runner.state.graph.kinds import Globals
 
-_LAUNCHERS = ("runner.launch.", "runner.cli.")
+_LAUNCHERS = ("runner.launch.", "runner.front_ends.", "runner.cli.")
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:

@@ -11,22 +11,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.config.concealing import Concealer
-from runner.directory.names import LOG, RECORD
+from runner.directory.names import LOG
+from runner.directory.record import RunRecord, last_written
 from runner.errors import UnreadableError
-from runner.files import read_json
-from runner.launch.job import Outcome
+from runner.launch.spec import Outcome
 from runner.position import describe
 from runner.results.listing import headings
 from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, print_columns, printable
+from runner.spelling import KEY
 
 log = logging.getLogger("runner")
 _MOST_MESSAGES = 10
-_GO_ON_AFTER_OVERWRITE = (
-    "To go on, repeat the command without overwrite=true, which would start every job again.\n"
-    "  A job that had not begun its loop still has its earlier run: overwrite those by themselves."
-)
 
 
 class Display:
@@ -88,10 +85,10 @@ class Display:
         table = Table.grid(padding=(0, 2))
         for number, folder in self._running.items():
             record = _record(folder)
-            step, total, best = record.get("step") or 0, record.get("total"), record.get("best")
+            step, total, best = record.step, record.total, record.best
             score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
-            progress = f"{record['unit']} {step}/{total}" if total else "starting"
-            if not total and (position := record.get("position")):
+            progress = f"{record.unit} {step}/{total}" if total else "starting"
+            if not total and (position := record.position):
                 step, total, progress = position[0]["count"], position[0]["total"], describe(position, totals=True)
             table.add_row(
                 Text(self._name(number)), ProgressBar(total or 1, step, width=20), progress, Text(printable(score))
@@ -106,19 +103,24 @@ def _tally(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items() if count)
 
 
-def _record(folder: Path | None) -> dict[str, Any]:
-    try:
-        return (read_json(folder / RECORD) if folder else None) or {}
-    except UnreadableError:
-        return {}
+def _go_on_after_overwrite() -> str:
+    return (
+        f"To go on, repeat the command without {KEY}overwrite=true, which would start every job again.\n"
+        "  A job that had not begun its loop still has its earlier run: overwrite those by themselves."
+    )
+
+
+def _record(folder: Path | None) -> RunRecord:
+    with contextlib.suppress(UnreadableError):
+        if folder and (record := last_written(folder)):
+            return record
+    return RunRecord("", "not started")
 
 
 def _table(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
     """A job that was refused before it had a folder has only its overrides, so it decides on no column."""
     placed = [o for o in outcomes if o.folder] or outcomes
-    runs = [
-        StoredRun(o.folder or Path(os.devnull), _record(o.folder) | {"params": o.params, "name": ""}) for o in placed
-    ]
+    runs = [StoredRun(o.folder or Path(os.devnull), _record(o.folder).but(params=o.params, name="")) for o in placed]
     settings, rows = Settings(runs).columns, {id(outcome): row for row, outcome in enumerate(placed)}
     columns: dict[str, list[Any]] = {"result": [o.result for o in outcomes]}
     for heading, (key, column) in zip(headings(settings, ("result", "status", "dir")), settings.items(), strict=True):
@@ -146,4 +148,4 @@ def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
     for cause in list(causes)[:_MOST_MESSAGES]:
         log.error("%s", cause)
     if any(outcome.status in ("stopped", "not started") for outcome in outcomes):
-        log.error(_GO_ON_AFTER_OVERWRITE if overwrites else "Repeat the command to go on.")
+        log.error(_go_on_after_overwrite() if overwrites else "Repeat the command to go on.")

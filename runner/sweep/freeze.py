@@ -2,33 +2,36 @@
 
 import atexit
 import contextlib
-import logging
 import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from runner.config.adopted import HELD, select
-from runner.config.compose import Refusal
-from runner.config.source import PROJECT, SCHEME
 from runner.config.template import as_written
 from runner.directory import check_is_local
 from runner.errors import RunnerError
 from runner.files import patiently
-from runner.launch.hydra_job import config_folders, source_folder
+from runner.front_ends.compose import Refusal
+from runner.front_ends.loaders import Loader
+from runner.front_ends.script_loader import select
 from runner.snapshot import Project, config_files
 from runner.snapshot.sources import Sources
+from runner.spelling import KEY
 
 
-def _files(config: DictConfig, project: Path) -> list[Path]:
+def _loader() -> Loader:
+    return cast(Loader, GlobalHydra.instance().config_loader())
+
+
+def _files(config: DictConfig, loader: Loader) -> list[Path]:
     """All the code, also where a run keeps no copy of it, and so is not bound by a snapshot's limits."""
-    sources = Sources(project)
-    configs = config_files(sources, config_folders(config, project) if HELD in config.hydra else [])
+    project, sources = loader.project, Sources(loader.project)
+    configs = config_files(sources, loader.config_folders(config))
     files = [*Project(list(select(config, "snapshot.exclude") or [])).files(project, None), *configs]
     if select(config, "snapshot._target_") == "runner.snapshot.Project":
         sources.read(files)  # Refuses once what each job would.
@@ -55,16 +58,16 @@ class Freeze(Callback):
         # Hydra would ignore the launcher, and train on the login node.
         for override in as_written(config.hydra.overrides.hydra):
             if override.startswith("hydra/launcher="):
-                message = f"{override} applies only to a sweep. Add -m, for a single job too."
-                if HELD not in config.hydra:
-                    raise Refusal(message)
-                logging.getLogger("runner").warning("%s", message)
+                try:
+                    _loader().ignores_launcher(f"{override} applies only to a sweep. Add -m, for a single job too.")
+                except RunnerError as error:
+                    raise Refusal(str(error)) from None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        loader: Any = GlobalHydra.instance().config_loader()
+        loader = _loader()
         try:
             check_is_local(str(config.hydra.sweep.dir).partition("/.sweeps/")[0])
-            files, sweep = _files(config, loader.project), Path(config.hydra.sweep.dir).absolute()
+            files, sweep = _files(config, loader), Path(config.hydra.sweep.dir).absolute()
             self._made = [folder for folder in sweep.parents if not folder.exists()]
             sweep.mkdir(parents=True, exist_ok=True)
             self._frozen = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
@@ -75,21 +78,12 @@ class Freeze(Callback):
             raise Refusal(str(error)) from None
         except OSError as error:
             raise Refusal(
-                f"Cannot write {error.filename}: {error.strerror}\n  Choose another directory.root."
+                f"Cannot write {error.filename}: {error.strerror}\n  Choose another {KEY}directory.root."
             ) from None
         launcher = config.hydra.launcher._target_
         if "submitit" not in launcher and "Slurm" not in launcher:  # Their jobs outlive this process.
             atexit.register(_tidy, self._frozen, self._made, os.getpid())
-        loader.frozen = str(self._frozen)
-        for element in loader.get_search_path().get_path():
-            if element.provider == PROJECT:
-                element.path = f"{SCHEME}://{self._frozen / 'configs'}"
-            elif loader.adopted:
-                schema, _, path = element.path.rpartition("://")
-                source = {"provider": element.provider, "schema": schema or "file", "path": path}
-                if (folder := source_folder(source, loader.project)) and (self._frozen / folder).is_dir():
-                    element.path = f"file://{self._frozen / folder}"
-        loader.repository.initialize_sources(loader.get_search_path())
+        loader.use_copy(self._frozen)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         _tidy(self._frozen, self._made, os.getpid())

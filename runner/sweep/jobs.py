@@ -21,11 +21,13 @@ from runner.config.keys import setting
 from runner.config.overrides import apply
 from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
+from runner.front_ends.task import Task
 from runner.launch import late_rows
 from runner.launch.earlier_runs import about_new_run, stored_outcome
-from runner.launch.job import Outcome
 from runner.launch.plan import Plan, make_plan
-from runner.launch.task import Task
+from runner.launch.refusals import inspect
+from runner.launch.spec import Outcome
+from runner.spelling import KEY
 
 log = logging.getLogger("runner")
 
@@ -103,14 +105,14 @@ def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
     plan, before = None, HydraConfig.instance().cfg
     HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
     try:
-        plan = make_plan(task.job(config))
-        record = plan.inspect()
+        plan = make_plan(task.spec(config))
+        record = inspect(plan)
         ranks = math.prod(OmegaConf.select(config, f"hydra.launcher.{key}") or 1 for key in ("nodes", "tasks_per_node"))
         return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record, ranks)
     except (RunnerError, OSError) as error:
         status = "running" if isinstance(error, RunningError) else "refused"
         if plan is not None:
-            return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.params)
+            return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.spec.params)
         typed = {key_of(each): each.partition("=")[2] for each in as_written(config.hydra.overrides.task)}
         return None, Outcome(status, 2, message=str(error), params=typed)
     finally:
@@ -121,7 +123,7 @@ def objective_name(result: Any, params: dict[str, Any]) -> str:
     """What a search goes by, as `compare` names it. A dict gives its monitored key, or its only one."""
     if not isinstance(result, dict):
         return "result"
-    return f"result.{next(iter(result)) if len(result) == 1 else setting(params, 'checkpoint.monitor')}"
+    return f"result.{next(iter(result)) if len(result) == 1 else setting(params, '{KEY}checkpoint.monitor')}"
 
 
 def _objective(outcome: Outcome) -> Any:
@@ -132,7 +134,7 @@ def _objective(outcome: Outcome) -> Any:
     if outcome.status == "finished" and not all(isinstance(number, int | float) for number in numbers):
         raise RunnerError(
             f"A search needs a number as the result, and {outcome.folder} returned {outcome.result!r:.200}.\n"
-            "  Return a number, or a dict that has checkpoint.monitor among its keys."
+            f"  Return a number, or a dict that has {KEY}checkpoint.monitor among its keys."
         )
     return value
 
@@ -141,7 +143,7 @@ class Jobs:
     def __init__(self, context: HydraContext, task: Task, master: DictConfig) -> None:
         context.config_loader = QuickLoader(context.config_loader)  # type: ignore[assignment]
         self.context, self.task, self.master = context, task, master
-        task.looks_ahead, self._named_twin = True, False
+        task.looks_ahead, self._has_named_one = True, False
 
     def config(self, overrides: Sequence[str], number: int) -> DictConfig:
         loader: Any = self.context.config_loader
@@ -151,11 +153,11 @@ class Jobs:
         job.id = job.num = number
         return config
 
-    def name_twin(self, plan: Plan) -> None:
+    def name_near_match(self, plan: Plan) -> None:
         """Once in a sweep, before the new run begins."""
-        if not self._named_twin and plan.parent is None and not plan.folder.exists():
+        if not self._has_named_one and plan.parent is None and not plan.folder.exists():
             for text in about_new_run(plan):
-                self._named_twin = True
+                self._has_named_one = True
                 log.warning("%s", text)
 
     def hand_back(self, outcomes: Sequence[Outcome], overrides: Sequence[Sequence[str]]) -> list[JobReturn]:

@@ -15,16 +15,15 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.adopted import select
 from runner.device import available_cpus
 from runner.directory.names import LOG
 from runner.errors import RunnerError, require_choice, require_integer
+from runner.front_ends.script_loader import select
+from runner.front_ends.task import JobError, Task
 from runner.launch import output
-from runner.launch.hydra_job import set_up_hydra
-from runner.launch.job import Outcome
 from runner.launch.plan import Plan
+from runner.launch.spec import Outcome
 from runner.launch.stopping import TRY_AGAIN
-from runner.launch.task import JobError, Task
 from runner.process.ranks import Ranks
 from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
@@ -37,7 +36,7 @@ _RETRY_SECONDS = 2.0
 
 def _run_job(task: Task, config: DictConfig, context: HydraContext | None) -> Outcome:
     if context is None:  # A spawned process starts with nothing of Hydra's.
-        set_up_hydra(config, task.script, task.sources(config.hydra))
+        task.front_end.start_spawned(config)
         context = HydraContext(None, Callbacks(config))  # type: ignore[arg-type]
     task.outcomes = []
     with contextlib.suppress(SystemExit):
@@ -105,7 +104,7 @@ class Local(Launcher):
                     if known is not None:
                         settle(number, known)
                     elif plan is not None:
-                        self._jobs.name_twin(plan)
+                        self._jobs.name_near_match(plan)
                         slots = min(self._most_jobs(), count)
                         task.cpus = max(available_cpus() // slots, 1)
                         self._start(number, config, plan)
@@ -135,13 +134,13 @@ class Local(Launcher):
         """The outcome of a job that ended without a word."""
         code, folder = child.process.exitcode, plan.locate()
         if self._signal or halted:
-            return Outcome("stopped", 128 + (self._signal or signal.SIGTERM), folder, params=plan.params)
+            return Outcome("stopped", 128 + (self._signal or signal.SIGTERM), folder, params=plan.spec.params)
         if code - 128 in catchable() or code == TRY_AGAIN:  # Its grace period ran out, or it hung.
-            return Outcome("stopped", code, folder, params=plan.params)
+            return Outcome("stopped", code, folder, params=plan.spec.params)
         message = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         message += ", which the kernel sends when memory runs out" if code == -signal.SIGKILL else ""
         output.append(folder / LOG, f"The job's process died: {message}\n")
-        return Outcome("died", 1, folder, message=message, params=plan.params)
+        return Outcome("died", 1, folder, message=message, params=plan.spec.params)
 
     def _send(self, number: int) -> None:
         for child, _ in list(self._running.values()):

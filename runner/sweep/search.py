@@ -11,18 +11,18 @@ from hydra.types import HydraContext
 from hydra_plugins.hydra_optuna_sweeper.optuna_sweeper import OptunaSweeper
 from omegaconf import DictConfig
 
-from runner.config.adopted import select
 from runner.config.arguments import key_of
-from runner.config.loaders import NO_GRID, PLAIN_SWEEP
 from runner.config.overrides import parse
-from runner.config.wording import PROGRAM, Unworded
 from runner.direction import usual_mode
 from runner.directory.names import RECORD
 from runner.errors import RunnerError
-from runner.launch.stored_config import STORED
-from runner.launch.task import Task
+from runner.front_ends.loaders import NO_GRID, PLAIN_SWEEP
+from runner.front_ends.script_loader import select
+from runner.front_ends.stored_runs import STORED
+from runner.front_ends.task import Task
 from runner.results import StoredRun, load_run, scores
 from runner.results.ranking import BETTER
+from runner.spelling import KEY, PROGRAM
 from runner.sweep.jobs import look, objective_name
 
 _DIRECTIONS = {"min": "minimize", "max": "maximize"}
@@ -87,12 +87,11 @@ class Search(OptunaSweeper):
         kept = [*(str(each.input_line) for each in others), seeds]
         hydra = [each for each in self._config.hydra.overrides.hydra if not key_of(each).startswith(_OF_A_SEARCH)]
         task: Task = self._task
-        program = f"python {task.script.program}" if task.script else PROGRAM
         flags = [] if (name := self._config.hydra.job.config_name) in _usual_names(task) else ["--config-name", name]
-        raise Unworded(
+        raise RunnerError(
             f"{seed} is swept by Optuna, which would try only some seeds and call the luckiest the best.\n"
             "A plain sweep runs them all. Add the values that a search has found to this command:\n"
-            f"  {program} -m {shlex.join([*flags, *kept, *hydra, PLAIN_SWEEP, NO_GRID])}"
+            f"  python {PROGRAM} -m {shlex.join([*flags, *kept, *hydra, PLAIN_SWEEP, NO_GRID])}"
         )
 
     def _enter(self, job_overrides: Sequence[Sequence[str]], first: int) -> None:
@@ -121,7 +120,9 @@ class Search(OptunaSweeper):
             is_wrong = _DIRECTIONS[mode] != direction if mode else bool(self._mode) and is_last
         if not is_wrong:
             return
-        cause = f"{BETTER[mode]} is better ({reason})" if mode else "the result does not follow checkpoint.monitor"
+        cause = (
+            f"{BETTER[mode]} is better ({reason})" if mode else f"the result does not follow {KEY}checkpoint.monitor"
+        )
         remedy = _DIRECTIONS[mode] if mode else "minimize, or maximize"
         raise RunnerError(
             f"The search is to {direction} the result, but {cause}.\n"
@@ -160,7 +161,7 @@ class Search(OptunaSweeper):
 
 
 def _usual_names(task: Task) -> tuple[Any, ...]:
-    return (task.script.options.get("config_name") if task.script else "config", STORED)
+    return task.front_end.options.get("config_name"), STORED
 
 
 def _mode_in(config: DictConfig) -> str | None:

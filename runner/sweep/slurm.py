@@ -21,8 +21,8 @@ from runner.config.concealing import Concealer
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
-from runner.launch.job import Outcome
 from runner.launch.plan import Plan
+from runner.launch.spec import Outcome
 from runner.results.tables import printable
 from runner.sweep.jobs import Jobs, look
 
@@ -45,12 +45,12 @@ class Slurm(SlurmLauncher):
         looks = {number: look(jobs.task, jobs.config(each, number)) for number, each in numbered.items()}
         todo = {number: each for number, each in numbered.items() if looks[number][1] is None}
         for new in (plan for plan, known in looks.values() if plan and not known):
-            jobs.name_twin(new)
+            jobs.name_near_match(new)
         try:
             submitted = dict(zip(todo, self._submit(todo), strict=True)) if todo else {}
         except RunnerError:
-            if (plan := looks[min(todo)][0]) and plan.job.sources.frozen:  # No job is going to read it.
-                shutil.rmtree(plan.job.sources.frozen, ignore_errors=True)
+            if (plan := looks[min(todo)][0]) and plan.spec.sources.frozen:  # No job is going to read it.
+                shutil.rmtree(plan.spec.sources.frozen, ignore_errors=True)
             raise
         for number, job in submitted.items():
             log.info(
@@ -142,13 +142,13 @@ def _outcome(plan: Plan | None, job: Any) -> Outcome:
         if job.paths.result_pickle.name in os.listdir(job.paths.folder):  # Listing refreshes an NFS client's cache.
             returned = job.task(0).result()
     if returned is not None and returned.status == JobStatus.COMPLETED:
-        return Outcome("finished", 0, plan.locate(), returned.return_value, params=plan.params)
-    record = read_record(plan.locate()) or {}
-    status = record.get("status", "not started")
-    if status == "finished" and not plan.settings["overwrite"]:  # By another job with the same config.
-        return Outcome("finished", 0, plan.folder, revive(record["result"]), params=plan.params)
+        return Outcome("finished", 0, plan.locate(), returned.return_value, params=plan.spec.params)
+    record = read_record(plan.locate())
+    status = record.status if record else "not started"
+    if record and status == "finished" and not plan.spec.settings["overwrite"]:  # By another job with the same config.
+        return Outcome("finished", 0, plan.folder, revive(record.result), params=plan.spec.params)
     if returned is not None:
         message = str(returned._return_value)
     if status in ("finished", "not started"):
         status = "not started" if returned is None else "failed"
-    return Outcome(status, 1, plan.folder, message=message, params=plan.params)
+    return Outcome(status, 1, plan.folder, message=message, params=plan.spec.params)

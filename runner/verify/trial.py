@@ -10,15 +10,16 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from runner.config.keys import COMMAND_KEYS, ours, with_ours
+from runner.config.keys import COMMAND_KEYS, ours
 from runner.config.template import literal
 from runner.device.options import like_before
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.launch.attempt import launch
-from runner.launch.job import Job, Outcome
+from runner.launch.spec import Outcome, RunSpec
 from runner.position import Position
 from runner.results import load_run
+from runner.spelling import GROUP
 from runner.sweep.child import Child, safe_start_method
 from runner.verify.probe import Boundary, Limits, Probe, read_trace
 
@@ -38,12 +39,12 @@ class Trial:
 
 def _hardware_so_far(scratch: Path) -> dict[str, Any] | None:
     """What the trials beside this one ran on. Two models of card would differ through no fault of the experiment."""
-    records = (read_record(run) or {} for run in sorted(scratch.glob("*/run")))
-    return next((record["hardware"] for record in records if record.get("hardware")), None)
+    records = (read_record(run) for run in sorted(scratch.glob("*/run")))
+    return next((record.hardware for record in records if record and record.hardware), None)
 
 
-def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
-    template = ours(job.template) | COMMAND_KEYS
+def _scratch_spec(spec: RunSpec, folder: Path, workers: int, probe: Probe) -> RunSpec:
+    template = ours(spec.template) | COMMAND_KEYS
     template["seed"] = template["seed"] or 0
     template["name"] = "run"
     template["directory"] = {"_target_": "runner.directory.Named", "root": literal(str(folder))}
@@ -56,15 +57,13 @@ def _scratch_job(job: Job, folder: Path, workers: int, probe: Probe) -> Job:
     if "on_inexact" in template["checkpoint"]:
         template["checkpoint"] = template["checkpoint"] | {"on_inexact": "refuse"}
     if template["checkpoint"]["_target_"] == "runner.checkpoint.Nothing":
-        raise RunnerError("checkpoint=none saves nothing, so there is no resume to verify. Leave it out.")
-    return dataclasses.replace(
-        job, template=with_ours(job.template, **template), stored=None, names_twins=False, quiet=True, probe=probe
-    )
+        raise RunnerError(f"{GROUP}checkpoint=none saves nothing, so there is no resume to verify. Leave it out.")
+    return spec.with_settings(**template).but(resumes=None, names_near_matches=False, quiet=True, probe=probe)
 
 
-def _as_rank(job: Job, place: dict[str, str]) -> Outcome:
+def _as_rank(spec: RunSpec, place: dict[str, str]) -> Outcome:
     os.environ.update(place)
-    return launch(job)
+    return launch(spec)
 
 
 def _places(count: int) -> list[dict[str, str]]:
@@ -75,10 +74,10 @@ def _places(count: int) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 else [{}]
 
 
-def _processes(jobs: list[Job]) -> Outcome | int:
+def _processes(specs: list[RunSpec]) -> Outcome | int:
     """How rank 0 has ended."""
     method = safe_start_method()
-    children = [Child(method, _as_rank, job, place) for job, place in zip(jobs, _places(len(jobs)), strict=True)]
+    children = [Child(method, _as_rank, spec, place) for spec, place in zip(specs, _places(len(specs)), strict=True)]
     try:
         while not children[0].done():
             wait([children[0].waitable], 0.25)
@@ -90,14 +89,14 @@ def _processes(jobs: list[Job]) -> Outcome | int:
 
 
 def run_trial(
-    job: Job, folder: Path, limits: Limits, workers: list[int], kills: bool = False, ranks: Sequence[int] = (1,)
+    spec: RunSpec, folder: Path, limits: Limits, workers: list[int], kills: bool = False, ranks: Sequence[int] = (1,)
 ) -> Trial:
     """Each start takes the next of `workers` and of `ranks`, in turn. What it gives is as rank 0 saw it."""
     folder.mkdir()
     trace, reached = folder / "trace", 0
     for count, size in zip(itertools.cycle(workers), itertools.cycle(ranks)):
         probes = [Probe(folder / f"trace{rank or ''}", limits, kills) for rank in range(size)]
-        ended = _processes([_scratch_job(job, folder, count, probe) for probe in probes])
+        ended = _processes([_scratch_spec(spec, folder, count, probe) for probe in probes])
         before, reached = reached, sum(not each.restored and each.position[-1] > 0 for each in read_trace(trace))
         if ended != -signal.SIGKILL or not kills or reached == before:  # The last is a kill that was not ours.
             break
@@ -106,6 +105,6 @@ def run_trial(
     if ended.status == "refused" and not read_trace(trace):
         raise RunnerError(ended.message)
     run = load_run(folder / "run")
-    error = ((run.record.get("error") or {}).get("traceback") or ended.message or ended.status) if ended.code else None
-    elastic = bool((run.record.get("saved_by") or {}).get("elastic"))
+    error = ((run.record.error or {}).get("traceback") or ended.message or ended.status) if ended.code else None
+    elastic = bool((run.record.saved_by or {}).get("elastic"))
     return Trial(read_trace(trace), list(run.metrics), run.result, error, elastic)

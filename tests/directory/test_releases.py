@@ -47,19 +47,14 @@ def test_runs_of_a_bundled_experiment_that_an_upgrade_changed_go_on_with_their_s
     unpack(project, "format-1-bundled")
     if own_copy:  # As in a clone, where the bundled files are the project's.
         project.run("init")
+        assert "code=saved" in project.refused("+exp=foo", "width=4", "epochs=12")
+    asked = ["code=saved"] * own_copy
     stopped, finished = project.runs()
     saved, result = (stopped / "code/experiments/foo.py").read_text(), record(finished)["result"]
-    assert "finished" in project.run(*flags, "+exp=foo", "width=4", "epochs=2").out
-    project.run(*flags, "+exp=foo", "width=4", "epochs=12")
+    assert "finished" in project.run(*flags, *asked, "+exp=foo", "width=4", "epochs=2").out
+    project.run(*flags, *asked, "+exp=foo", "width=4", "epochs=12")
     assert [row["step"] for row in rows(stopped)] == list(range(12)) and record(finished)["result"] == result
     assert (stopped / "code/experiments/foo.py").read_text() == saved and "run.enumerate" not in saved
-
-
-def test_an_edit_to_a_copy_of_a_bundled_experiment_is_not_taken_for_an_upgrade(project):
-    unpack(project, "format-1-bundled")
-    project.run("init")
-    project.edit("experiments/foo.py", "Dropout(0.1)", "Dropout(0.2)")
-    assert "code=saved" in project.refused("+exp=foo", "width=4", "epochs=12")
 
 
 def test_the_starter_gives_the_weights_and_scores_of_its_released_version(project):

@@ -80,7 +80,7 @@ class Experiment:
             by_unit = defaultdict(list)
             for index, history in enumerate(self.histories):
                 if found := getattr(history, kind).get(name):
-                    by_unit[str(self.series[index][0].record.get("unit") or "step")].append((index, len(curves)))
+                    by_unit[str(self.series[index][0].record.unit or "step")].append((index, len(curves)))
                     curves.append(found)
             charts += [{"title": printable(title), "unit": printable(u), "lines": each} for u, each in by_unit.items()]
         return charts
@@ -156,7 +156,7 @@ class Experiment:
                 for run, track in by_run.items()
                 if track.frames
             }
-            unit = printable(str(next(iter(by_run)).record.get("unit") or "step"))
+            unit = printable(str(next(iter(by_run)).record.unit or "step"))
             charts += [{"title": printable(name), "kind": kind, "unit": unit, "frames": frames}] if frames else []
         logged = sum(len(track.logged) for each in self._tracks.values() for track in each.values())
         held = sum(len(frames) for chart in charts for frames in chart["frames"].values())

@@ -30,7 +30,7 @@ _URGENCY = ("failed", "died", "finished", "stopped", "running")
 def _experiments(runs: Sequence[StoredRun], options: argparse.Namespace) -> list[Experiment]:
     parts = defaultdict(list)
     for run in runs:
-        parts[str(run.record.get("exp") or run.name)].append(run)
+        parts[str(run.record.exp or run.name)].append(run)
     rankings = rank(list(parts.values()), options)
     experiments = [Experiment(*part, each, options.top) for part, each in zip(parts.items(), rankings, strict=True)]
     for experiment in experiments:

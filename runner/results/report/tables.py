@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.config.concealing import Concealer
-from runner.directory.replacing import standing
 from runner.directory.names import CONFIG
+from runner.directory.replacing import standing
 from runner.files import retried
 from runner.results import listing
 from runner.results.ranking import Ranking
@@ -81,7 +81,7 @@ def runs_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Column]
 
 def trouble(run: StoredRun) -> str:
     """In a line, why the run needs a look. Empty if it does not."""
-    error = run.record.get("error") or {}
+    error = run.record.error or {}
     ending = {
         "failed": f"{error.get('type')}: {error.get('message')}".strip().partition("\n")[0][:200]
         if error
@@ -100,7 +100,7 @@ def trouble(run: StoredRun) -> str:
 
 
 def trouble_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Column]:
-    steps = [run.record.get("step") for run in runs]
+    steps = [run.record.step for run in runs]
     return [
         _column("run", [run.id[:8] for run in runs], only="wide"),
         _column("status", [listing.marked_status(run) for run in runs]),

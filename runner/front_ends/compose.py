@@ -15,11 +15,12 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.composed_once import ComposedOnce
-from runner.config.loaders import Loader
 from runner.config.resolving import REGISTER_EARLIER, register_resolvers
-from runner.config.source import SectionSource, TolerantSource
 from runner.errors import RunnerError, suggest
+from runner.front_ends.composed_once import ComposedOnce
+from runner.front_ends.loaders import Loader
+from runner.front_ends.source import SectionSource, TolerantSource
+from runner.spelling import GROUP, KEY
 
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
 
@@ -61,10 +62,8 @@ def _explain(error: Exception, adopted: bool) -> str:
         for library, extra in _EXTRAS.items():
             if library in error.missing_cfg_file and option not in (error.options or ()) and group.startswith("hydra"):
                 return f"{option} needs the `{extra}` extra. In a clone of the runner: pip install '.[{extra}]'"
-        if group == ("runner/device" if adopted else "device") and (
-            card := re.fullmatch(r"(?:gpu|cuda|(?=\d)):?(\d*)", option)
-        ):
-            meant = "device=cuda" + (card[1] and f" device.gpus={card[1]}")
+        if group == f"{GROUP}device" and (card := re.fullmatch(r"(?:gpu|cuda|(?=\d)):?(\d*)", option)):
+            meant = f"{GROUP}device=cuda" + (card[1] and f" {KEY}device.gpus={card[1]}")
             return (
                 f"There is no device named {option}. Did you mean {meant}? Available: {', '.join(error.options or ())}"
             )

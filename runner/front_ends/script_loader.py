@@ -1,6 +1,7 @@
 """Hydra's config loader, for `runner.main`: the project's config as Hydra composes it, and the runner's beside it."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 
 from runner.config.arguments import key_of
 from runner.config.keys import GROUPS, RUNNER_KEYS, SECTIONS, Config
-from runner.config.loaders import Loader
 from runner.config.overrides import parse
-from runner.config.source import SETTINGS
 from runner.config.template import as_written
 from runner.errors import RunnerError, closest
+from runner.front_ends.loaders import Loader
+from runner.front_ends.source import SETTINGS
+from runner.spelling import KEY
 
 HELD = "runner"
 """The key of Hydra's own node that carries `settings`, and as `hydra` what is put off until the run has a folder."""
@@ -24,7 +26,7 @@ NO_LOGGING = {"root": None}
 _PUT_OFF: Config = {"output_subdir": None, "job_logging": NO_LOGGING, "job.chdir": False, "callbacks": {}}
 _CALLBACKS = {
     "freeze": {"_target_": "runner.sweep.freeze.Freeze"},
-    "project": {"_target_": "runner.launch.hydra_job.ProjectCallbacks"},
+    "project": {"_target_": "runner.front_ends.script_job.ProjectCallbacks"},
 }
 
 
@@ -48,7 +50,7 @@ def select(config: DictConfig, key: str) -> Any:
     return OmegaConf.select(config, f"hydra.{HELD}.settings.{key}" if HELD in config.hydra else key)
 
 
-class AdoptedLoader(Loader):
+class ScriptLoader(Loader):
     adopted = True
 
     def __init__(self, config_search_path: ConfigSearchPath, project: Path) -> None:
@@ -121,7 +123,9 @@ class AdoptedLoader(Loader):
         """Hydra would write into its output folder before the run is known, and before it can be refused."""
         hydra, typed = config.hydra, set(map(key_of, overrides))
         if typed & {"hydra.run.dir", "hydra.sweep.subdir"} and "hydra.output_subdir" not in typed:
-            self.warn("Hydra's output folder is the run's, so setting it has no effect. Move runs with directory.root.")
+            self.warn(
+                f"Hydra's output folder is the run's, so setting it has no effect. Move runs with {KEY}directory.root."
+            )
         written = as_written(hydra)
         put_off = {key: written["job"]["chdir"] if key == "job.chdir" else written[key] for key in _PUT_OFF}
         with open_dict(hydra):
@@ -135,3 +139,27 @@ class AdoptedLoader(Loader):
             if hydra.runtime.choices.get("hydra/launcher") == "basic" and "hydra/launcher" not in typed:
                 local: Any = self.repository.load_config("hydra/launcher/local")
                 hydra.launcher = as_written(local.config)
+
+    def config_folders(self, config: DictConfig) -> list[Path]:
+        return config_folders(config, self.project)
+
+    def _place_in_copy(self, provider: str, path: str, frozen: Path) -> str:
+        schema, _, rest = path.rpartition("://")
+        folder = _source_folder({"provider": provider, "schema": schema or "file", "path": rest}, self.project)
+        return f"file://{frozen / folder}" if folder and (frozen / folder).is_dir() else path
+
+    def ignores_launcher(self, message: str) -> None:
+        self.warn(message)  # As plain Hydra does.
+
+
+def _source_folder(source: Any, root: Path) -> Path | None:
+    """Where below `root` one of Hydra's config sources lies."""
+    if source["provider"] in ("hydra", "schema") or source["schema"] not in ("file", "pkg"):
+        return None
+    path = Path(source["path"]).absolute() if source["schema"] == "file" else root.joinpath(*source["path"].split("."))
+    path = Path(os.path.normpath(path))
+    return path.relative_to(root) if path.is_relative_to(root) and path.is_dir() else None
+
+
+def config_folders(config: DictConfig, root: Path) -> list[Path]:
+    return [folder for source in config.hydra.runtime.config_sources if (folder := _source_folder(source, root))]

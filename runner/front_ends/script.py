@@ -13,11 +13,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from omegaconf import DictConfig
+
+from runner.config.keys import SECTIONS, Config
+from runner.config.resolving import resolve
+from runner.config.template import as_written, literal, make_template
 from runner.errors import RunnerError
-from runner.launch.preloaded import imported_anew
+from runner.front_ends.base import Composed, FrontEnd
+from runner.front_ends.preloaded import imported_anew
+from runner.front_ends.script_job import ScriptJob
+from runner.front_ends.script_loader import HELD, ScriptLoader
+from runner.launch import output
+from runner.launch.spec import Entry
 from runner.process.start import starting_folder
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
+from runner.spelling import KEY, spell_for_script
 
 _AGAIN = "__runner_reloads__"
 
@@ -35,15 +46,14 @@ def reached(function: Callable[..., Any]) -> NoReturn:
 
 
 @dataclasses.dataclass
-class Script:
+class Script(FrontEnd):
     project: Path
     file: Path
     """That of the function, in the project."""
     module: str
     name: str
-    takes_run: bool
+    takes_run: bool = dataclasses.field()
     options: dict[str, Any]
-    """The arguments of `hydra.main`."""
     program: str
     """What follows `python` to start it, quoted for a shell."""
     argv: list[str]
@@ -54,6 +64,7 @@ class Script:
     function: Callable[..., Any] | None = None
     """None in a process that has not run the script."""
     started_in: str = dataclasses.field(default_factory=starting_folder)
+    loader = ScriptLoader
 
     @classmethod
     def of(cls, function: Callable[..., Any], options: dict[str, Any]) -> "Script":
@@ -86,6 +97,39 @@ class Script:
     def entry(self) -> str:
         return f"{self.file.as_posix()}:{self.name}"
 
+    def start(self) -> None:
+        spell_for_script(self.program)
+        output.stand_apart()
+
+    def start_spawned(self, config: DictConfig) -> None:
+        super().start_spawned(config)
+        with Importer(self.sources(config.hydra)) as importer:
+            self.load(importer)
+
+    def sources(self, hydra: Any = None) -> Sources:
+        frozen = hydra[HELD].frozen if hydra else None
+        return Sources(self.project, frozen and Path(frozen), self.folder)
+
+    def describe(self, job: Composed) -> tuple[Config, Entry]:
+        self.start()
+        held = as_written(job.hydra[HELD])
+        template = self._with_settings(job.written, held["settings"], job.config)
+        kept = (job.origin and job.origin.hydra) or held["hydra"] | {"job.name": job.hydra.job.name}
+        kept = kept | {"runtime.choices": as_written(job.hydra.runtime.choices) | job.choices}
+        return template, ScriptJob(self, job.hydra._get_parent(), None if job.origin else template, kept, job.callbacks)
+
+    def _with_settings(self, written: Config, settings: Config, live: DictConfig) -> Config:
+        """The template of a script's job: its own config, with the runner's keys in a section."""
+        key = next(key for key in SECTIONS if key not in written)
+        settings = settings | {"entry": self.entry}
+        settings["name"] = literal(self.file.stem) if settings["name"] is None else settings["name"]
+        follows = settings["seed"] == "???"
+        template = make_template(written | {key: settings | ({"seed": 0} if follows else {})}, live)
+        if follows and "seed" in written:
+            own = resolve(template)["seed"]
+            template[key]["seed"] = "${seed}" if type(own) is int and 0 <= own < 2**63 else None
+        return template
+
     def load(self, importer: Importer) -> Callable[..., Any]:
         """Runs the script again, in the text that `importer` gives, as far as its call of the function."""
         with imported_anew(importer.sources):
@@ -104,4 +148,6 @@ class Script:
                 return end.args[0]  # type: ignore[no-any-return]
             finally:
                 delattr(module, _AGAIN)
-        raise RunnerError(f"The run's copy of {file} does not call {self.name} under @runner.main. Try code=current.")
+        raise RunnerError(
+            f"The run's copy of {file} does not call {self.name} under @runner.main. Try {KEY}code=current."
+        )

@@ -1,9 +1,9 @@
 """Hydra's view of a config folder, reading files as editors really save them."""
 
 import builtins
-import codecs
 import contextlib
 import functools
+import json
 import os
 import re
 from pathlib import Path
@@ -50,13 +50,10 @@ def _text(path: Path) -> str:
         )
     content = path.read_bytes()
     try:
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = path.read_text(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise RunnerError(f"{path}, line {line}: the file is not UTF-8. Save it as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text)
     # YAML would take these for part of a key or a value, and say nothing.
     if odd := next((match for match in _ODD_SPACE.finditer(text) if not _is_in_text(text, match.end() - 1)), None):
         line = text.count("\n", 0, odd.start()) + 1

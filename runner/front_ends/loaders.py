@@ -18,9 +18,10 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.arguments import key_of, quote
 from runner.config.overrides import apply, as_typed, check_type, parse
 from runner.config.pieces import STOCK_TRAINER, TRAINER_GROUPS
-from runner.config.source import OURS, add_sources
 from runner.config.template import as_written
 from runner.errors import RunnerError
+from runner.front_ends.source import OURS, PROJECT, SCHEME, add_sources
+from runner.spelling import KEY, PROGRAM
 
 log = logging.getLogger("runner")
 OPTIONAL_GROUPS = (*TRAINER_GROUPS, "scheduler", "exp")
@@ -31,6 +32,7 @@ NO_GRID = "hydra.sweeper.params=null"
 
 class Loader(ConfigLoaderImpl):
     adopted = False
+    """Whether the config is a script's own."""
 
     def __init__(self, config_search_path: ConfigSearchPath, project: Path) -> None:
         add_sources(config_search_path, self.adopted)
@@ -47,6 +49,23 @@ class Loader(ConfigLoaderImpl):
         if message not in self._told:
             self._told.add(message)
             log.warning("%s", message)
+
+    def config_folders(self, config: DictConfig) -> list[Path]:
+        """Those that a snapshot of the project would not take by itself."""
+        return []
+
+    def use_copy(self, frozen: Path) -> None:
+        """From here on, configs are read from a sweep's copy of the project."""
+        self.frozen = str(frozen)
+        for element in self.get_search_path().get_path():
+            element.path = self._place_in_copy(element.provider, element.path, frozen)
+        self.repository.initialize_sources(self.get_search_path())
+
+    def _place_in_copy(self, provider: str, path: str, frozen: Path) -> str:
+        return f"{SCHEME}://{frozen / 'configs'}" if provider == PROJECT else path
+
+    def ignores_launcher(self, message: str) -> None:
+        raise RunnerError(message)
 
     def apply(self, overrides: list[str], config: DictConfig) -> None:
         self._apply(parse(overrides), config)
@@ -209,7 +228,7 @@ class RootLoader(Loader):
 
         shared, choices = grid(swept), self._jobs(swept)
         if lost := [choice for choice in choices if grid(choice) not in ({}, shared)]:
-            commands = "".join(f"    python -m runner -m {shlex.join([choice, *others])}\n" for choice in choices)
+            commands = "".join(f"    python {PROGRAM} -m {shlex.join([choice, *others])}\n" for choice in choices)
             raise RunnerError(
                 f"{lost[0]} has a grid of its own, which Hydra leaves out of a sweep over experiments.\n"
                 f"  Sweep them one by one:\n{commands}  To run them without their grids, add {NO_GRID}"
@@ -219,7 +238,8 @@ class RootLoader(Loader):
         hydra = config.hydra
         if hydra.run._get_node("dir")._value() != ".":
             self.warn(
-                "hydra.run.dir has no effect, as Hydra's output folder is the run's. Move runs with directory.root."
+                "hydra.run.dir has no effect, as Hydra's output folder is the run's. "
+                f"Move runs with {KEY}directory.root."
             )
         if hydra.job.chdir:
             raise RunnerError(

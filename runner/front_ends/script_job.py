@@ -1,68 +1,44 @@
 """Under `runner.main`, Hydra's own part of a job (its folder, log and callbacks), once the run has a folder."""
 
-import contextlib
 import copy
 import datetime
-import json
-import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobStatus, env_override, run_job, setup_globals
+from hydra.core.utils import JobStatus, run_job, setup_globals
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from runner.config.adopted import HELD, NO_LOGGING
 from runner.config.keys import Config, theirs
 from runner.config.resolving import register_resolvers
 from runner.config.schemas import Schemas, typed
 from runner.config.template import as_written, literal
+from runner.device.wrong_card import watching_other_cards
+from runner.front_ends import preloaded
+from runner.front_ends.script_loader import HELD, NO_LOGGING, config_folders
 from runner.launch import output
-from runner.launch.preloaded import import_configs
-from runner.launch.script import Script
+from runner.launch.spec import Entry, Loaded, Loading, RunSpec
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
 
-_LEADER = "RUNNER_LEADER"
 
+class Program(Protocol):
+    """What a job needs of its `Script`."""
 
-def set_up_hydra(config: DictConfig, script: Script | None, sources: Sources) -> None:
-    """A spawned process starts with nothing of Hydra's, and without the project's resolvers."""
-    version.VersionBase.instance().setbase(version._get_version(str(config.hydra.runtime.version_base)))
-    setup_globals()
-    register_resolvers()
-    if script is None:
-        import_configs(sources)
-    else:
-        with Importer(sources) as importer:
-            script.load(importer)
+    file: Path
+    program: str
+    takes_run: bool
+    function: Callable[..., Any] | None
 
-
-def followed_run() -> Path | None:
-    """The run whose function has started this process as one of its ranks, as Lightning's does."""
-    leader = json.loads(os.environ.get(_LEADER, "{}"))
-    is_rank = leader and os.environ.get("LOCAL_RANK", "0") not in ("0", leader["local_rank"])
-    return Path(leader["folder"]) if is_rank else None
-
-
-@contextlib.contextmanager
-def leading(folder: Path) -> Iterator[None]:
-    with env_override({_LEADER: json.dumps({"folder": str(folder), "local_rank": os.environ.get("LOCAL_RANK")})}):
-        yield
-
-
-def point_output_at(folder: Path) -> None:
-    """For `python -m runner`, where Hydra itself writes nothing."""
-    if HydraConfig.initialized():
-        runtime: Any = HydraConfig.get().runtime
-        with flag_override(runtime, "readonly", False):
-            runtime.output_dir = literal(str(folder))
+    def start(self) -> None: ...
+    def start_spawned(self, config: DictConfig) -> None: ...
+    def load(self, importer: Importer) -> Callable[..., Any]: ...
 
 
 class ProjectCallbacks(Callback):
@@ -87,22 +63,47 @@ class ProjectCallbacks(Callback):
 
 
 @dataclass
-class HydraJob:
+class ScriptJob(Entry):
+    script: Program
     config: DictConfig
     """As Hydra composed it, with its `hydra` node."""
     template: Config | None
     """The template that `config` stands for, unless it was composed from a stored one."""
-    stored: Config
-    """What a run keeps of the `hydra` node, for `resume=PATH`."""
+    hydra: Config = field()
     callbacks: Callbacks | None = None
+    makes_default_group = False
+
+    def __post_init__(self) -> None:
+        self.program, self.takes_run = self.script.program, self.script.takes_run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"callbacks": None}
 
-    def enter(self, script: Script, sources: Sources) -> None:
+    def enter(self) -> None:
+        register_resolvers()
+        self.script.start()
         if not HydraConfig.initialized():
-            set_up_hydra(self.config, script, sources)
+            self.script.start_spawned(self.config)
             HydraConfig.instance().set_config(self.config)
+
+    def file(self, spec: RunSpec) -> Path:
+        return self.script.file
+
+    def config_folders(self, sources: Sources) -> list[Path]:
+        return config_folders(self.config, sources.frozen or sources.project)
+
+    def load(self, spec: RunSpec, loading: Loading) -> Loaded:
+        """The script runs anew when the run has other code, or when importing it drew numbers before a seed."""
+        known = self.script.function if not loading.unseeded else None
+        anew = not (known and preloaded.are_the_runs(loading.importer, spec.began))
+        function = known if known and not anew else self.script.load(loading.importer)
+        whole = self.placed(spec.template, spec.schemas, loading.folder, loading.launched, loading.writes, anew)
+
+        def call(run: Any, device: Any) -> Any:
+            with watching_other_cards(device):
+                return self.call(functools.partial(function, **({"run": run} if run else {})), whole)
+
+        return Loaded(call, {}, _files_of(whole))
 
     def placed(self, template: Config, schemas: Schemas, folder: Path, now: float, writes: bool, anew: bool) -> Any:
         """The whole config of the job, with the run's folder as its output folder, and the run's first time.
@@ -122,7 +123,7 @@ class HydraJob:
         with flag_override(hydra, "struct", False):
             del hydra[HELD]
             quiet = {} if writes else {"output_subdir": None, "job_logging": NO_LOGGING, "callbacks": {}}
-            for key, value in (self.stored | quiet).items():
+            for key, value in (self.hydra | quiet).items():
                 OmegaConf.update(hydra, key, value, merge=False)
         hydra.run.dir = hydra.sweep.dir = hydra.runtime.output_dir = literal(str(folder))
         hydra.sweep.subdir = "."
@@ -158,20 +159,7 @@ class HydraJob:
         return returned.return_value
 
 
-def files_of(config: DictConfig) -> list[str]:
+def _files_of(config: DictConfig) -> list[str]:
     """What Hydra writes into a job's folder by default, if this job has it do so."""
     logs = "file" in (as_written(config.hydra.job_logging).get("handlers") or {})
     return [".hydra"] * (config.hydra.output_subdir == ".hydra") + [f"{config.hydra.job.name}.log"] * logs
-
-
-def source_folder(source: Any, root: Path) -> Path | None:
-    """Where below `root` one of Hydra's config sources lies."""
-    if source["provider"] in ("hydra", "schema") or source["schema"] not in ("file", "pkg"):
-        return None
-    path = Path(source["path"]).absolute() if source["schema"] == "file" else root.joinpath(*source["path"].split("."))
-    path = Path(os.path.normpath(path))
-    return path.relative_to(root) if path.is_relative_to(root) and path.is_dir() else None
-
-
-def config_folders(config: DictConfig, root: Path) -> list[Path]:
-    return [folder for source in config.hydra.runtime.config_sources if (folder := source_folder(source, root))]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import os
-import random
 import sys
 import traceback
 from collections.abc import Iterator
@@ -15,20 +14,6 @@ from omegaconf import OmegaConf
 from runner.errors import RunnerError
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
-
-_UNUSED = 624  # The position of a Mersenne Twister that has just been seeded. NumPy's starts one lower.
-
-
-def has_drawn() -> bool:
-    """Whether this process has used a global generator since that was last seeded."""
-    import numpy as np
-    import torch
-
-    fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    position = np.random.get_state(legacy=False)["state"].get("pos", 0)  # type: ignore[call-overload]
-    return (
-        random.getstate()[1][-1] != _UNUSED or position < _UNUSED - 1 or not torch.equal(torch.get_rng_state(), fresh)
-    )
 
 
 def _loaded(sources: Sources) -> dict[str, Path]:

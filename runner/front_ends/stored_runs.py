@@ -1,0 +1,117 @@
+"""The run that `resume=PATH` or `eval` names, and its own config as Hydra's primary config."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from runner.checkpoint.catalog import saved_steps
+from runner.config.arguments import key_of, value_of
+from runner.config.keys import (
+    GROUPS,
+    Config,
+    leaves,
+    prefix_in,
+    section,
+    setting,
+)
+from runner.directory.folder import recover
+from runner.directory.names import CHECKPOINTS, STEP_FILE
+from runner.errors import RunnerError
+from runner.front_ends.script_loader import SHARED_KEYS
+from runner.launch.stored_config import stored_template
+from runner.results import StoredRun, find_runs, load_run
+from runner.snapshot.sources import BUNDLED
+from runner.spelling import KEY, PROGRAM
+
+STORED = "stored_run"
+
+
+def script_entry(run: StoredRun) -> str | None:
+    """The `file:function` of a run that a script made."""
+    return setting(run.params, "entry") if prefix_in(run.params) else None
+
+
+def given(overrides: list[str], key: str) -> Any:
+    return next((value_of(override) for override in reversed(overrides) if key_of(override) == key), None)
+
+
+def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
+    runs = find_runs(root) if os.path.exists(os.path.expanduser(root)) else []
+    idle = [
+        run
+        for run in runs
+        if run.status not in ("finished", "running")
+        and experiment in (None, run.record.exp)
+        and script_entry(run) == entry
+    ]
+    if not idle:
+        raise RunnerError(
+            f"{KEY}resume=latest found no unfinished run that is not "
+            f"running{f' of {experiment}' if experiment else ''} "
+            f"in {root}.\n  `python {PROGRAM} ls` lists the runs, and {KEY}directory.root=PATH looks elsewhere."
+        )
+    return max(idle, key=lambda run: run.record.times["updated"])
+
+
+def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
+    """The run, and the step if `wanted` names one, as PATH@STEP or by its file."""
+    if not isinstance(wanted, str | int | float):
+        raise RunnerError("resume takes one run. Sweep over other keys instead, or repeat the sweep's own command.")
+    text, step = str(wanted), None
+    if not os.path.exists(text) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
+        text, step = match[1], int(match[2])
+    elif match := STEP_FILE.fullmatch(Path(text).name):
+        text, step = str(Path(text).parent), int(match[1])
+    run = load_run(text, root)
+    if os.path.isfile(text) and text.endswith(".pt") and not text.endswith("latest.pt"):
+        raise RunnerError(
+            f"A run resumes from its newest checkpoint, so name its folder: {KEY}resume={run.dir}\n"
+            f"  Add @STEP for an earlier step. To start from the weights in this file, use {KEY}init_from=PATH."
+        )
+    if step is not None and step not in (steps := saved_steps(run.dir / CHECKPOINTS)):
+        raise RunnerError(
+            f"{run.dir} has no checkpoint of step {step}. It has: {', '.join(map(str, reversed(steps))) or 'none'}\n"
+            f"  {KEY}checkpoint.keep_every=N keeps one every N steps."
+        )
+    return run, step
+
+
+def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:
+    """Makes the run's config the primary config `STORED`, and returns the overrides to apply to it."""
+    recover(run.dir)
+    template, chosen, kept = stored_template(run.dir, project), [], []
+    adopted = section(template) is not None
+    for override in overrides:
+        key = key_of(override)
+        if key == "exp" and not adopted:
+            if value_of(override) != run.record.exp:
+                raise RunnerError(
+                    f"{run.dir} is a run of {run.record.exp} and has its own config. Leave out {override}."
+                )
+            continue
+        if adopted:
+            is_group = key in run.record.choices
+        else:
+            is_group = any((root / "configs" / key).is_dir() for root in (project, BUNDLED))
+        if is_group and not key.startswith("hydra") and not override.startswith("~"):
+            *above, last = key.rpartition("@")[2].replace("/", ".").split(".")
+            holder = functools.reduce(lambda node, step: node.get(step) or {}, above, template)
+            old = holder.pop(last, None) or {}
+            if key in GROUPS and not adopted:  # Another option, for the same purpose.
+                template[key] = {name: old[name] for name in SHARED_KEYS if name in old}
+            chosen.append({key: "???"})
+            override = override.lstrip("+")
+        elif override.startswith("+") and not key.startswith("hydra") and (not adopted or _holds(template, key)):
+            override = "++" + override.lstrip("+")  # The run may have this key by now.
+        kept.append(override)
+    defaults = ["_self_", *chosen] if adopted else ["hydra_settings", *chosen, "_self_"]
+    ConfigStore.instance().store(STORED, {"defaults": defaults, **template})
+    return kept
+
+
+def _holds(template: Config, key: str) -> bool:
+    return any(f"{each}.".startswith(f"{key}.") for each, _ in leaves(template))
