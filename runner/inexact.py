@@ -16,7 +16,7 @@ class _Mark:
     said: set[str] = field(default_factory=set)
 
 
-_marks: list[_Mark] = []
+_attempts: list[_Mark] = []
 
 
 def inexact(reason: str, advice: str = "") -> None:
@@ -24,7 +24,7 @@ def inexact(reason: str, advice: str = "") -> None:
 
     Call it in the run's own process, on any rank. Rank 0 hears of the others' reasons at the next save.
     """
-    mark = _marks[-1] if _marks else _Mark([], lambda **_: None)
+    mark = _attempts[-1] if _attempts else _Mark([], lambda **_: None)
     if reason not in mark.said and len(mark.said) < _MOST_REASONS:
         mark.said.add(reason)
         log.warning("This run is not exact, and is marked so:\n  %s%s", reason, advice and f"\n  {advice}")
@@ -34,12 +34,12 @@ def inexact(reason: str, advice: str = "") -> None:
 
 
 def is_marked() -> bool:
-    return bool(_marks and _marks[-1].reasons)
+    return bool(_attempts and _attempts[-1].reasons)
 
 
 def share_reasons(gather: Callable[[list[str]], list[list[str]]]) -> None:
     """On all ranks together: each takes on the reasons of the others."""
-    own = list(_marks[-1].reasons) if _marks else []
+    own = list(_attempts[-1].reasons) if _attempts else []
     for reason in (reason for reasons in gather(own) for reason in reasons if reason not in own):
         inexact(reason)
 
@@ -47,8 +47,8 @@ def share_reasons(gather: Callable[[list[str]], list[list[str]]]) -> None:
 @contextlib.contextmanager
 def marking(earlier: Iterable[str] = (), report: Callable[..., None] = lambda **_: None) -> Iterator[None]:
     """For one attempt at a run, which has the `earlier` reasons already. `report` takes fields of `run.json`."""
-    _marks.append(_Mark(list(earlier), report))
+    _attempts.append(_Mark(list(earlier), report))
     try:
         yield
     finally:
-        _marks.pop()
+        _attempts.pop()

@@ -83,7 +83,7 @@ class Run:
 
     def __enter__(self) -> Self:
         if self._owns_folder:
-            self._exit.callback(Lock(self.dir, self._driver.context.hold).release)
+            self._exit.callback(Lock(self.dir, self._driver.context.ownership).release)
             self._exit.enter_context(marking())
         with self._exit:
             self._driver.begin()
@@ -216,7 +216,9 @@ class Run:
         if self.rank:
             return path
         self._driver.before_artifact(str(artifacts.checked(name)))
-        return artifacts.save(self._artifacts, name, self._driver.context.secrets.hide(obj), self._driver.context.hold)
+        return artifacts.save(
+            self._artifacts, name, self._driver.context.secrets.hide(obj), self._driver.context.ownership
+        )
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""

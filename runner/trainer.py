@@ -12,6 +12,8 @@ from torch.utils.data import IterableDataset
 from runner import Run, RunnerError, build
 from runner.models import init_weights
 
+__all__ = ["main"]
+
 
 def main(run: Run) -> float:
     cfg, monitor, mode = run.cfg, run.cfg.checkpoint.get("monitor"), run.cfg.checkpoint.get("mode", "min")

@@ -21,8 +21,8 @@ from runner.checkpoint.policy import Checkpoints, anchors, kept
 from runner.checkpoint.shards import Opened, ShardWriting, check_shards, open_shards, shard_names
 from runner.checkpoint.storage import Storage
 from runner.checkpoint.writer import Writer
-from runner.directory.hold import Hold
 from runner.directory.names import BEST, LATEST, UNFINISHED, is_checkpoint, listing, step_of
+from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.errors import DamagedError, RunnerError, SaveError, suggest
 from runner.files import exists, is_passing, patiently
@@ -52,7 +52,7 @@ def _nothing() -> None:
 
 class Manager:
     def __init__(
-        self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, hold: Hold, ranks: Ranks
+        self, folder: Path, policy: Checkpoints, storage: Storage, writes: bool, ownership: Ownership, ranks: Ranks
     ) -> None:
         self.folder = folder
         self.best: list[Score] = []
@@ -60,8 +60,8 @@ class Manager:
         self.cost = 0.0
         """Seconds that the last save took, in the loop and behind it."""
         self.catalog: Catalog = {}
-        self.writer = Writer(folder, hold)
-        self._policy, self._storage, self._writes, self._hold = policy, storage, writes, hold
+        self.writer = Writer(folder, ownership)
+        self._policy, self._storage, self._writes, self._ownership = policy, storage, writes, ownership
         self._ranks, self._files = ranks, CheckpointFiles(RunStore(folder.parent), storage)
         self._went_back = self._owes_lasting = False
         self._again: tuple[str, Callable[[], None]] | None = None
@@ -170,7 +170,7 @@ class Manager:
         if not self._writes:
             return
         self.writer.wait()
-        self._hold.check()
+        self._ownership.check()
         for path in self._damaged:
             self._files.set_damaged_aside(path.name)
         self._damaged, steps = [], saved_steps(self.folder)
@@ -220,14 +220,14 @@ class Manager:
 
         def announce() -> None:
             if self._writes:
-                self._hold.check()
+                self._ownership.check()
                 self.folder.mkdir(exist_ok=True)
                 self._files.begin(path.name, shard_names(index))
 
         def write() -> None:
-            self._hold.check()
+            self._ownership.check()
             self._storage.write(path, draft.checkpoint.payload())
-            self._hold.check()
+            self._ownership.check()
             self._files.written(path.name, shard_names(index))
 
         def again() -> None:
@@ -235,7 +235,7 @@ class Manager:
             write()
 
         def begin() -> None:
-            self._hold.check()
+            self._ownership.check()
             before()
             if index and draft.own is not None:
                 self._shards.write(self.folder, index, draft.own)
@@ -342,17 +342,17 @@ class Manager:
             [] if resumable else [s for s, entry in catalog.items() if entry.position[:1] == last and not entry.lasting]
         )
         self.catalog = catalog | {step: catalog[step]._replace(best=[]) for step in unneeded if step != max(catalog)}
-        self._hold.check()
+        self._ownership.check()
         self._files.link(LATEST, step_file(self.folder, max(catalog)).name)
         self._prune()
 
     def close(self) -> None:
         self.writer.wait()
-        if self._remade and not self._hold.loss():  # The replay did not arrive, and leaves the folder as it was.
+        if self._remade and not self._ownership.loss():  # The replay did not arrive, and leaves the folder as it was.
             self._files.delete(path.name for path in self._remade)
 
     def _end_if_lost(self) -> None:
-        if loss := self._hold.loss():
+        if loss := self._ownership.loss():
             raise loss
 
     def _retry_best(self) -> bool:
@@ -379,6 +379,6 @@ class Manager:
                 )
 
     def _prune(self) -> None:
-        self._hold.check()
+        self._ownership.check()
         self._files.link(BEST, self.best_file)
         self._files.prune(self.catalog, self._best_files())

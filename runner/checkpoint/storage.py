@@ -4,9 +4,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from runner.config.secrets import Secrets, reveal
-from runner.errors import DamagedError
-
-__all__ = ["DamagedError", "SingleFile", "Storage"]
 
 Payload = dict[str, Any]
 

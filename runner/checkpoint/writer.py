@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.checkpoint.draft import Draft
 from runner.checkpoint.staging import Staging
 from runner.device.driver import spare_captures
-from runner.directory.hold import Hold
+from runner.directory.ownership import Ownership
 from runner.errors import SaveError
 
 log = logging.getLogger("runner")
@@ -16,12 +16,12 @@ Write = Callable[[Draft], None]
 
 
 class Writer:
-    def __init__(self, folder: Path, hold: Hold) -> None:
+    def __init__(self, folder: Path, ownership: Ownership) -> None:
         self.error: BaseException | None = None
         """Why the latest write failed."""
         self.has_copy = False
         """Whether the buffers still hold the state that was written last."""
-        self._folder, self._hold = folder, hold
+        self._folder, self._ownership = folder, ownership
         self._staging = Staging()
         self._thread: threading.Thread | None = None
         self._owed: Callable[[], None] | None = None
@@ -69,7 +69,7 @@ class Writer:
         return self._owed is None or self._attempt(self._owed)
 
     def failure(self, what: str) -> SaveError:
-        return self._hold.loss() or SaveError(
+        return self._ownership.loss() or SaveError(
             f"Could not save {what} in {self._folder}: {self.error}\n"
             "  Earlier checkpoints are whole. Free some space or mend the cause, and repeat the command."
         )
@@ -87,7 +87,7 @@ class Writer:
             job()
         except Exception as error:
             self.error = error.with_traceback(None)
-            if not self._hold.loss():
+            if not self._ownership.loss():
                 log.warning("Could not save a checkpoint in %s: %s. %s", self._folder, error, then)
             return False
         self.error = None

@@ -79,7 +79,7 @@ class Folder:
         self.outlasts_stop = False
         """Whether to commit before the function is called, and not wait for a loop."""
         self._lock, self.store = Lock(path), RunStore(self.path)
-        self.hold, self._as_found = self._lock.hold, False
+        self.ownership, self._as_found = self._lock.ownership, False
         self._writing = threading.RLock()
         self._undo: list[Callable[[], object]] | None = []
         self._began, self._seconds = time.monotonic(), 0.0
@@ -174,7 +174,7 @@ class Folder:
             times = {"updated": now, "finished": now if record.status == "finished" else None, "seconds": seconds}
             self.record = record = record.but(times={**record.times, **times})
             try:
-                self.hold.check()
+                self.ownership.check()
                 write_json(self.path / RECORD, record.stored(), sync="status" in fields)
             except (OSError, LostError):
                 if "status" in fields:
@@ -183,14 +183,14 @@ class Folder:
     def commit(self) -> None:
         with self._writing:
             if self._undo is not None:
-                self.hold.check()
+                self.ownership.check()
                 replacing.discard(self.path)
                 self._undo, self.replaces_work = None, False
 
     def roll_back(self) -> bool:
         """Leaves the folder as this process found it, if it still can."""
         with self._writing:
-            if self._undo is None or self.hold.loss():
+            if self._undo is None or self.ownership.loss():
                 return False
             undo, self._undo, self._as_found = self._undo, None, True
             for action in reversed(undo):

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.directory.hold import Hold
 from runner.directory.lease import LEASE_SECONDS, Lease, describe_self, lease_file, leases, live_lease
 from runner.directory.names import LOCK, LOG, METRICS, RECORD
+from runner.directory.ownership import Ownership
 from runner.errors import LostError, RunningError
 from runner.files import atomic_write, flock, read_json, retried
 
@@ -66,8 +66,8 @@ def outwait_remote_holder(folder: Path, interrupted: Callable[[], object]) -> No
 class Lock:
     """`flock` and a lease, both always: some shared filesystems grant `flock` to one process on each host."""
 
-    def __init__(self, folder: Path, hold: Hold | None = None) -> None:
-        self.hold = hold or Hold()
+    def __init__(self, folder: Path, ownership: Ownership | None = None) -> None:
+        self.ownership = ownership or Ownership()
         self._folder, self._pid = folder.absolute(), os.getpid()
         self._released = threading.Event()
         self._lease: Path | None = None
@@ -109,7 +109,7 @@ class Lock:
         for lease in others:
             with contextlib.suppress(OSError):
                 lease.path.unlink()
-        self.hold.bind(self._folder, number, self._content, inode)
+        self.ownership.bind(self._folder, number, self._content, inode)
         threading.Thread(target=self._renew, args=(path,), daemon=True, name="runner-lease").start()
         return True
 
@@ -121,7 +121,7 @@ class Lock:
     def _renew(self, lease: Path) -> None:
         while not self._released.wait(LEASE_SECONDS / 10):
             try:
-                self.hold.check()
+                self.ownership.check()
                 os.utime(lease)
             except LostError as error:
                 if not self._released.is_set():
@@ -150,7 +150,7 @@ class Lock:
 
     def release(self, as_found: bool = False) -> None:
         """`as_found` also puts back the stale leases."""
-        self.hold.unbind()
+        self.ownership.unbind()
         self.give_up(as_found)
         self._close()
 

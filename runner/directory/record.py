@@ -130,7 +130,7 @@ def _field_types(kind: type) -> list[tuple[str, tuple[type, ...], type | None]]:
 def _wrong_field(values: Mapping[str, Any], kind: type) -> str | None:
     for name, classes, section in _field_types(kind):
         value: Any = values.get(name)
-        if not isinstance(value, classes) or (section and value and _wrong_field(value, section)):
+        if (section and type(value) is dict and _wrong_field(value, section)) or not isinstance(value, classes):
             return name
     return None
 
@@ -152,8 +152,8 @@ class Origin:
 
 def read_origin(folder: Path) -> Origin:
     stored = read_json(folder / ORIGIN) or {}
-    own: dict[str, Any] = {key: stored.get(key) for key in Origin.__dataclass_fields__}
-    return Origin(**own | {"record": RunRecord.of(stored) if _is_record(stored) else None})
+    own: dict[str, Any] = {key: stored.get(key) for key in Origin.__dataclass_fields__ if key != "record"}
+    return Origin(RunRecord.of(stored) if _is_record(stored) else None, **own)
 
 
 def read_record(folder: Path) -> RunRecord | None:

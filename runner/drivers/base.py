@@ -78,14 +78,16 @@ class Driver(abc.ABC):
         self.stepping = Stepping(registry, self.ranks, setup.device, self.agreement.is_ignored)
         usage = Usage(lambda: self.loops.clock, context.probe.batch if context.probe else None, self.stepping.batch)
         self.loaders = NamedLoaders(setup.loader, usage)
-        self.history = History(setup.folder, setup.loggers if writes else (), writes, context.hold)
+        self.history = History(setup.folder, setup.loggers if writes else (), writes, context.ownership)
         members: Any = {"loaders": self.loaders, "microbatches": self.stepping, "rounded_scale": self.stepping.rounded}
         self.state = RunState(registry, setup.device, self.ranks, self.history, skips, context.secrets, **members)
         self.state.here = lambda: self.loops.here
         self.state.changes.other_roots, self.state.changes.streams = self.loaders.data, self.loaders.streams
         self.state.synchronised = lambda: self.stepping.parameters
         storage = Hiding(setup.storage, context.secrets) if context.secrets else setup.storage
-        self.checkpoints = Manager(setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.hold, self.ranks)
+        self.checkpoints = Manager(
+            setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.ownership, self.ranks
+        )
         self.loaded = Loaded(setup.folder)
 
     @abc.abstractmethod
@@ -129,7 +131,7 @@ class Driver(abc.ABC):
         if link.exists() and name not in self.loaded.renewed:
             return link
         if self._trains and self.ranks.rank == 0 and not self.repeating:
-            self.context.hold.check()
+            self.context.ownership.check()
             self.loaded.note(link, self.loops.here, path)
         return path
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.checkpoint.storage import WeightsSource
 from runner.config.secrets import Secrets
-from runner.directory.hold import Hold
+from runner.directory.ownership import Ownership
 from runner.observers.probe import Probe
 from runner.process.ranks import Ranks
 from runner.process.signals import Signals
@@ -46,7 +46,7 @@ class Context:
     """Takes fields of `run.json`, from any thread."""
     commit: Callable[[], None] = _nothing
     """Called once nothing can refuse the run any more, before it changes what was stored."""
-    hold: Hold = field(default_factory=Hold)
+    ownership: Ownership = field(default_factory=Ownership)
     """To be asked before anything in the run's folder is written by its path."""
     secrets: Secrets = field(default_factory=Secrets)
     probe: Probe | None = None

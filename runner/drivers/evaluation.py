@@ -15,7 +15,7 @@ from runner.microbatches.stepping import summed
 from runner.outputs.means import combine
 from runner.outputs.media import MediaFiles
 from runner.spelling import KEY
-from runner.state.weights import weights_mark
+from runner.state.weights import weights_version
 
 log = logging.getLogger("runner")
 
@@ -51,13 +51,13 @@ class Evaluation(Driver):
     def enter(self, loop: Loop) -> None:
         self._enter_state(loop)
         if len(loop.key) == 1:
-            self.state.frozen.enter(hints=False)
+            self.state.frozen_parameters.enter(hints=False)
         replay, key = self._replay, loop.key
         if len(key) > 1:
             return
         trained = replay.is_open(key) or (key in replay.ended and replay.ended[key].trained)
         if loop.unit == "batch" and not trained:
-            self._weights = weights_mark(self.state.registry)
+            self._weights = weights_version(self.state.registry)
             return
         loop.more, self._weights = False, None
         if key < replay.position[:1]:
@@ -112,7 +112,7 @@ class Evaluation(Driver):
         pass
 
     def leave(self, loop: Loop, how: Exit) -> None:
-        trained = len(loop.key) == 1 and self._weights not in (None, weights_mark(self.state.registry))
+        trained = len(loop.key) == 1 and self._weights not in (None, weights_version(self.state.registry))
         self.state.changes.leave()
         if trained and how is not Exit.ERROR:
             raise RunnerError(
@@ -122,7 +122,7 @@ class Evaluation(Driver):
 
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
         self.loops.settle()
-        media = MediaFiles(self.artifact_folders[0], self.context.hold)
+        media = MediaFiles(self.artifact_folders[0], self.context.ownership)
         row = media.add(self._row(values), self.loops.step, 0, writes=self._arrived, below="eval/")
         media.flush()
         self.metrics |= dict(item for item in row.items() if item not in self._from_training.items())

@@ -34,7 +34,7 @@ class FileGuard:
         if self.interrupt is not None:
             self.interrupt()
         if not only_adds and (links := self._read.pop(path, None)) and os.path.isfile(path):
-            self._driver.context.hold.check()
+            self._driver.context.ownership.check()
             self._driver.loaded.keep(links, Path(path))
         if self.keeps_outside and not only_adds and path not in self._replaced:  # Other runs may add to a file too.
             own_files.keep_file(self._folder, path, inside=False)

@@ -112,7 +112,7 @@ class Resuming:
     def enter(self, loop: Loop) -> None:
         self._replay.enter(loop.key, loop.unit, loop.total)
         if loop.key == (0,) and self._driver.ranks.rank == 0:
-            self._driver.context.hold.check()
+            self._driver.context.ownership.check()
             if not self._driver.is_same_code(self._replay.saved):
                 own_files.accept_changes(self._driver.setup.folder)
             else:
@@ -120,7 +120,7 @@ class Resuming:
             if self._replay.passes_earlier_work():
                 own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1:
-            self._driver.state.frozen.foresee(self._replay.target.tracked)
+            self._driver.state.frozen_parameters.foresee(self._replay.target.tracked)
         if len(loop.key) == 1 and loop.unit != "batch":
             self._compare_length(loop)
         if not self._announced and self._replay.is_open(loop.key):
@@ -230,7 +230,7 @@ class Resuming:
 
     def close(self) -> None:
         self._guard.keeps_outside = False
-        if self._driver.ranks.rank == 0 and not self._driver.context.hold.loss():
+        if self._driver.ranks.rank == 0 and not self._driver.context.ownership.loss():
             own_files.put_back(self._driver.setup.folder)
 
     def _take_records(self, saved: CheckpointMeta) -> None:

@@ -24,7 +24,7 @@ from runner.observers.listener import Listener
 from runner.position import Position
 from runner.state.entries import PATCH, Tracked
 from runner.state.settings import Built
-from runner.state.weights import learnt, weights_mark
+from runner.state.weights import learnt, weights_version
 from runner.tensors import nbytes
 
 log = logging.getLogger("runner")
@@ -75,13 +75,13 @@ class Saving(Listener):
         return bool(self._driver.policy.keep_last)
 
     def trains(self) -> bool:
-        return self._weights is None or self._weights != weights_mark(self._registry)
+        return self._weights is None or self._weights != weights_version(self._registry)
 
     def enter(self, loop: Loop, new: list[str]) -> None:
         self._anchored_at = {each: self._anchored_at.get(each, monotonic()) for each in self._loops.open}
         self._seen_at = monotonic()
         if len(loop.key) == 1:
-            self._weights = weights_mark(self._registry) if loop.unit == "batch" else None
+            self._weights = weights_version(self._registry) if loop.unit == "batch" else None
 
     def leave(self, loop: Loop, how: Exit) -> None:
         if len(loop.key) == 1 and not self._driver.replaying:
@@ -95,7 +95,7 @@ class Saving(Listener):
 
     def jumped(self, saved: CheckpointMeta) -> None:
         self._anchor_here()
-        self._weights = None if saved.trains else weights_mark(self._registry)
+        self._weights = None if saved.trains else weights_version(self._registry)
 
     def arrived(self, saved: CheckpointMeta) -> None:
         self._seen_at = self._saved_at = monotonic()

@@ -53,7 +53,7 @@ class Training(Driver):
         self._stops, self._witness, self._guard = Stops(self), Witness(self), FileGuard(self)
         self._scores = Scores(self, built)
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
-        self._display = Display(self, setup.folder, context.sample_every, context.report, context.hold.loss)
+        self._display = Display(self, setup.folder, context.sample_every, context.report, context.ownership.loss)
         self.saving = Saving(self, built, self._scores, self._divergence, replicas.compare, self._witness)
         self.live_since: float | None = None
         """When this process began to do new work."""
@@ -81,7 +81,7 @@ class Training(Driver):
             loop.limit = self.context.probe.limit(self, loop)
             loop.measure()
         if is_top:
-            self.state.frozen.enter(hints=self.saves)
+            self.state.frozen_parameters.enter(hints=self.saves)
         for listener in self._listeners:
             listener.enter(loop, new)
         if is_top and (self.saves or self.replaying):

@@ -81,7 +81,7 @@ class Witness:
         testimonies = self._driver.ranks.gather("a witness", self._testimony() | {"threads": torch.get_num_threads()})
         self.drop()
         if self._driver.ranks.rank == 0:
-            self._driver.context.hold.check()
+            self._driver.context.ownership.check()
             with contextlib.suppress(OSError):  # A resume then says that it has no proof.
                 if not self._known:
                     RunStore(self._path.parent).keep(WITNESS)

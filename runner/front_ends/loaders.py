@@ -38,7 +38,7 @@ class Loader(ConfigLoaderImpl):
         add_sources(config_search_path, self.adopted)
         super().__init__(config_search_path)
         self.project = project
-        self.frozen: str | None = None
+        self.sweep_copy: str | None = None
         """The copy of the project that a sweep's jobs run."""
         self._keys: set[str] = set()
         """Groups that stand back for a key of their name."""
@@ -54,15 +54,15 @@ class Loader(ConfigLoaderImpl):
         """Those that a snapshot of the project would not take by itself."""
         return []
 
-    def use_copy(self, frozen: Path) -> None:
+    def use_copy(self, sweep_copy: Path) -> None:
         """From here on, configs are read from a sweep's copy of the project."""
-        self.frozen = str(frozen)
+        self.sweep_copy = str(sweep_copy)
         for element in self.get_search_path().get_path():
-            element.path = self._place_in_copy(element.provider, element.path, frozen)
+            element.path = self._place_in_copy(element.provider, element.path, sweep_copy)
         self.repository.initialize_sources(self.get_search_path())
 
-    def _place_in_copy(self, provider: str, path: str, frozen: Path) -> str:
-        return f"{SCHEME}://{frozen / 'configs'}" if provider == PROJECT else path
+    def _place_in_copy(self, provider: str, path: str, sweep_copy: Path) -> str:
+        return f"{SCHEME}://{sweep_copy / 'configs'}" if provider == PROJECT else path
 
     def ignores_launcher(self, message: str) -> None:
         raise RunnerError(message)

@@ -107,8 +107,8 @@ class Script(FrontEnd):
             self.load(importer)
 
     def sources(self, hydra: Any = None) -> Sources:
-        frozen = hydra[HELD].frozen if hydra else None
-        return Sources(self.project, frozen and Path(frozen), self.folder)
+        sweep_copy = hydra[HELD].sweep_copy if hydra else None
+        return Sources(self.project, sweep_copy and Path(sweep_copy), self.folder)
 
     def describe(self, job: Composed) -> tuple[Config, Entry]:
         self.start()

@@ -90,7 +90,7 @@ class ScriptJob(Entry):
         return self.script.file
 
     def config_folders(self, sources: Sources) -> list[Path]:
-        return config_folders(self.config, sources.frozen or sources.project)
+        return config_folders(self.config, sources.sweep_copy or sources.project)
 
     def load(self, spec: RunSpec, loading: Loading) -> Loaded:
         """The script runs anew when the run has other code, or when importing it drew numbers before a seed."""

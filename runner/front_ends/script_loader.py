@@ -129,7 +129,7 @@ class ScriptLoader(Loader):
         written = as_written(hydra)
         put_off = {key: written["job"]["chdir"] if key == "job.chdir" else written[key] for key in _PUT_OFF}
         with open_dict(hydra):
-            hydra[HELD] = {"settings": settings, "hydra": put_off, "frozen": self.frozen}
+            hydra[HELD] = {"settings": settings, "hydra": put_off, "sweep_copy": self.sweep_copy}
             for key, value in (_PUT_OFF | {"callbacks": _CALLBACKS}).items():
                 OmegaConf.update(hydra, key, value, merge=False)
             root = settings["directory"].get("root", "runs") if isinstance(settings["directory"], dict) else "runs"
@@ -143,10 +143,10 @@ class ScriptLoader(Loader):
     def config_folders(self, config: DictConfig) -> list[Path]:
         return config_folders(config, self.project)
 
-    def _place_in_copy(self, provider: str, path: str, frozen: Path) -> str:
+    def _place_in_copy(self, provider: str, path: str, sweep_copy: Path) -> str:
         schema, _, rest = path.rpartition("://")
         folder = _source_folder({"provider": provider, "schema": schema or "file", "path": rest}, self.project)
-        return f"file://{frozen / folder}" if folder and (frozen / folder).is_dir() else path
+        return f"file://{sweep_copy / folder}" if folder and (sweep_copy / folder).is_dir() else path
 
     def ignores_launcher(self, message: str) -> None:
         self.warn(message)  # As plain Hydra does.

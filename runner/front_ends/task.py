@@ -61,7 +61,7 @@ class Task:
         choices = (first.choices if first else {}) | {k: v for k, v in chosen.items() if not k.startswith("hydra/")}
         written, sources = _entries(config), self.front_end.sources(hydra)
         template, entry = self.front_end.describe(Composed(config, hydra, written, choices, origin, self.callbacks))
-        self.swept = sources.frozen is not None
+        self.swept = sources.sweep_copy is not None
         self.overwrites |= ours(template).get("overwrite") is True
         return RunSpec(
             template,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.secrets import Secrets
-from runner.directory.hold import Hold
+from runner.directory.ownership import Ownership
 from runner.inputs import audit
 from runner.inputs.digests import code_digest, entries_of, file_digest, folder_digest, stamp_of
 from runner.inputs.packages import release_of
@@ -35,7 +35,7 @@ class Scope:
     named: dict[str, str]
     """Each text of the config, by the absolute path that it would be."""
     secrets: Secrets
-    hold: Hold
+    ownership: Ownership
     rank: int
     began_ns: int
 
@@ -77,7 +77,7 @@ class Recorder:
 
     def add(self, kind: str, name: str, **fields: Any) -> None:
         with self.lock:
-            if not self.scope.hold.loss():
+            if not self.scope.ownership.loss():
                 self.record.append(kind, name, **fields)
 
     def _knows(self, kind: str, place: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from runner.config.keys import Config, theirs
 from runner.config.secrets import Secrets
-from runner.directory.hold import Hold
+from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.inexact import inexact
@@ -38,9 +38,11 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 class Recording:
-    def __init__(self, project: Path, run: Path, config: Config, secrets: Secrets, hold: Hold, ranks: Ranks) -> None:
+    def __init__(
+        self, project: Path, run: Path, config: Config, secrets: Secrets, ownership: Ownership, ranks: Ranks
+    ) -> None:
         named = {os.path.abspath(os.path.expanduser(text)): text for text in _texts(theirs(config))}
-        self._scope, self._ranks = Scope(project, run, named, secrets, hold, ranks.rank, time.time_ns()), ranks
+        self._scope, self._ranks = Scope(project, run, named, secrets, ownership, ranks.rank, time.time_ns()), ranks
         self._background: Background | None = None
         self._has_waited = False
         self._versions: dict[str, str] = {}
@@ -80,7 +82,7 @@ class Recording:
             multiprocessing.current_process()._config.pop(_FOR_CHILDREN, None)  # type: ignore[attr-defined]
             background.close(seconds)
             with contextlib.suppress(OSError, RunnerError):
-                if self._ranks.rank == 0 and not self._scope.hold.loss():
+                if self._ranks.rank == 0 and not self._scope.ownership.loss():
                     note_inputs(RunStore(self._scope.run))
 
     def __exit__(self, *error: object) -> None:

@@ -20,9 +20,9 @@ from runner.config.keys import Config, ours
 from runner.diagnostics.failure import explain
 from runner.directory import foreign
 from runner.directory.folder import Folder, code_version
-from runner.directory.hold import Hold
 from runner.directory.lock import is_locked, outwait_remote_holder
 from runner.directory.names import CHECKPOINTS, LOG
+from runner.directory.ownership import Ownership
 from runner.directory.record import RunRecord, read_record
 from runner.drivers.context import Context
 from runner.errors import LostError, MisuseError, RunnerError, RunningError, SaveError
@@ -79,7 +79,7 @@ class _Attempt:
         self.plan: Plan | None = None
         self.folder: Folder | None = None
         self._path: Path | None = None
-        self._hold = Hold()
+        self._ownership = Ownership()
         self._driver: Training | None = None
         self._stalls, self._masks, self._called = 0, Masks(), False
         self._warnings: list[str] = []
@@ -126,7 +126,7 @@ class _Attempt:
             weights = initial_weights(plan.spec.settings, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
             self.folder = folder_setup.take(plan)
-            self._hold = self.folder.hold
+            self._ownership = self.folder.ownership
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             refusals.check(plan, record)
             outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
@@ -149,7 +149,7 @@ class _Attempt:
         self._left = folder_setup.fill(plan, self.folder, record, code)
         record = self.folder.record
         assert record is not None
-        return plan.spec.seeded_as(record).template, plan.folder, record, weights, follows, self._hold
+        return plan.spec.seeded_as(record).template, plan.folder, record, weights, follows, self._ownership
 
     def _train(
         self,
@@ -159,10 +159,10 @@ class _Attempt:
         record: RunRecord,
         weights: WeightsSource | None,
         follows: bool,
-        hold: Hold,
+        ownership: Ownership,
     ) -> Outcome:
         spec, folder, signals, self._path = self.spec.but(template=template), self.folder, self.signals, path.absolute()
-        self._hold = hold
+        self._ownership = ownership
         environment.import_torch()  # With signals deferred: an exception inside its C++ start-up would abort.
         if number := self.ranks.most("the start", signals.number)[0]:
             raise Stopped(number)
@@ -171,7 +171,7 @@ class _Attempt:
 
         config = spec.config
         diagnostics, link = ours(config)["diagnostics"], record.parent or {}
-        inputs = Recording(spec.sources.project, path.absolute(), config, self._masks.in_logs, hold, self.ranks)
+        inputs = Recording(spec.sources.project, path.absolute(), config, self._masks.in_logs, ownership, self.ranks)
         context = Context(
             record.id,
             record.uid,
@@ -197,7 +197,7 @@ class _Attempt:
                 inputs.before_loop()
                 folder.commit()
 
-            context = dataclasses.replace(context, report=folder.update, commit=commit, hold=hold)
+            context = dataclasses.replace(context, report=folder.update, commit=commit, ownership=ownership)
         stack.enter_context(marking(record.inexact, context.report))
         if "ranks" in link:
             inexact(
@@ -205,7 +205,7 @@ class _Attempt:
             )
         if folder is not None and weights is not None:
             record_weights(weights, record, folder.update)
-        importer = Importer(spec.sources, path.absolute(), hold=hold if folder else None, copies=follows)
+        importer = Importer(spec.sources, path.absolute(), ownership=ownership if folder else None, copies=follows)
         stack.enter_context(importer)
         with inputs, entry.prepared(spec, path, record, context, importer, Training) as prepared:
             self._driver = driver = prepared.driver
@@ -294,7 +294,7 @@ class _Attempt:
                 self.folder.give_up()
 
     def _stopped(self, number: int, at_once: bool = False) -> Outcome:
-        if self.folder is not None and (loss := self._hold.loss()):
+        if self.folder is not None and (loss := self._ownership.loss()):
             return self._lost_folder(loss)
         if failure := self.ranks.reported_failure():
             return self._lost_rank(failure)
@@ -309,7 +309,7 @@ class _Attempt:
         return self._outcome("stopped", stop.status)
 
     def _ended_by(self, error: BaseException, stack: contextlib.ExitStack) -> Outcome:
-        if self.folder is not None and (loss := self._hold.loss()):
+        if self.folder is not None and (loss := self._ownership.loss()):
             if isinstance(error, Exception) and not isinstance(error, RunnerError):
                 log.error("%s", _trace(error))
             return self._lost_folder(loss)
@@ -342,7 +342,7 @@ class _Attempt:
         trace = str(error) if isinstance(error, SaveError) else _trace(error)
         text = "\n".join(filter(None, [f"On rank {self.ranks.rank}:" if self.ranks.rank else "", trace, advice]))
         log.error("%s", text)
-        if self.ranks.rank and self._path is not None and not self._hold.loss():
+        if self.ranks.rank and self._path is not None and not self._ownership.loss():
             output.append(self._path / LOG, self._masks.in_logs.hide(text) + "\n")
         if self.folder is not None and not self.folder.record:
             self.folder.roll_back()

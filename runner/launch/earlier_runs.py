@@ -68,7 +68,7 @@ def about_unknown_values(plan: Plan, record: RunRecord | None) -> list[str]:
 
 def about_new_run(plan: Plan) -> list[str]:
     """Stored runs that the user may have meant."""
-    hint = plan.nearby().hint(swept=plan.spec.sources.frozen is not None)
+    hint = plan.nearby().hint(swept=plan.spec.sources.sweep_copy is not None)
     return [hint] if hint else list(_left_behind(plan))
 
 

@@ -66,7 +66,7 @@ def read_code(plan: Plan) -> tuple[dict[Path, bytes], bool]:
         snapshot = pieces.build("snapshot", plan.spec.settings["snapshot"])
         # Ours walks the frozen copy. Another may want files that a sweep does not freeze.
         follows = getattr(snapshot, "follows_imports", False)
-        files = list(snapshot.files((sources.frozen if follows else None) or sources.project, script))
+        files = list(snapshot.files((sources.sweep_copy if follows else None) or sources.project, script))
     if follows:
         files += config_files(sources, entry.config_folders(sources) or ())
     return sources.read(files), follows
@@ -158,7 +158,7 @@ def write_origin(plan: Plan, folder: Folder, record: RunRecord) -> None:
     spec, project = plan.spec, plan.spec.sources.project
     template = yaml_text.dump(portable(with_ours(spec.template, **COMMAND_KEYS), project))
     origin = Origin(record, template, str(project) if PROJECT_DIR in template else None, spec.schemas, spec.entry.hydra)
-    folder.hold.check()
+    folder.ownership.check()
     write_json(folder.path / ORIGIN, origin.stored())
 
 

@@ -36,7 +36,7 @@ def _matches(pattern: str, keys: Iterable[str]) -> bool:
 
 def _is_in_another_config(pattern: str, spec: RunSpec) -> bool:
     """One rule may serve several experiments, or options of a group, of which only some have the key."""
-    root = spec.sources.frozen or spec.sources.project
+    root = spec.sources.sweep_copy or spec.sources.project
     folders = spec.entry.config_folders(spec.sources) or [Path("configs")]
     words = set()
     for file in config_files(spec.sources, folders):

@@ -19,6 +19,8 @@ from runner.spelling import KEY
 
 __all__ = ["MLflow"]
 
+__all__ = ["MLflow"]
+
 # What every MLflow store takes, in bytes. A request may have 1 MB, some of which goes to its frame.
 _KEY, _PARAMETER, _TAG, _EXPERIMENT, _REQUEST = 250, 6000, 5000, 500, 900_000
 

@@ -9,6 +9,8 @@ from runner.logger.sender import Feed, Sender
 
 __all__ = ["TensorBoard"]
 
+__all__ = ["TensorBoard"]
+
 SUFFIX = ".runner"  # Tells our event files from those of a user's own SummaryWriter.
 
 

@@ -14,6 +14,8 @@ from runner.spelling import KEY
 
 __all__ = ["WandB"]
 
+__all__ = ["WandB"]
+
 DEFAULTS = (
     ("WANDB_ERROR_REPORTING", "false"),
     ("WANDB_INIT_TIMEOUT", "20"),

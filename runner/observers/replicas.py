@@ -60,8 +60,8 @@ class Replicas(Listener):
         if ranks.world_size == 1:
             return
         own = {name: (tuple(each.shape), device_digest(each)) for name, each in self._view.state.replicas().items()}
-        mark = hash(tuple(own.values())) >> 2
-        highest, lowest = ranks.most(place, mark, -mark)
+        summary = hash(tuple(own.values())) >> 2
+        highest, lowest = ranks.most(place, summary, -summary)
         if highest == -lowest:
             return
         # A weight of another name or shape, as in a pipeline's next stage, is no copy of this one.

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from runner.directory.hold import Hold
 from runner.directory.names import is_reserved
+from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.errors import MisuseError, suggest
 from runner.files import atomic_write, retried, revive, strict
@@ -30,9 +30,9 @@ def checked(name: str | Path) -> Path:
     return path
 
 
-def save(store: RunStore, name: str | Path, value: Any, hold: Hold) -> Path:
+def save(store: RunStore, name: str | Path, value: Any, ownership: Ownership) -> Path:
     relative = checked(name)
-    hold.check()
+    ownership.check()
     path = store.folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
     store.begin(str(relative))
@@ -51,7 +51,7 @@ def save(store: RunStore, name: str | Path, value: Any, hold: Hold) -> Path:
             torch.save(value, file)
         else:
             pickle.dump(value, file)
-        hold.check()  # Writing may have taken long.
+        ownership.check()  # Writing may have taken long.
     store.seal(str(relative))
     return path
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.directory.hold import Hold
 from runner.directory.names import METRICS
+from runner.directory.ownership import Ownership
 from runner.directory.rows import read_rows
 from runner.errors import LostError, SaveError
 from runner.files import strict
@@ -22,14 +22,14 @@ log = logging.getLogger("runner")
 
 
 class History:
-    def __init__(self, folder: Path, loggers: Sequence[Logger], writes: bool, hold: Hold) -> None:
+    def __init__(self, folder: Path, loggers: Sequence[Logger], writes: bool, ownership: Ownership) -> None:
         self.length = 0
         """Bytes of the file that stand."""
         self.rows = 0
         self.names: dict[str, None] = {}
         self.latest: dict[str, Any] = {}
         self._path, self._writes = folder / METRICS, writes
-        self._media = MediaFiles(folder, hold)
+        self._media = MediaFiles(folder, ownership)
         self._loggers = named(loggers)
         self._delivery: Delivery | None = None
         self._descriptor: int | None = None

@@ -6,9 +6,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from runner.directory.hold import Hold
 from runner.directory.media import new_pointer, row_of
 from runner.directory.names import MEDIA
+from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.files import sync_directory
 from runner.outputs.histogram import Histogram
@@ -18,8 +18,8 @@ _KINDS = (Image, Histogram)
 
 
 class MediaFiles:
-    def __init__(self, folder: Path, hold: Hold) -> None:
-        self._folder, self._hold, self._store = folder, hold, RunStore(folder)
+    def __init__(self, folder: Path, ownership: Ownership) -> None:
+        self._folder, self._ownership, self._store = folder, ownership, RunStore(folder)
         self._unwritten: deque[tuple[str, bytes]] = deque()
         self._unsynced: deque[Path] = deque()
 
@@ -40,7 +40,7 @@ class MediaFiles:
     def flush(self) -> None:
         while self._unwritten:
             name, content = self._unwritten[0]
-            self._hold.check()
+            self._ownership.check()
             self._store.write({name: content})
             self._unwritten.popleft()
             self._unsynced.append(self._folder / name)
@@ -58,5 +58,5 @@ class MediaFiles:
 
     def rewind(self, rows: int) -> None:
         """Removes the files of later rows, and those whose row a kill kept from being written."""
-        self._hold.check()
+        self._ownership.check()
         self._store.delete([*self._store.unfinished(MEDIA), *(n for n in self._store.entries() if row_of(n) > rows)])

@@ -68,7 +68,7 @@ class Project:
 
 def config_files(sources: Sources, folders: Iterable[Path]) -> list[Path]:
     """The YAML files of a script's config folders. One may be the project's own folder, with data and outputs in it."""
-    root, found = sources.frozen or sources.project, []
+    root, found = sources.sweep_copy or sources.project, []
     for folder in folders:
         for place, below, names in itertools.islice(os.walk(root / folder), _MOST_CONFIG_FOLDERS):
             is_source = Path(place) == root / folder or not _NOT_SOURCE & {*names, *below}

@@ -17,8 +17,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
 
-from runner.directory.hold import Hold
 from runner.directory.names import CODE, IMPORTS
+from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
 from runner.files import patiently
@@ -40,10 +40,10 @@ class _Loader(SourceFileLoader):
 
 class Importer:
     def __init__(
-        self, sources: Sources, run: Path | None = None, hold: Hold | None = None, copies: bool = False
+        self, sources: Sources, run: Path | None = None, ownership: Ownership | None = None, copies: bool = False
     ) -> None:
-        """With a `hold` on the run, what is imported is recorded there."""
-        self.sources, self._run, self._hold, self._copies = sources, run, hold, copies
+        """With a `ownership` on the run, what is imported is recorded there."""
+        self.sources, self._run, self._ownership, self._copies = sources, run, ownership, copies
         self._known = read_imports(run) if run else {}
         self._served: set[str] = set()
         self._stores: dict[int, RunStore] = {}
@@ -62,7 +62,7 @@ class Importer:
             sys.modules.pop(name, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install, (self.sources, self._run, self._hold, self._copies)
+        return _install, (self.sources, self._run, self._ownership, self._copies)
 
     def _places(self, file: Path) -> list[Path]:
         return ([self._run / CODE / file] if self._run else []) + self.sources.places(file)
@@ -110,7 +110,7 @@ class Importer:
             content = next((text for text in versions.values() if known.syntax == syntax_of(text)), None)
         if content is None:
             raise RunnerError(f"The version of {file} that this run imported is gone. Go on with {KEY}code=current.")
-        if self._run and self._hold and known is None and not self._hold.loss():
+        if self._run and self._ownership and known is None and not self._ownership.loss():
             self._record(self._run, name, file, content)
         same = [place for place, text in versions.items() if text == content]
         own = self.sources.project / file

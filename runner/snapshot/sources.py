@@ -36,7 +36,7 @@ class Sources:
     """Today's code: the project, seen through the copy that a sweep froze, over the bundled experiments."""
 
     project: Path
-    frozen: Path | None = None
+    sweep_copy: Path | None = None
     script_folder: Path | None = None
     """Under `runner.main`, where Python looks for the script's imports."""
 
@@ -48,7 +48,7 @@ class Sources:
             sys.path.append(str(src))
 
     def places(self, file: Path) -> list[Path]:
-        roots = [self.frozen, self.project, BUNDLED if file.parts[:1] == ("experiments",) else None]
+        roots = [self.sweep_copy, self.project, BUNDLED if file.parts[:1] == ("experiments",) else None]
         return [root / file for root in roots if root is not None]
 
     def find(self, file: Path) -> Path | None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from runner.state import sharded
+from runner.tensors import as_bytes
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 NATIVE = SCALARS | {complex, torch.dtype, torch.device, torch.Size}
@@ -23,10 +24,8 @@ _ROW, _ROWS_AT_ONCE = 4096, 2048
 def digest(value: Any, crc: int = 0) -> int:
     """Of nested data, and equal in any process. Of any other object, only the type counts. Runs store these values."""
     if isinstance(value, torch.Tensor):
-        flat = _dense(value).cpu().reshape(-1)
-        flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-        crc = zlib.crc32(f"{value.dtype}{tuple(value.shape)}".encode(), crc)
-        return zlib.crc32(flat.view(torch.uint8).numpy().data, crc) if flat.numel() else crc
+        data = as_bytes(_dense(value).cpu()).numpy().data
+        return zlib.crc32(data, zlib.crc32(f"{value.dtype}{tuple(value.shape)}".encode(), crc))
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             return digest(value.tolist(), crc)

@@ -47,11 +47,11 @@ def _quietly() -> Iterator[None]:
 
 
 def base_weights(module: nn.Module, weights: Mapping[str, Any]) -> Weights:
-    """As `from_pretrained` places them in a twin of the module's model. What it cannot place keeps its key."""
+    """As `from_pretrained` places them in a copy of the module's model. What it cannot place keeps its key."""
     if (model := base_in(module)) is None:
         return {}
     with _quietly(), torch.device("cpu"):
-        twin, report = type(model).from_pretrained(
+        same, report = type(model).from_pretrained(
             None,
             config=model.config,
             state_dict=dict(weights),
@@ -60,7 +60,7 @@ def base_weights(module: nn.Module, weights: Mapping[str, Any]) -> Weights:
             output_loading_info=True,
             local_files_only=True,
         )
-        placed = {key: value for key, value in twin.state_dict().items() if key not in report["missing_keys"]}
+        placed = {key: value for key, value in same.state_dict().items() if key not in report["missing_keys"]}
         misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report["mismatched_keys"]}
         return (
             placed

@@ -112,7 +112,7 @@ class _Reader:
         made: dict[Address, Any],
         spared: Container[Address] = (),
     ) -> None:
-        self._tags, self._notes, self._twins = entry["tags"], entry.get("notes", {}), entry.get("twins", {})
+        self._tags, self._notes, self._aliases = entry["tags"], entry.get("notes", {}), entry.get("twins", {})
         self._device, self._at, self._made, self._spared = device, at, made, spared
         self._filled: set[int] = set()
 
@@ -122,8 +122,8 @@ class _Reader:
             return self._at.get(address, _ABSENT)
         if tag is None and note is None and type(value) in SCALARS:
             return value
-        if (twin := self._twins.get(address)) in self._made or twin in self._at:
-            return self._made.get(twin, self._at.get(twin))
+        if (same := self._aliases.get(address)) in self._made or same in self._at:
+            return self._made.get(same, self._at.get(same))
         match tag:
             case ("same", first):
                 return self._made.get(first, value)

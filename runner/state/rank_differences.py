@@ -28,9 +28,9 @@ def differences(ranks: Ranks, registry: Registry, tracked: Tracked, synchronised
             id(p) not in synchronised for group in value.param_groups for p in group["params"]
         ):
             parts[name, "value"] = entry["value"]
-    marks = {key: device_digest(part) if isinstance(part, Tensor) else digest(part) for key, part in parts.items()}
-    first = ranks.gather("a save", marks)[0]
-    own = {key: part for key, part in parts.items() if marks[key] != first.get(key) and (key[0], "notes") in first}
+    digests = {key: device_digest(part) if isinstance(part, Tensor) else digest(part) for key, part in parts.items()}
+    first = ranks.gather("a save", digests)[0]
+    own = {key: part for key, part in parts.items() if digests[key] != first.get(key) and (key[0], "notes") in first}
     own |= {(name,): entry for name, entry in tracked.items() if (name, "notes") not in first}
     own |= {(name,): None for name, key, *_ in first if key == "notes" and name not in tracked}
     return ranks.collect(to_cpu(own))

@@ -11,12 +11,12 @@ _CONSTANT = (type(None), int, float, complex, str, bytes, type, types.ModuleType
 _MOST_OBJECTS = 500
 
 
-def is_only_held_by(table: dict[str, Any], key: str, holders: Iterable[dict[Any, Any]]) -> bool:
-    """Whether every reference to `table[key]`, and to all that it holds, comes from itself or from `holders`.
+def is_only_held_by(table: dict[str, Any], key: str, tables: Iterable[dict[Any, Any]]) -> bool:
+    """Whether every reference to `table[key]`, and to all that it holds, comes from itself or from `tables`.
 
     The second part matters: nobody holds the list in `run.track(models=[a, b])`, but it must still be saved.
     """
-    found, inside = [table[key]], Counter(id(each) for holder in holders for each in holder.values())
+    found, inside = [table[key]], Counter(id(each) for own in tables for each in own.values())
     seen = {id(found[0])}
     for index in range(_MOST_OBJECTS):
         if index == len(found):

@@ -57,7 +57,7 @@ class Registry:
         self._new: dict[str, None] = {}
         self._originals: dict[Address, Any] | None = None
         self._nearby: set[int] = set()
-        self._holders: dict[str, str] = {}
+        self._variable_of: dict[str, str] = {}
         """For a tracked name, the variable of that name which held the object when the top-level loop began."""
 
     @property
@@ -81,7 +81,7 @@ class Registry:
             self.first_born.setdefault((name, type(value).__name__), here)
         for other in [other for other, each in self.found.items() if each is inner_module(value)]:
             del self.found[other]
-        self._holders.pop(name, None)
+        self._variable_of.pop(name, None)
         self.tracked.pop(name, None)
         self.name(name, value, here, is_tracked=True)
         self._new[name] = None
@@ -134,7 +134,7 @@ class Registry:
         nearby, self._nearby = self._nearby, finding.nearby([*variables.values(), *self.tracked.values()])
         if not thorough and nearby == self._nearby:
             return
-        for name, variable in self._holders.items():  # A name follows its variable.
+        for name, variable in self._variable_of.items():  # A name follows its variable.
             if kind_of(type(value := variables.get(variable))).form is not Form.ATOM and name in self.tracked:
                 self.tracked[name] = value
         reached = [(variable.rpartition(":")[2], each) for variable, each in variables.items()]
@@ -158,14 +158,14 @@ class Registry:
         """When a loop begins. Gives the names that are new to it."""
         if len(here) == 1:
             own = ((variable.rpartition(":")[2], variable, each) for variable, each in variables.items())
-            self._holders = {name: variable for name, variable, each in own if self.tracked.get(name, self) is each}
+            self._variable_of = {name: variable for name, variable, each in own if self.tracked.get(name, self) is each}
         self.look(here, variables, thorough or len(here) == 1, anew=True)
         fresh, self._new = self._new, {}
         return [name for name in self.objects if name in fresh or len(here) == 1] if fresh or len(here) == 1 else []
 
     def rest(self) -> None:
         """When a top-level loop has ended."""
-        self._originals, self._holders = None, {}
+        self._originals, self._variable_of = None, {}
 
     def fitting(self, saved: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """The entries that are of today's objects. A tracked module also takes that of the one that it replaced."""

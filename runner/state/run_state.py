@@ -39,7 +39,7 @@ class RunState:
         secrets: Secrets,
         **members: Member,
     ) -> None:
-        self.registry, self.frozen = registry, FrozenParameters(registry, skips)
+        self.registry, self.frozen_parameters = registry, FrozenParameters(registry, skips)
         self.changes = Changes(registry, device, secrets)
         self.here: Callable[[], Position] = lambda: (0,)
         self.means = Means()
@@ -73,7 +73,7 @@ class RunState:
             torch.accelerator.synchronize(self._device)
         self.changes.look(self.here())
         tracked = self.changes.capture() if complete else self.changes.capture_best()
-        self.frozen.leave_out(tracked)
+        self.frozen_parameters.leave_out(tracked)
         split = sharded.split(tracked, self._ranks.world_size)
         return split.tracked if split else tracked, split
 
@@ -103,7 +103,7 @@ class RunState:
             rank_differences.lay_over(tracked, shares[self._ranks.rank]["differences"])
         if stored is not None:
             tracked = sharded.filled(tracked, stored, self._tensors())
-        self.frozen.put_in(self.registry.fitting(tracked))
+        self.frozen_parameters.put_in(self.registry.fitting(tracked))
         if is_step and migrations.is_old(tracked):
             migrations.to_variables(self.registry, tracked, self._device)
         return tracked

@@ -63,7 +63,7 @@ def _read(objects: dict[Address, Any]) -> Settings:
             settings[address] = {(key,): item for key, item in vars(value).items() if type(item) in SCALARS}
         elif _is_plain(value):
             own = parts.attributes(value).items()
-            settings[address] = {(key,): _mark(item) for key, item in own if type(item) in SCALARS}
+            settings[address] = {(key,): _checksum(item) for key, item in own if type(item) in SCALARS}
     return settings
 
 
@@ -71,7 +71,7 @@ def _is_plain(value: Any) -> bool:
     return is_instance(value) and not (parts.has_state(value) or isinstance(value, torch.utils.data.Dataset))
 
 
-def _mark(value: Any) -> int:
+def _checksum(value: Any) -> int:
     return zlib.crc32(repr(hex(value) if type(value) is int else value).encode(errors="replace"))
 
 
@@ -250,7 +250,7 @@ class NewSettings:
         for (key,) in (key for key in self._changed[address] if key[0] in built and key in self._old.get(address, {})):
             if type(value := now.get(key)) not in SCALARS or value == built[key]:
                 continue
-            if (value if is_namespace else _mark(value)) == self._old[address][key,]:
+            if (value if is_namespace else _checksum(value)) == self._old[address][key,]:
                 parts.set_attribute(live, key, built[key])
             else:
                 text = "%s now starts at %r, but keeps the value that training gave it, %r"

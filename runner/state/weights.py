@@ -16,7 +16,7 @@ from runner.state.views import spell
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def weights_mark(registry: Registry) -> list[tuple[int, int]] | None:
+def weights_version(registry: Registry) -> list[tuple[int, int]] | None:
     """Changes when the named parameters do, or None if there are none. Only the digest shows a write to `.data`."""
     found: list[Any] = []
     for value in registry.originals.values():

@@ -38,12 +38,12 @@ def _files(config: DictConfig, loader: Loader) -> list[Path]:
     return [file for file in files if os.access(project / file, os.R_OK)]
 
 
-def _tidy(frozen: Path, made: list[Path], owner: int) -> None:
+def _tidy(sweep_copy: Path, made: list[Path], owner: int) -> None:
     """`made` are the folders above the sweep's that it had to make."""
     if os.getpid() != owner:
         return
-    shutil.rmtree(frozen, ignore_errors=True)  # Each run has its own copy by now.
-    sweep = frozen.parent
+    shutil.rmtree(sweep_copy, ignore_errors=True)  # Each run has its own copy by now.
+    sweep = sweep_copy.parent
     with contextlib.suppress(OSError):
         if sweep.parent.name == ".sweeps" and set(os.listdir(sweep)) <= {"multirun.yaml"}:
             (sweep / "multirun.yaml").unlink(missing_ok=True)
@@ -70,10 +70,10 @@ class Freeze(Callback):
             files, sweep = _files(config, loader), Path(config.hydra.sweep.dir).absolute()
             self._made = [folder for folder in sweep.parents if not folder.exists()]
             sweep.mkdir(parents=True, exist_ok=True)
-            self._frozen = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
+            self._copy = Path(tempfile.mkdtemp(prefix="code-", dir=sweep))
             for file in files:
-                (self._frozen / file).parent.mkdir(parents=True, exist_ok=True)
-                (self._frozen / file).write_bytes(patiently(Path.read_bytes, loader.project / file))
+                (self._copy / file).parent.mkdir(parents=True, exist_ok=True)
+                (self._copy / file).write_bytes(patiently(Path.read_bytes, loader.project / file))
         except RunnerError as error:
             raise Refusal(str(error)) from None
         except OSError as error:
@@ -82,8 +82,8 @@ class Freeze(Callback):
             ) from None
         launcher = config.hydra.launcher._target_
         if "submitit" not in launcher and "Slurm" not in launcher:  # Their jobs outlive this process.
-            atexit.register(_tidy, self._frozen, self._made, os.getpid())
-        loader.use_copy(self._frozen)
+            atexit.register(_tidy, self._copy, self._made, os.getpid())
+        loader.use_copy(self._copy)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        _tidy(self._frozen, self._made, os.getpid())
+        _tidy(self._copy, self._made, os.getpid())

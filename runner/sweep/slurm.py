@@ -49,8 +49,8 @@ class Slurm(SlurmLauncher):
         try:
             submitted = dict(zip(todo, self._submit(todo), strict=True)) if todo else {}
         except RunnerError:
-            if (plan := looks[min(todo)][0]) and plan.spec.sources.frozen:  # No job is going to read it.
-                shutil.rmtree(plan.spec.sources.frozen, ignore_errors=True)
+            if (plan := looks[min(todo)][0]) and plan.spec.sources.sweep_copy:  # No job is going to read it.
+                shutil.rmtree(plan.spec.sources.sweep_copy, ignore_errors=True)
             raise
         for number, job in submitted.items():
             log.info(

@@ -22,7 +22,7 @@ from runner.state import sharded
 from runner.state.digest import device_digest, digest
 from runner.state.graph import atoms, memory, outside, parts, paths, project, resources
 from runner.state.graph.kinds import ATTRIBUTES, ITEMS, MEMBERS, PAIRS, Form, Globals, Kind, class_of, kind_of
-from runner.state.graph.opaque import mark
+from runner.state.graph.opaque import opaque_digest
 from runner.state.graph.parts import Flat
 from runner.state.liveness import codes_in
 
@@ -62,7 +62,7 @@ class Group:
     is_pinned: bool
     in_set: bool
     blocks: dict[int, Block] = field(default_factory=dict)
-    marks: list[Any] = field(default_factory=list)
+    states: list[Any] = field(default_factory=list)
     """For each one, whatever tells a change that its parts do not show."""
     layouts: list[memory.Layout] = field(default_factory=list)
     placement: Any = None
@@ -203,17 +203,17 @@ class Baseline:
         if kind.form is Form.ARRAY:
             group.placement = memory.placement(objects)
             group.layouts = group.placement.layouts()
-            group.marks = [
-                None if group.is_pinned and layout.nbytes > _PINNED else self._array_mark(array, layout, address)
+            group.states = [
+                None if group.is_pinned and layout.nbytes > _PINNED else self._array_state(array, layout, address)
                 for array, layout, address in zip(objects, group.layouts, group.placement.addresses, strict=True)
             ]
         elif kind.raw is not None:
-            group.marks = list(map(kind.raw.digest or kind.raw.read, objects))
+            group.states = list(map(kind.raw.digest or kind.raw.read, objects))
         elif kind.form is Form.OPAQUE:
-            group.marks = list(map(mark, objects))
+            group.states = list(map(opaque_digest, objects))
             is_known = issubclass(group.cls, type | nn.Module | torch.optim.Optimizer) or callable(objects[0])
-            if None in group.marks and not is_known:
-                self.unseen.append(group.first + group.marks.index(None))
+            if None in group.states and not is_known:
+                self.unseen.append(group.first + group.states.index(None))
         return iter(group.blocks.values())
 
     def _note_code(self, group: Group) -> None:
@@ -239,7 +239,7 @@ class Baseline:
             self._later[name] = self._scopes.get(id(names)) or Globals(names)
         return name in self.roots or name in self._later
 
-    def _array_mark(self, array: Any, layout: memory.Layout, address: int) -> tuple[int, Any] | None:
+    def _array_state(self, array: Any, layout: memory.Layout, address: int) -> tuple[int, Any] | None:
         """Its count of writes, and its bytes or their digest. None for one that is taken to change."""
         if id(array) in self._assumed:
             return None
@@ -309,14 +309,14 @@ class Baseline:
         elif kind.raw is not None:
             same = operator.eq if kind.raw.digest else _have_one_digest
             states = map(kind.raw.digest or kind.raw.read, objects)
-            found.rewritten |= {first + row for row, now in enumerate(states) if not same(group.marks[row], now)}
+            found.rewritten |= {first + row for row, now in enumerate(states) if not same(group.states[row], now)}
         elif kind.form is Form.OPAQUE:
-            marks = enumerate(group.marks)
-            found.unreadable |= {first + row for row, was in marks if was is not None and was != mark(objects[row])}
+            known = ((row, was) for row, was in enumerate(group.states) if was is not None)
+            found.unreadable |= {first + row for row, was in known if was != opaque_digest(objects[row])}
 
     def is_rewritten(self, group: Group, row: int) -> bool:
         """Of an array. Once it has been, it counts as such for good."""
-        array, was = group.objects[row], group.marks[row]
+        array, was = group.objects[row], group.states[row]
         if was is None or group.first + row in self._rewritten:
             return True
         if type(was[1]) is bytes:
@@ -329,12 +329,12 @@ class Baseline:
     def has_changed(self, array: Any) -> bool:
         """True for one that is new, too."""
         node = self.index.get(id(array))
-        return node is None or not (found := self.group_of(node))[0].marks or self.is_rewritten(*found)
+        return node is None or not (found := self.group_of(node))[0].states or self.is_rewritten(*found)
 
     def revert(self, node: int) -> bool:
         """Gives an array or a generator its first data again. Says whether that was kept."""
         group, row = self.group_of(node)
-        value, was = group.objects[row], group.marks[row]
+        value, was = group.objects[row], group.states[row]
         if group.kind.raw is not None and not group.kind.raw.digest:
             with contextlib.suppress(ValueError):
                 group.kind.raw.write(value, was)

@@ -63,7 +63,7 @@ class Decoder(Values):
             self._fill(filler, replayed)
         self.reordered = filler.reordered
         for number, saved, name in patch.saved.get("marks", ()):
-            if saved is not None and not self.blank[number] and opaque.mark(self.made[number]) != saved:
+            if saved is not None and not self.blank[number] and opaque.opaque_digest(self.made[number]) != saved:
                 self.missed[name] = None
 
     def _fill(self, filler: Filler, replayed: Differences) -> None:

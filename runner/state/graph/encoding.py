@@ -293,7 +293,7 @@ class Encoder:
                 changes.edited[node].append(MEMBERS)
         for node in sorted(node for node in changes.unreadable if not self._is_in_set(node)):
             self.lost.append(baseline.spell(node))
-            self._marks.append((self._built(node), opaque.mark(baseline.object(node)), self.lost[-1]))
+            self._marks.append((self._built(node), opaque.opaque_digest(baseline.object(node)), self.lost[-1]))
 
     def _addresses(self) -> list[tuple[int, int]]:
         """The numbers that are the `id` of an object, each with that object's."""
@@ -425,7 +425,7 @@ class Encoder:
             name = self._spell(column.first + row) if len(self.unmakeable) < 64 else column.cls.__name__
             self.unmakeable.append(name)
             self._marks.append(
-                (column.first + row, opaque.mark(values[row]) if kind.form is Form.OPAQUE else None, name)
+                (column.first + row, opaque.opaque_digest(values[row]) if kind.form is Form.OPAQUE else None, name)
             )
         return found
 

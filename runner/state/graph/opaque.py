@@ -34,19 +34,19 @@ class _Pickler(pickle.Pickler):
         if value is self._root or kind_of(kind).form is Form.ATOM or isinstance(value, type):
             return None
         if kind is types.GeneratorType:
-            return f"generator {mark(value, self._depth - 1)}"
+            return f"generator {opaque_digest(value, self._depth - 1)}"
         is_data = kind.__module__ in ("builtins", "itertools", "copyreg") or kind.__module__.startswith("numpy")
         return None if is_data and kind is not types.FunctionType else kind.__name__
 
 
-def mark(value: Any, depth: int = _GENERATORS_DEPTH) -> int | None:
+def opaque_digest(value: Any, depth: int = _GENERATORS_DEPTH) -> int | None:
     """Equal for equal states, in any process. None if nothing can be seen."""
     if isinstance(value, types.GeneratorType):
         frame = value.gi_frame
         if value.gi_running or not depth or (frame and outside.is_outside_module(frame.f_globals.get("__name__"))):
             return None
         held = (each for each in _held_by(value) if kind_of(class_of(each)).form in (Form.ATOM, Form.RAW, Form.OPAQUE))
-        return digest([frame and frame.f_lasti, [_glance(each, depth - 1) for each in held]])
+        return digest([frame and frame.f_lasti, [_state_of(each, depth - 1) for each in held]])
     if isinstance(value, itertools.count | itertools.repeat):
         return digest(repr(value).partition(" at 0x")[0])
     if callable(value) or hasattr(type(value), "state_dict"):
@@ -66,8 +66,8 @@ def _held_by(generator: Any) -> list[Any]:
     return [part for each in held for part in (gc.get_referents(each) if type(each) is types.CellType else [each])]
 
 
-def _glance(value: Any, depth: int) -> Any:
+def _state_of(value: Any, depth: int) -> Any:
     kind = kind_of(class_of(value))
     if kind.form is Form.ATOM:
         return value
-    return (kind.raw.digest or kind.raw.read)(value) if kind.raw else mark(value, depth)
+    return (kind.raw.digest or kind.raw.read)(value) if kind.raw else opaque_digest(value, depth)

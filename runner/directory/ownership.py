@@ -10,7 +10,7 @@ from runner.errors import LostError
 from runner.files import MISSING, retried
 
 
-class Hold:
+class Ownership:
     """Permits everything until a `Lock` binds it. It can be pickled, for workers and other ranks."""
 
     def __init__(self) -> None:
