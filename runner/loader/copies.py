@@ -1,7 +1,6 @@
 """What a stream is made of, and copies of it that can be read side by side in one process."""
 
 import copy
-import functools
 import io
 import logging
 import os
@@ -15,19 +14,15 @@ import torch
 
 from runner.errors import MisuseError
 from runner.loader.reach import CONTAINERS, contents
-from runner.state.digest import SCALARS
 from runner.state.graph.atoms import is_atom
-from runner.state.graph.kinds import ObjectArray
+from runner.state.graph.kinds import Form, ObjectArray, kind_of
+from runner.state.graph.parts import children
 
 _LONG = 256
 _LARGE_BYTES = 2**24
 _DATA = (os.PathLike, np.ndarray, ObjectArray, torch.Tensor, *CONTAINERS)
 _CODE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.nn.Module)
 _READ_ONLY = {"pyarrow", "pandas", "polars", "tokenizers", "transformers", "tiktoken", "sentencepiece", "omegaconf"}
-
-
-def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
 
 
 def _is_table(value: Any) -> bool:
@@ -46,24 +41,30 @@ def _is_shared(value: Any) -> bool:
     return isinstance(value, _CODE) or package in _READ_ONLY or package == "multiprocessing"
 
 
-def parts(stream: Any) -> Iterator[Any]:
-    """The stream and each object that it holds, nearest first."""
+def _held_by(value: Any) -> list[Any] | None:
+    """None if it is copied in one piece. A stream may be made of what no checkpoint enters, as Hugging Face's is."""
+    if isinstance(value, io.IOBase | np.ndarray | torch.Tensor):
+        return None
+    if kind_of(type(value)).sections:
+        return [part for _, _, part in children(value)]
+    return list(vars(value).values()) if hasattr(value, "__dict__") else None
+
+
+def _walk(stream: Any) -> Iterator[tuple[Any, bool]]:
+    """Each object, and whether it was entered."""
     waiting, seen = deque([stream]), {}
     while waiting:
         value = waiting.popleft()
-        if type(value) in SCALARS or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        yield value
-        if _is_shared(value) or _is_table(value) or isinstance(value, io.IOBase):
-            continue
-        if isinstance(value, types.MethodType):
-            waiting.append(value.__self__)
-        elif isinstance(value, functools.partial):
-            waiting += [value.func, value.args, value.keywords]
-        else:
-            waiting += _items(value) if isinstance(value, CONTAINERS) else ()
-            waiting += getattr(value, "__dict__", {}).values()
+        if id(value) not in seen and kind_of(type(value)).form is not Form.ATOM:
+            seen[id(value)] = value
+            held = None if _is_shared(value) or _is_table(value) else _held_by(value)
+            yield value, held is not None
+            waiting += held or ()
+
+
+def parts(stream: Any) -> list[Any]:
+    """The stream and each object that it holds, nearest first."""
+    return [value for value, _ in _walk(stream)]
 
 
 def _reopened(file: Any) -> Any:
@@ -97,12 +98,12 @@ def private_copy(stream: Any) -> Any:
     """A deep copy that shares what is large and only read: tables of rows, big arrays, tokenizers and models."""
     memo: dict[int, Any] = {}
     opaque = []
-    for value in parts(stream):
+    for value in (value for value, was_entered in _walk(stream) if not was_entered):
         if _is_shared(value):
             memo[id(value)] = value
         elif _is_table(value):
             memo[id(value)] = copy.copy(value)
-        elif isinstance(value, io.IOBase) or not (hasattr(value, "__dict__") or isinstance(value, CONTAINERS)):
+        else:
             opaque.append(value)
     for value in opaque:
         memo[id(value)] = _stand_in(value, memo)
