@@ -1,14 +1,9 @@
-"""What each shortcut through the internals of CPython, NumPy or Hydra gains: the time without it, over that with it."""
+"""What the shortcut through Hydra's internals gains: the time without it, over that with it."""
 
-import logging
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.rounds import compare, seconds_of, write
-from benchmarks.step import microseconds, ours
-from benchmarks.workload import Rows, tensors
-from runner.seeding import generators
 
 WITHOUT = """
     import runpy, runner.sweep.jobs
@@ -18,20 +13,6 @@ WITHOUT = """
 
 
 def main() -> None:
-    logging.disable(logging.WARNING)
-    dataset = Rows(*tensors())
-
-    def step_without(name: str) -> float:
-        with mock.patch.object(generators, name, lambda *_: None):
-            return microseconds(ours, dataset, 0)
-
-    steps = {
-        "with both": lambda: microseconds(ours, dataset, 0),
-        "random.getstate": lambda: step_without("_python_words"),
-        "np.random.get_state": lambda: step_without("_numpy_words"),
-    }
-    compare("A step on a map-style dataset, copying the generators' words", steps, 121, "µs")
-
     with tempfile.TemporaryDirectory() as name:
         project, sweep = Path(name), ["-m", "+exp=x", "seed=range(60)"]
         files = {"x.py": "def main(run): pass", "configs/exp/x.yaml": "entry: x:main", "without.py": WITHOUT}

@@ -2,54 +2,22 @@
 
 import contextlib
 import pickle
-import random
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from runner.loader import generators
 from runner.loader.reach import SEEDED, Reach, Snapshot, namespace
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
 from runner.seeding.generators import seed_cpu
 from runner.state.graph import parts
 from runner.state.graph.kinds import Form, Globals, class_of, kind_of
-from runner.state.graph.raw import Raw
 
 _in_this_worker: "Loading"
-
-
-def _raw(generator: Any) -> Raw:
-    raw = kind_of(class_of(generator)).raw
-    assert raw is not None
-    return raw
-
-
-def _bits(generator: Any) -> Any:
-    return getattr(generator, "_bit_generator", generator)
-
-
-def _is_own(generator: Any) -> bool:
-    """The global ones are seeded already, and a worker cannot draw on a card."""
-    if isinstance(generator, torch.Generator):
-        return generator is not torch.default_generator and generator.device.type == "cpu"
-    return generator is not vars(random)["_inst"] and _bits(generator) is not np.random.mtrand.get_bit_generator()
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed % 2**63)
-    elif isinstance(generator, random.Random):
-        random.Random.seed(generator, seed)
-    elif not isinstance(generator, np.random.RandomState):
-        _raw(generator).write(generator, _raw(generator).read(type(_bits(generator))(seed)))
-    elif type(_bits(generator)) is np.random.MT19937:
-        generator.seed(seed % 2**32)
-    else:
-        generator.set_state(type(_bits(generator))(seed).state)
 
 
 def _is_data(value: Any) -> bool:
@@ -62,7 +30,7 @@ def _can_be_sent(value: Any) -> bool:
         return False
     with contextlib.suppress(Exception):
         owner = value.__self__ if kind_of(class_of(value)).base is types.MethodType else value
-        if isinstance(owner, SEEDED) and not _is_own(owner):  # As after `from random import random`.
+        if isinstance(owner, SEEDED) and not generators.is_own(owner):  # As after `from random import random`.
             return False
         return bool(pickle.dumps(value, 5, buffer_callback=lambda _: None))
     return False
@@ -99,7 +67,7 @@ class Loading:
         """Finds the generators. Unless `thorough`, long containers are taken to hold the same classes as before."""
         self._reach = reach = Reach(self.roots, None if thorough or self._reach is None else self._reach.tables)
         self._snapshot = Snapshot(reach, with_tables=False)
-        self.generators = {path: each for path, each in reach.generators.items() if _is_own(each)}
+        self.generators = {path: each for path, each in reach.generators.items() if generators.is_own(each)}
         return reach
 
     def _has_new_generators(self) -> bool:
@@ -112,18 +80,18 @@ class Loading:
 
     def _seed(self, seed: int) -> None:
         for path, generator in self.generators.items():
-            _seed(generator, derive(seed, path))
+            generators.reseed(generator, derive(seed, path))
 
     @contextlib.contextmanager
     def _borrowed(self, seed: int) -> Iterator[None]:
         """The training loop may draw from them too."""
-        states = [(each, _raw(each).read(each)) for each in self.generators.values()]
+        states = [(each, generators.state_of(each)) for each in self.generators.values()]
         try:
             self._seed(seed)
             yield
         finally:
             for generator, state in states:
-                _raw(generator).write(generator, state)
+                generators.restore(generator, state)
 
     def here(self, seed: int, keys: list[Any]) -> Any:
         self._has_new_generators()

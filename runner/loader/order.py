@@ -133,6 +133,7 @@ class Order:
             extra = 0 if is_distributed(options) else saved[0] if saved else None
             storable = isinstance(self.keys, torch.Tensor) or _is_plain(self.keys)
             self.drawn = (self.keys, sizes, extra) if storable else None
+        self._listed = self.keys if isinstance(self.keys, list) else self.keys.numpy()  # Quicker to slice.
         bounds = bounds_of(request, options, len(self.keys), sizes)
         self._bounds = self._shared(bounds, options) if extra is None else lengthened(bounds, extra)
         # A pass that is too small to go round is read whole by every rank, which changes no mean.
@@ -155,13 +156,16 @@ class Order:
             bounds = level(bounds, ranks)
         return share(bounds, ranks, options.drop_last, self._request.shuffle or options.any_sampler is not None)
 
-    def batch(self, index: int) -> Any:
+    def _span(self, index: int) -> slice:
         position = max(index - self._taken, 0) * self._stride + self._rank
-        return self.keys[self._bounds[position] : self._bounds[position + 1]]
+        return slice(self._bounds[position], self._bounds[position + 1])
+
+    def batch(self, index: int) -> Any:
+        return self.keys[self._span(index)]
 
     def task(self, index: int) -> tuple[int, list[Any]]:
         """The seed and the keys of this rank's batch `index`."""
-        keys = self.batch(index)
+        keys = self._listed[self._span(index)]
         return self.seed(index), keys if isinstance(keys, list) else keys.tolist()
 
     def seed(self, index: int) -> int:

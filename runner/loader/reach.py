@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,10 +109,12 @@ class Table(NamedTuple):
 class Reach:
     """Each object is known by its path, which is the same in every process.
 
-    The large `tables` of an earlier walk are not read again.
+    The large `tables` of an earlier walk are not read again. Code is followed in the project, and in `modules`.
     """
 
-    def __init__(self, roots: dict[str, Any], tables: dict[int, Table] | None = None) -> None:
+    def __init__(
+        self, roots: dict[str, Any], tables: dict[int, Table] | None = None, modules: Collection[str] = ()
+    ) -> None:
         self.generators: dict[str, Any] = {}
         self.variables: dict[str, tuple[Any, str]] = {}
         """The module's globals or the class that holds each, and its name there."""
@@ -124,7 +126,7 @@ class Reach:
         self.runs: list[Any] = []
         self.names: set[str] = set()
         """The attributes that the code names."""
-        self._known = tables or {}
+        self._known, self._modules = tables or {}, modules
         self.owners: dict[Any, bool] = {}
         """The project's modules and classes, and whether the code holds the thing itself, and so may call it."""
         self._waiting, self._seen = deque(roots.items()), dict[int, Any]()
@@ -159,7 +161,7 @@ class Reach:
             return self._visit_outside(path, value)
         else:
             self.objects.append(value)
-        if cls is types.FunctionType and project.owns(value.__globals__):
+        if cls is types.FunctionType and (project.owns(value.__globals__) or value.__module__ in self._modules):
             self._follow_code(value)
         for section, key, part in parts.children(value):
             self._waiting.append((path + ("{}" if section == MEMBERS else paths.step(section, key)), part))
@@ -191,8 +193,9 @@ class Reach:
 
     def _note_class(self, cls: type, is_held: bool = False) -> None:
         if cls.__module__ != "builtins" and (is_held or cls not in self.owners):
-            for base in filter(lambda each: project.owns_module(each.__module__), cls.__mro__):
-                self.owners[base] = is_held or self.owners.get(base, False)
+            for base in cls.__mro__:
+                if project.owns_module(base.__module__) or base.__module__ in self._modules:
+                    self.owners[base] = is_held or self.owners.get(base, False)
 
     def _follow(self, path: str, owner: Any, name: str) -> None:
         if path not in self.variables:
@@ -236,7 +239,7 @@ class Snapshot:
     def __init__(self, reach: Reach, with_tables: bool) -> None:
         self._variables = [functools.partial(namespace(owner).get, name) for owner, name in reach.variables.values()]
         self._variables += [functools.partial(len, vars(owner)) for owner in reach.owners]  # One may be added.
-        self._holders: list[Any] = []
+        holders_of_all: list[Any] = []
         self._keys: list[Any] = []
         self.watched: set[int] = set()
         """The ids of the objects in which no edit goes unnoticed."""
@@ -253,22 +256,20 @@ class Snapshot:
                 holders.append(object.__getattribute__(value, "__dict__"))
             if (size := len(gc.get_referents(*holders))) <= room:
                 room -= size
-                self._holders += holders
+                holders_of_all += holders
                 self._keys += [dict.keys(value)] if PAIRS in kind.sections else []
                 self.watched.add(id(value))
-        self._parts = self._read()
-
-    def _read(self) -> list[Any]:
-        """`get_referents` gives what `children` would, but for the keys of a dict, in one call for all objects."""
-        found = gc.get_referents(*self._holders)
-        found += map(operator.call, self._variables)
-        for keys in self._keys:
-            found += keys
-        return found
+        self._read = functools.partial(gc.get_referents, *holders_of_all)
+        """What `children` would give, but for the keys of a dict, in one call for all objects."""
+        self._parts: list[Any] = []
+        self.replaced()
 
     def replaced(self) -> list[tuple[Any, Any]]:
         """The old and the new value of each part that is another object than at the last call."""
         old, new = self._parts, self._read()
+        new += map(operator.call, self._variables)
+        for keys in self._keys:
+            new += keys
         if len(old) == len(new) and all(map(operator.is_, old, new)):
             return []
         self._parts = new

@@ -42,11 +42,11 @@ class SplitOrder(Order):
         step = int(self.firsts.searchsorted(index, "right")) - 1
         return step, self._own.start + index - int(self.firsts[step])
 
-    def batch(self, index: int) -> Any:
+    def _span(self, index: int) -> slice:
         step, number = self._place(index)
         sizes = self.sizes(step)
         start = self._bounds[step] + sum(sizes[:number])
-        return self.keys[start : start + sizes[number]]
+        return slice(start, start + sizes[number])
 
     def seed(self, index: int) -> int:
         return derive(self._request.seed, self._request.name, self.number, *self._place(index))

@@ -25,32 +25,30 @@ from runner.loader.options import Options
 from runner.loader.pinning import Unpinned
 from runner.loader.portable import check_sendable
 from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
-from runner.seeding.generators import Borrowed, seed_cpu
+from runner.seeding.generators import Borrowed, call_seeded
 
 _BY_VALUE_BYTES = 2**15
+_NOTHING = contextlib.nullcontext()
 _DESCRIPTORS = "/proc/self/fd"
 
 
 def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     """Undoes `torch.set_default_device` for loading: a worker cannot use a card, and a batch's seed is the CPU's."""
-    return torch.device("cpu") if torch._C._len_torch_function_stack() else contextlib.nullcontext()
+    return torch.device("cpu") if torch._C._len_torch_function_stack() else _NOTHING
 
 
 def like_a_worker(seed: int, load: Callable[..., Any], *arguments: Any) -> Any:
     """Loads in this process as a worker would: seeded, on one thread, and outside any autocast block."""
-    threads = torch.get_num_threads()
-    with Borrowed():
-        seed_cpu(seed)
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        if not torch.is_autocast_enabled("cpu"):
+            return call_seeded(seed, load, arguments)
+        with torch.autocast("cpu", enabled=False):
+            return call_seeded(seed, load, arguments)
+    finally:
         if threads > 1:
-            torch.set_num_threads(1)
-        try:
-            if not torch.is_autocast_enabled("cpu"):
-                return load(*arguments)
-            with torch.autocast("cpu", enabled=False):
-                return load(*arguments)
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
+            torch.set_num_threads(threads)
 
 
 def _arrived(array: Any) -> torch.Tensor:

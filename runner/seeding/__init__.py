@@ -22,6 +22,9 @@ def seed_everything(seed: int) -> None:
     import numpy as np
     import torch
 
+    from runner.seeding import numpy_bits
+
+    numpy_bits.install()
     random.seed(seed)
     np.random.seed(seed if 0 <= seed < 2**32 else derive(seed) % 2**32)
     torch.manual_seed(seed)

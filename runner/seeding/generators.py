@@ -1,22 +1,17 @@
 """Reading, writing and borrowing random generators."""
 
-import ctypes
-import functools
 import random
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.seeding.numpy_bits import MT19937
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_MT19937_BYTES = 625 * 4  # 624 words and a position.
-
-
-def get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+_CPU = torch.device("cpu")
+_spares: list[MT19937] = []
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -60,62 +55,32 @@ def seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed((seed >> 32) & 0xFFFFFFFF)
 
 
-def _words_at(address: int) -> memoryview:
-    return memoryview((ctypes.c_char * _MT19937_BYTES).from_address(address)).cast("B")
-
-
-@functools.lru_cache(maxsize=1)
-def _numpy_words(bits: Any) -> memoryview | None:
-    return _words_at(bits.ctypes.state_address) if type(bits) is np.random.MT19937 else None
-
-
-@functools.cache
-def _python_words() -> memoryview | None:
-    """The memory of `random`'s generator, if this interpreter lays it out as a position and then the words."""
-    generator = random.random.__self__  # type: ignore[attr-defined]
-    if sys.implementation.name != "cpython" or type(generator).__basicsize__ < object.__basicsize__ + _MT19937_BYTES:
-        return None
-    view = _words_at(id(generator) + object.__basicsize__)
-    *words, position = generator.getstate()[1]
-    return view if view.cast("I").tolist() == [position, *words] else None
-
-
 class Borrowed:
-    """A block after which the global CPU generators are as they were before it.
-
-    This runs for every batch, and the state functions of `random` and NumPy together cost as much as a
-    small model's forward and backward pass. So it copies their raw words where it can.
-    """
-
-    __slots__ = ("_bits", "_deviate", "_gauss", "_numpy", "_python", "_torch")
+    """A block after which the global CPU generators are as they were before it."""
 
     def __enter__(self) -> None:
-        self._torch = torch.default_generator.get_state()
-        words = _python_words()
-        self._python: Any = random.getstate() if words is None else words.tobytes()
-        self._gauss = random._inst.gauss_next  # type: ignore[attr-defined]
-        self._bits = np.random.mtrand.get_bit_generator()
-        self._deviate: float | None = None
-        words = _numpy_words(self._bits)
-        self._numpy: Any = np.random.get_state(legacy=False) if words is None else words.tobytes()
-        if words is not None:
-            # The words leave out a cached normal deviate. There was one if drawing it moves nothing.
-            deviate = np.random.standard_normal()
-            if words.tobytes() == self._numpy:
-                self._deviate = deviate
+        self._states = global_states(_CPU)
 
     def __exit__(self, *error: object) -> None:
-        torch.default_generator.set_state(self._torch)
-        if (words := _python_words()) is None:
-            random.setstate(self._python)
-        else:
-            words[:], random._inst.gauss_next = self._python, self._gauss  # type: ignore[attr-defined]
-        np.random.mtrand.set_bit_generator(self._bits)  # Also drops a deviate that the block cached.
-        if (words := _numpy_words(self._bits)) is None:
-            np.random.set_state(self._numpy)
-            return
-        words[:] = self._numpy
-        if self._deviate is not None:
-            state: Any = np.random.get_state(legacy=False)
-            state["state"]["key"] = state["state"]["key"].tolist()
-            np.random.set_state(state | {"has_gauss": 1, "gauss": self._deviate})
+        set_global_states(self._states, _CPU)
+
+
+def call_seeded(seed: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """`seed_cpu` and a call, in a `Borrowed` block. It runs for every batch, so it sets NumPy's generator aside."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is not MT19937:
+        with Borrowed():
+            seed_cpu(seed)
+            return function(*arguments)
+    of_python, of_torch, gaussian = random.getstate(), torch.default_generator.get_state(), bits.cached_gaussian()
+    np.random.set_bit_generator(spare := _spares.pop() if _spares else MT19937(0))
+    try:
+        seed_cpu(seed)
+        return function(*arguments)
+    finally:
+        random.setstate(of_python)
+        torch.default_generator.set_state(of_torch)
+        np.random.set_bit_generator(bits)
+        _spares.append(spare)
+        if gaussian is not None:
+            bits.cache_gaussian(gaussian)

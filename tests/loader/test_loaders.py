@@ -3,6 +3,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import pickle
 import random
 import threading
 
@@ -18,6 +19,8 @@ from torch.utils import data
 from runner import Run, RunnerError
 from runner.loader import Plain, Request, Seeded, seeded_loader
 from runner.loader.cursor import Loader
+from runner.seeding import seed_everything
+from runner.seeding.numpy_bits import MT19937
 
 
 class Draws(data.Dataset):
@@ -210,7 +213,7 @@ def test_a_gather_sees_data_that_was_written_during_the_pass():
     assert seen == [0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize("bits", [MT19937, np.random.MT19937, np.random.PCG64])
 def test_loading_leaves_the_training_streams_as_they_were(bits):
     def draws(loader):
         np.random.set_bit_generator(bits(1)), random.seed(1), torch.manual_seed(1)
@@ -223,6 +226,16 @@ def test_loading_leaves_the_training_streams_as_they_were(bits):
         assert_same(draws(seeded_loader(Draws(), 2, True, num_workers=0)), draws(None))
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_a_runs_numpy_generator_gives_the_numbers_and_the_batches_of_numpys_own():
+    np.random.set_bit_generator(np.random.MT19937())
+    expected = list(seeded_loader(Draws(), 2, num_workers=0))
+    seed_everything(3)
+    assert_same(list(seeded_loader(Draws(), 2, num_workers=0)), expected)
+    pickled = pickle.dumps(np.random.rand.__self__)
+    assert b"runner" not in pickled
+    assert pickle.loads(pickled).rand() == np.random.rand() == np.random.RandomState(3).rand()
 
 
 def varied(samples):

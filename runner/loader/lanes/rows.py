@@ -1,6 +1,7 @@
 """A lane's own copy of a stream, which takes the lane for a worker and so gives its part of the rows."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from torch.utils.data._utils import worker as torch_worker
 from runner.loader import libraries
 from runner.loader.copies import private_copy
 from runner.loader.frozen import checksum, freeze, thaw
-from runner.loader.lanes.generators import OwnStates
+from runner.loader.lanes.shared_generators import OwnStates, shared_by_copies
 from runner.loader.source import Failed, attempt
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
@@ -45,6 +46,14 @@ class Recipe:
 
     def derive(self, *parts: object) -> int:
         return derive(self.seed, self.name, self.number, *parts)
+
+    @functools.cached_property
+    def shared_generators(self) -> list[Any]:
+        return shared_by_copies(self.stream)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has globals of its own."""
+        return {name: value for name, value in vars(self).items() if name != "shared_generators"}
 
 
 class _Info:
@@ -101,7 +110,7 @@ class Rows:
         self._items: Iterator[Any] | None = None
         self._loaded: libraries.Loaded | None = None
         self._size = (recipe.batch_size or 1) * (recipe.lanes if whole else 1)
-        self._block, self._generators = libraries.lane_block(self.stream), OwnStates(self.stream)
+        self._block, self._generators = libraries.lane_block(self.stream), OwnStates(recipe.shared_generators)
         self._call("start", self._prepare)
 
     def _prepare(self) -> None:
