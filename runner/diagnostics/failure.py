@@ -27,10 +27,10 @@ _CPU_OOM = re.compile(
     r"|Caught \w*MemoryError in "  # NumPy's, raised in a loader worker, comes back as a RuntimeError.
 )
 _NO_SHARED_MEMORY = re.compile(
-    r"DataLoader worker \(pid \d+\) is killed by signal: Bus error"
+    r"worker \(pid \d+\) is killed by signal: Bus error"
     r"|unable to (write to|resize|allocate shared memory\(shm\) for) file </torch_"
 )
-_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed")
+_KILLED = re.compile(r"worker \(pid \d+\) is killed by signal: Killed")
 _EXITED = re.compile(r"DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly")
 _READY_TWICE = re.compile(r"Expected to mark a variable ready only once")
 

@@ -34,12 +34,12 @@ class Seeded(_Workers):
     """Randomness is keyed by position, so batches are the same at any worker count and a resume seeks."""
 
     def source(self, request: Request) -> Source:
-        from runner.loader.indexed import Indexed
-        from runner.loader.lanes.source import Laned
-        from runner.loader.lanes.split import SplitLaned
+        from runner.loader.indexed.microbatches import SplitIndexed
+        from runner.loader.indexed.source import Indexed
         from runner.loader.options import Options, is_stream
-        from runner.loader.split import SplitIndexed
-        from runner.loader.stream import Stream
+        from runner.loader.streams.microbatches import SplitLaned
+        from runner.loader.streams.source import Laned
+        from runner.loader.streams.stream import Stream
 
         options = Options.of(request, self.num_workers, self.insists)
         if not is_stream(request.dataset):
@@ -59,7 +59,7 @@ class Plain(_Workers):
 
     def source(self, request: Request) -> Source:
         from runner.loader.options import Options
-        from runner.loader.torch_loader import Replayed
+        from runner.loader.plain import Replayed
 
         options = Options.of(request, self.num_workers, self.insists)
         if options.lanes or options.microbatches:

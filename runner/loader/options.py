@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 
 from runner.diagnostics import debugger_active
 from runner.errors import MisuseError, RunnerError, require_integer, suggest
-from runner.loader.portable import samples_on_device
+from runner.loader.device_samples import samples_on_device
 from runner.loader.source import Request
 
 MOST_WORKERS = 8
@@ -91,6 +91,11 @@ class Options:
     @property
     def any_sampler(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def prefetch(self) -> int:
+        """The batches to load ahead, for each worker or lane."""
+        return self.prefetch_factor or 2
 
     @classmethod
     def of(cls, request: Request, workers: int | str, insists: bool = True) -> "Options":

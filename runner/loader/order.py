@@ -113,7 +113,7 @@ class Order:
 
         With `extra`, the sampler gives this rank's own share, which is made into that many more batches.
         """
-        self.number, self._request = number, request
+        self.number, self._request, self._options = number, request, options
         self.keys: Any
         self.drawn: Any = drawn
         self._taken, sizes = 0, None
@@ -155,6 +155,10 @@ class Order:
         if options.batch_sampler is None and not options.drop_last:
             bounds = level(bounds, ranks)
         return share(bounds, ranks, options.drop_last, self._request.shuffle or options.any_sampler is not None)
+
+    def following(self) -> "Order":
+        """The next pass of a loader with no sampler."""
+        return type(self)(self._request, self._options, self.number + 1)
 
     def _span(self, index: int) -> slice:
         position = max(index - self._taken, 0) * self._stride + self._rank

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from runner.device.driver import spare_captures
+from runner.loader.source import Failed
 from runner.tensors import map_tensors
 
 _ours: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
@@ -29,12 +30,7 @@ def pinned(batch: Any, wanted: bool = True) -> Any:
     return map_tensors(pin, batch)
 
 
-class Unpinned:
-    """A worker's batch. `DataLoader`'s pinning thread calls the method, and passes on what that gives."""
-
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-
-    def pin_memory(self) -> Any:
-        spare_captures()
-        return pin_memory(pinned(self._batch))  # torch's own, for a class that pins itself.
+def pinned_for_the_loop(batch: Any) -> Any:
+    """In a thread that pins the workers' batches."""
+    spare_captures()
+    return batch if type(batch) is Failed else pin_memory(pinned(batch))  # torch's own, for a class that pins itself.

@@ -26,10 +26,14 @@ def progress() -> int:
     return _count + sum(map(time.clock_gettime_ns, tuple(_clocks)))
 
 
-def counted(items: Iterable[T]) -> Iterator[T]:
+def note_progress() -> None:
     global _count
+    _count += 1
+
+
+def counted(items: Iterable[T]) -> Iterator[T]:
     for item in items:
-        _count += 1
+        note_progress()
         yield item
 
 
@@ -54,10 +58,7 @@ class Replay:
         self._bar: Any = None
 
     def add(self, batches: int) -> None:
-        global _count
-        _count += 1
-        if not batches:  # A worker is seeking.
-            return
+        note_progress()
         self.done += batches
         if self._bar is not None:
             self._bar.update(batches)

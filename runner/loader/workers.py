@@ -1,8 +1,7 @@
-"""Loader workers that sit out the run's signals and never outlive it, and loading without them."""
+"""What makes a process a loader worker, which sits out the run's signals and never outlives it, or act as one."""
 
 import contextlib
 import fcntl
-import functools
 import logging
 import multiprocessing
 import os
@@ -10,24 +9,19 @@ import signal
 import stat
 import threading
 import time
-import warnings
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as torch_worker
 
 from runner.diagnostics import stacks
 from runner.loader.options import Options
-from runner.loader.pinning import Unpinned
-from runner.loader.portable import check_sendable
-from runner.process.signals import STOP_SIGNALS, blocked, die_with_parent
-from runner.seeding.generators import Borrowed, call_seeded
+from runner.process.signals import STOP_SIGNALS, die_with_parent
+from runner.seeding.generators import call_seeded
 
-_BY_VALUE_BYTES = 2**15
 _NOTHING = contextlib.nullcontext()
 _DESCRIPTORS = "/proc/self/fd"
 
@@ -51,49 +45,35 @@ def like_a_worker(seed: int, load: Callable[..., Any], *arguments: Any) -> Any:
             torch.set_num_threads(threads)
 
 
-def _arrived(array: Any) -> torch.Tensor:
-    return torch.from_numpy(array).clone()  # For torch's own alignment, on which the bits of a kernel can depend.
+class WorkerInfo:
+    """What `get_worker_info()` gives in a worker or a lane. It notes whether a stream asks which part is its own."""
+
+    rng, worker_method = None, "multiprocessing"
+
+    def __init__(self, number: int, count: int, base_seed: int, dataset: Any) -> None:
+        self._number, self._count, self.asked, self.counted = number, count, False, False
+        self.seed, self.dataset = base_seed % 2**62 + number, dataset  # Streams subtract `id` for a common seed.
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._number
+
+    @property
+    def num_workers(self) -> int:
+        self.asked = self.counted = True
+        return self._count
 
 
-class _ByValue:
-    """A tensor that travels inside the message. Handing over shared memory costs a connection for each."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self._array,)
-
-
-def for_sending(batch: Any, most_bytes: int = _BY_VALUE_BYTES) -> Any:
-    if type(batch) is list or type(batch) is tuple:
-        return type(batch)(for_sending(item, most_bytes) for item in batch)
-    if type(batch) is dict:
-        return {key: for_sending(value, most_bytes) for key, value in batch.items()}
-    plain = type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested and not vars(batch)
-    if plain and batch.nbytes <= most_bytes and batch.stride() == torch.empty(batch.shape, device="meta").stride():
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no form for it.
-            return _ByValue(batch)
-    return batch
-
-
-class _Collate:
-    """A worker's `collate_fn`. With `checks`, its first batch raises if it could not be sent."""
-
-    def __init__(self, collate: Callable[[Any], Any], checks: bool, pins: bool) -> None:
-        self._collate, self._checks, self._pins = collate, checks, pins
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self._collate(samples)
-        if self._checks:
-            check_sendable(batch)
-            self._checks = False
-        return Unpinned(for_sending(batch)) if self._pins else for_sending(batch)
+def swap_worker_info(info: Any) -> Any:
+    """Gives the one before."""
+    before, torch_worker._worker_info = torch_worker._worker_info, info
+    return before
 
 
 def may_be_the_workers(error: Exception, options: Options) -> bool:
     """Whether to try a failed batch without workers. What has hung a worker would hang the run."""
-    return options.optional_workers and "DataLoader timed out" not in str(error)
+    return options.optional_workers and not isinstance(error, TimeoutError) and "DataLoader timed out" not in str(error)
 
 
 def warn_of_no_workers(name: str, error: Exception) -> None:
@@ -167,64 +147,3 @@ class Context(BaseContext):
         offsets = _read_offsets() if self._name == "fork" else {}
         self.processes.append(self._base.Process(target=_run_worker, args=(bound, offsets, target, *args)))
         return self.processes[-1]
-
-
-def _stop(iterators: list[Any], processes: list[Any], owner: int) -> None:
-    if os.getpid() != owner:
-        return
-    started = [process for process in processes if process.pid is not None]
-    deadline = time.monotonic() + 0.5
-
-    def join(process: Any, timeout: float | None = None) -> None:
-        type(process).join(process, max(deadline - time.monotonic(), 0))
-
-    # torch gives each worker 5 s to finish a batch that nobody wants, and then a SIGTERM that ours ignore.
-    for process in started:
-        process.join, process.terminate = functools.partial(join, process), process.kill
-    for iterator in iterators:
-        with contextlib.suppress(RuntimeError):  # That a worker has died.
-            iterator._shutdown_workers()
-    for process in started:
-        del process.join, process.terminate
-        process.kill()
-        process.join()
-        # Older torch keeps a pinned pool's processes until exit, and joins them then, which `close` would forbid.
-        process._popen.close()
-
-
-class Pool:
-    """A `DataLoader` with workers."""
-
-    def __init__(self, dataset: Any, options: Options, **arguments: Any) -> None:
-        context = Context(options.multiprocessing_context)
-        self._iterators: list[Any] = []
-        self._forks = context.get_start_method() == "fork"
-        self.close = weakref.finalize(self, _stop, self._iterators, context.processes, os.getpid())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            self._loader = DataLoader(
-                dataset,
-                num_workers=options.num_workers,
-                collate_fn=_Collate(options.collate_fn, options.optional_workers, options.pin_memory),
-                pin_memory=options.pin_memory,
-                timeout=options.timeout,
-                prefetch_factor=options.prefetch_factor,
-                worker_init_fn=functools.partial(start_worker, os.getpid(), options.worker_init_fn),
-                multiprocessing_context=context,
-                persistent_workers=True,
-                **arguments,
-            )
-        self._loader.check_worker_number_rationality = lambda: None  # type: ignore[method-assign]
-
-    @property
-    def will_pickle(self) -> bool:
-        """Whether `restart` will send the dataset to new workers, which do not inherit it."""
-        return not self._forks and not self._iterators
-
-    def restart(self) -> Iterator[Any]:
-        """Begins the sampler again, on the same workers if they are already there."""
-        # Workers are born with the stop signals blocked, until they have their handlers.
-        with Borrowed(), contextlib.nullcontext() if self._iterators else blocked():
-            self._iterators[:] = [iter(self._loader)]
-        iterator: Iterator[Any] = self._iterators[0]
-        return iterator

@@ -482,10 +482,12 @@ def test_workers_that_were_asked_for_are_not_given_up():
         seeded_loader([1, 2], collate_fn=only_here, num_workers=1).next()
 
 
-def test_closed_workers_hold_no_descriptor_even_if_torch_keeps_them():
+@pytest.mark.parametrize("option", [Seeded, Plain])
+def test_closed_workers_hold_no_descriptor_even_if_torch_keeps_them(option):
     kept, counts, threads = [], [], set(threading.enumerate())
     for _ in range(4):
-        loader = seeded_loader(Draws(), 2, num_workers=2)
+        request = Request("a", Draws(), 2, False, 0, torch.device("cpu"), 1)
+        loader = Loader(request, option(2).source(request))
         loader.next()
         kept += multiprocessing.active_children()  # As torch 2.6 does for a pinned pool, to join them at exit.
         loader.close()
@@ -494,7 +496,7 @@ def test_closed_workers_hold_no_descriptor_even_if_torch_keeps_them():
         gc.collect()
         counts.append(psutil.Process().num_fds())
     assert counts[-1] <= counts[0]
-    for process in kept:
+    for process in kept if option is Plain else ():
         process.join(0)
 
 

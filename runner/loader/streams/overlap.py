@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.loader.frozen import checksum
+from runner.loader.encode import checksum
 
 WATCHED_ROWS = 2048
 """How many of a reader's first rows are compared."""

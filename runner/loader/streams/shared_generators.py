@@ -5,8 +5,8 @@ import types
 from typing import Any
 
 from runner.loader import generators
-from runner.loader.copies import parts
 from runner.loader.reach import Reach
+from runner.loader.streams.copies import parts
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "datasets", "webdataset", "pyarrow", "fsspec"}
 _NEVER_COPIED = (type, types.FunctionType, types.BuiltinMethodType)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from runner.errors import MisuseError
-from runner.loader.indexed import Indexed
+from runner.loader.indexed.rank_shares import Shares
+from runner.loader.indexed.source import Indexed
 from runner.loader.options import Options
 from runner.loader.order import Order, is_distributed
-from runner.loader.shares import Shares
 from runner.loader.source import Parts, Request, held_by
 from runner.seeding import derive
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.errors import MisuseError
-from runner.loader import libraries, rereading
-from runner.loader.lanes.reader import LaneReader
-from runner.loader.lanes.rows import Recipe, Rows
-from runner.loader.overlap import WATCHED_ROWS, are_copies, columns, mark_of, shared_rows
+from runner.loader import rereading
 from runner.loader.source import Failed, Say
+from runner.loader.streams import libraries
+from runner.loader.streams.overlap import WATCHED_ROWS, are_copies, columns, mark_of, shared_rows
+from runner.loader.streams.reader import LaneReader
+from runner.loader.streams.rows import Recipe, Rows
 from runner.process.ranks import Ranks
 
 _HOW_TO_SPLIT = "With info = torch.utils.data.get_worker_info(), read files[info.id :: info.num_workers]."

@@ -9,10 +9,11 @@ from typing import Any
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loader import libraries, rereading
+from runner.loader import rereading
 from runner.loader.options import Options
-from runner.loader.sharing import Read, Reader, Sharing
 from runner.loader.source import Failed, Request, Say, attempt
+from runner.loader.streams import libraries
+from runner.loader.streams.sharing import Read, Reader, Sharing
 from runner.loader.workers import like_a_worker
 from runner.seeding import derive
 from runner.state.digest import digest

@@ -1,7 +1,14 @@
 """torch's own `DataLoader`, seeded for each pass. A resume replays the pass up to its position."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+import os
+import pickle
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +17,97 @@ from torch.utils.data import DataLoader, DistributedSampler
 from runner.errors import RunnerError
 from runner.inexact import inexact
 from runner.loader import rereading
-from runner.loader.frozen import checksum
+from runner.loader.encode import checksum
 from runner.loader.options import Options, is_stream
 from runner.loader.order import RESEEDED, seeded_sampler, with_own_seed
+from runner.loader.pinning import pinned_for_the_loop
+from runner.loader.sending import pickled
 from runner.loader.source import Failed, Request, attempt
-from runner.loader.workers import Pool, may_be_the_workers, warn_of_no_workers
+from runner.loader.workers import Context, may_be_the_workers, start_worker, warn_of_no_workers
+from runner.process.signals import blocked
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed
 
 _END = object()
+
+
+class _Unpinned:
+    """`DataLoader`'s pinning thread calls the method, and passes on what that gives."""
+
+    def __init__(self, sent: Any) -> None:
+        self._batch = sent
+
+    def pin_memory(self) -> Any:
+        return pinned_for_the_loop(self._batch)
+
+
+class _Sent:
+    """Pickled at once. A worker's queue would only print an error, and leave the run to wait for the batch for ever."""
+
+    def __init__(self, batch: Any, cpu_only: bool) -> None:
+        self._bytes = pickled(batch, cpu_only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+def _collate(collate: Callable[[Any], Any], cpu_only: bool, pins: bool, samples: Any) -> Any:
+    sent = _Sent(collate(samples), cpu_only)
+    return _Unpinned(sent) if pins else sent
+
+
+def _stop(iterators: list[Any], processes: list[Any], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    started = [process for process in processes if process.pid is not None]
+    deadline = time.monotonic() + 0.5
+
+    def join(process: Any, timeout: float | None = None) -> None:
+        type(process).join(process, max(deadline - time.monotonic(), 0))
+
+    # torch gives each worker 5 s to finish a batch that nobody wants, and then a SIGTERM that ours ignore.
+    for process in started:
+        process.join, process.terminate = functools.partial(join, process), process.kill
+    for iterator in iterators:
+        with contextlib.suppress(RuntimeError):  # That a worker has died.
+            iterator._shutdown_workers()
+    for process in started:
+        del process.join, process.terminate
+        process.kill()
+        process.join()
+        # Older torch keeps a pinned pool's processes until exit, and joins them then, which `close` would forbid.
+        process._popen.close()
+
+
+class _TorchWorkers:
+    """A `DataLoader` whose workers sit out the run's signals."""
+
+    def __init__(self, dataset: Any, options: Options, **arguments: Any) -> None:
+        context = Context(options.multiprocessing_context)
+        self._iterators: list[Any] = []
+        self.close = weakref.finalize(self, _stop, self._iterators, context.processes, os.getpid())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = DataLoader(
+                dataset,
+                num_workers=options.num_workers,
+                collate_fn=functools.partial(
+                    _collate, options.collate_fn, options.optional_workers, options.pin_memory
+                ),
+                pin_memory=options.pin_memory,
+                timeout=options.timeout,
+                prefetch_factor=options.prefetch_factor,
+                worker_init_fn=functools.partial(start_worker, os.getpid(), options.worker_init_fn),
+                multiprocessing_context=context,
+                persistent_workers=True,
+                **arguments,
+            )
+        self._loader.check_worker_number_rationality = lambda: None  # type: ignore[method-assign]
+
+    def start(self) -> Iterator[Any]:
+        with Borrowed(), blocked():  # They are born with the stop signals blocked, until they have their handlers.
+            self._iterators.append(batches := iter(self._loader))
+        return batches
 
 
 def _going_on(batches: Iterator[Any]) -> Iterator[Any]:
@@ -30,7 +119,7 @@ class Replayed:
     def __init__(self, request: Request, options: Options) -> None:
         self._request, self._options = request, options
         self.workers = options.num_workers
-        self._pools: list[Pool] = []
+        self._pools: list[_TorchWorkers] = []
         self._sampler = options.sampler
         self._orders: dict[int, int] = {}
         """A checksum of what the sampler gave for each open pass."""
@@ -88,12 +177,12 @@ class Replayed:
     def _without_workers(self, arguments: dict[str, Any]) -> Iterator[Any]:
         return _going_on(iter(DataLoader(self._request.dataset, collate_fn=self._options.collate_fn, **arguments)))
 
-    def _with_workers(self, pool: Pool, arguments: dict[str, Any]) -> Iterator[Any]:
+    def _with_workers(self, pool: _TorchWorkers, arguments: dict[str, Any]) -> Iterator[Any]:
         """Only a pass's first batch can show that workers do not serve: after it, the draws depend on them."""
         if not self._options.optional_workers:
-            return _going_on(pool.restart())
+            return _going_on(pool.start())
         unused = arguments["generator"].clone_state()
-        started = attempt(pool.restart)
+        started = attempt(pool.start)
         batches = iter([started]) if type(started) is Failed else _going_on(started)
         first = next(batches, _END)
         if type(first) is Failed and may_be_the_workers(first.error, self._options):
@@ -120,7 +209,7 @@ class Replayed:
                     arguments[key] = list(arguments[key])
                 self._note_order(number, start, checksum(arguments[key]))
             length = len(DataLoader(request.dataset, **arguments))
-        pool = Pool(request.dataset, self._options, **arguments) if self.workers else None
+        pool = _TorchWorkers(request.dataset, self._options, **arguments) if self.workers else None
         self._pools += [pool] if pool else []
         try:
             batches = self._with_workers(pool, arguments) if pool else self._without_workers(arguments)

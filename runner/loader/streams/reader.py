@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.loader.lanes.hosts import Here, Message, States, Workers
-from runner.loader.lanes.lane import Piece
-from runner.loader.lanes.rows import Recipe
 from runner.loader.options import Options
+from runner.loader.pool import Message
 from runner.loader.rereading import Replay, mark_as_changed
 from runner.loader.source import Failed, Say, attempt
-from runner.loader.workers import warn_of_no_workers
-
-_AHEAD = 2
+from runner.loader.streams.hosts import Here, States, Workers
+from runner.loader.streams.lane import Piece
+from runner.loader.streams.rows import Recipe
+from runner.loader.workers import may_be_the_workers, warn_of_no_workers
 
 
 @dataclass
@@ -33,13 +32,13 @@ class LaneReader:
         self.recipe, self._options, self._say = recipe, options, say
         self._start = {lane: states.get(lane) or self._position(0) for lane in lanes}
         self._host: Here | Workers | None = None
-        self._ahead = options.prefetch_factor or _AHEAD
+        self._ahead = options.prefetch
         self._answers: dict[tuple[str, int], Any] = {}
         live = {lane: state for lane, state in self._start.items() if not state["ended"]}
         self.workers = min(options.num_workers, len(live))
         try:
             failure = self._open(live)
-            if failure and self.workers and options.optional_workers and not isinstance(failure.error, TimeoutError):
+            if failure and self.workers and may_be_the_workers(failure.error, options):
                 self.close()
                 self.workers, first = 0, failure
                 if not (failure := self._open(live)):
@@ -113,7 +112,7 @@ class LaneReader:
         while len(queue.ready) <= index - queue.given and not queue.ended:
             assert self._host is not None, "the reader is closed"
             self._order(lane, index - queue.given + self._ahead if self.workers else len(queue.ready) + 1)
-            self._host.wait(lane)
+            self._host.wait()
         return len(queue.ready) > index - queue.given
 
     def take(self, lane: int) -> Any:
@@ -133,11 +132,11 @@ class LaneReader:
             self._host.order((kind, lane, self.given(lane)))
         for lane in lanes:
             while (kind, lane) not in self._answers:
-                self._host.wait(lane)
+                self._host.wait()
         return {lane: self._answers.pop((kind, lane)) for lane in lanes}
 
     def rows(self, lane: int) -> list[bytes | None]:
-        """The frozen rows of each batch that the lane has made, and that has not been taken."""
+        """The encoded rows of each batch that the lane has made, and that has not been taken."""
         return list(self._ask("rows", [lane])[lane])
 
     def state_dict(self) -> States:

@@ -5,16 +5,16 @@ import logging
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.loader import libraries
-from runner.loader.frozen import freeze, thaw
+from runner.loader.encode import decode, encode
 from runner.loader.source import Failed, Request, Say, attempt
+from runner.loader.streams import libraries
 from runner.process.ranks import Ranks
 
 
 def kept(rows: list[Any]) -> bytes | None:
     """A batch's rows, safe from what collating does to them. None if they could not go to another rank."""
-    frozen = attempt(freeze, rows)
-    return None if type(frozen) is Failed else frozen
+    encoded = attempt(encode, rows)
+    return None if type(encoded) is Failed else encoded
 
 
 def leave_out(request: Request, say: Say, count: int) -> None:
@@ -36,7 +36,7 @@ class Tail:
 
     def __init__(self, own: dict[int, bytes | None], ranks: Ranks, place: str) -> None:
         self._ranks = ranks
-        self._rows: dict[int, list[Any]] = {index: thaw(rows) if rows else [] for index, rows in own.items()}
+        self._rows: dict[int, list[Any]] = {index: decode(rows) if rows else [] for index, rows in own.items()}
         told = ranks.gather(place, [(index, len(rows)) for index, rows in self._rows.items()])
         self._sizes = [size for _, size in sorted(itertools.chain(*told))]
         self.can_be_shared = all(self._sizes)
@@ -51,6 +51,6 @@ class Tail:
             for place, row in enumerate(rows, starts[index]):
                 for rank in [place * count // total] if total >= count else range(count):
                     parcels.setdefault(rank, []).append((place, row))
-        came = self._ranks.hand_over({rank: freeze(rows) for rank, rows in parcels.items()})
-        placed = dict(pair for rows in came.values() for pair in thaw(rows))
+        came = self._ranks.hand_over({rank: encode(rows) for rank, rows in parcels.items()})
+        placed = dict(pair for rows in came.values() for pair in decode(rows))
         return [placed[place] for place in sorted(placed)]

@@ -5,7 +5,7 @@ import random
 import sys
 from typing import Any
 
-from runner.loader.copies import parts
+from runner.loader.streams.copies import parts
 from runner.seeding import derive
 
 _NOT_IN_LANES = {"check_empty", "single_node_only", "split_by_node"}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from runner.inexact import inexact
-from runner.loader.lanes.checks import Watch
-from runner.loader.lanes.hosts import States
-from runner.loader.lanes.reader import LaneReader
-from runner.loader.lanes.rows import Recipe
-from runner.loader.lanes.source import Laned
 from runner.loader.source import Failed, Parts, held_by
+from runner.loader.streams.checks import Watch
+from runner.loader.streams.hosts import States
+from runner.loader.streams.reader import LaneReader
+from runner.loader.streams.rows import Recipe
+from runner.loader.streams.source import Laned
 
 
 @dataclasses.dataclass

@@ -1,9 +1,7 @@
-"""What cannot pass between the run and its loader workers."""
+"""Whether a dataset keeps its samples on an accelerator, where workers cannot read them."""
 
-import io
 import itertools
 from collections import deque
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -45,19 +43,3 @@ def samples_on_device(dataset: Any) -> bool:
                 return True
             waiting += [(item, length) for item in items]
     return False
-
-
-class _Rehearsal(ForkingPickler):
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        if _on_device(value):
-            raise RuntimeError(f"the batch holds a tensor on {value.device}")
-        if value.grad_fn is not None:
-            raise RuntimeError("the batch holds a tensor with an autograd graph")
-        return 0  # Pickling it would move it to shared memory.
-
-
-def check_sendable(batch: Any) -> None:
-    """Raises what a worker's queue would only print, leaving the run to wait for the batch for ever."""
-    _Rehearsal(io.BytesIO()).dump(batch)

@@ -10,8 +10,8 @@ from typing import Any
 
 from runner.errors import MisuseError
 from runner.inexact import inexact
-from runner.loader import web_dataset
-from runner.loader.copies import parts, private_copy
+from runner.loader.streams.copies import parts, private_copy
+from runner.loader.streams.libraries import web_dataset
 from runner.seeding import derive
 from runner.state.graph.parts import has_state
 
@@ -56,7 +56,7 @@ def splits_cleanly(stream: Any) -> bool:
     """Whether it is known that the lanes get other shards, so that a row which comes twice is in the data twice."""
     if not _is_hugging_face(stream):
         return web_dataset.splits_cleanly(stream)
-    from runner.loader import hugging_face
+    from runner.loader.streams.libraries import hugging_face_steps as hugging_face
 
     return not hugging_face.is_read_by_all(stream)
 
@@ -72,7 +72,7 @@ def shuffles(stream: Any) -> bool:
 def why_whole(stream: Any, lanes: int) -> str:
     """What would choose other rows if the shards were dealt to lanes, and what to do about it. Else nothing."""
     if lanes > 1 and (found := _hugging_face(stream)):
-        from runner.loader import hugging_face
+        from runner.loader.streams.libraries import hugging_face_steps as hugging_face
 
         if any(map(hugging_face.ends_with_a_source, found)):
             return "a lane's part of one source would end its mix early. Interleave with another stopping_strategy"
@@ -122,7 +122,7 @@ def _arranged(stream: Any, lanes: int, shuffle: bool, seed: int) -> list[Swap]:
     """The loader's name is not in the seed, so that two streams which were shuffled alike stay in step."""
     if not (found := _hugging_face(stream)):
         return []
-    from runner.loader import hugging_face
+    from runner.loader.streams.libraries import hugging_face_steps as hugging_face
 
     seeds = {id(each): derive(seed, "shards") for each in _shuffled(stream, shuffle)}
     return [(each, *swap) for each in found for swap in hugging_face.arranged(each, lanes, seeds.get(id(each))).items()]
@@ -132,7 +132,7 @@ def for_lanes(stream: Any, lanes: int, world_size: int, shuffle: bool, seed: int
     """The stream as lanes are to read it, and why each of them reads all of a source, if it does."""
     if not _hugging_face(stream):
         return stream, ""
-    from runner.loader import hugging_face
+    from runner.loader.streams.libraries import hugging_face_steps as hugging_face
 
     with _swapped(_arranged(stream, lanes, shuffle, seed)):
         own = private_copy(stream)
@@ -153,7 +153,7 @@ def mark_if_mended(name: str, stream: Any, lanes: int, shuffle: bool) -> None:
     """For a run that was saved before these streams were given the rows and the order that they have now."""
     reasons = ["the run's seed now counts in its order of shards"] * bool(_shuffled(stream, shuffle))
     if found := [each for each in _hugging_face(stream) if lanes > 1 or splits_by_rank(each)]:
-        from runner.loader import hugging_face
+        from runner.loader.streams.libraries import hugging_face_steps as hugging_face
 
         reasons += ["it now counts rows as it does when read alone"] * any(map(hugging_face.counts_rows, found))
     if why_whole(stream, lanes):

@@ -7,15 +7,15 @@ from typing import Any
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loader import libraries
-from runner.loader.lanes.checks import Watch, check_same_on_all_ranks
-from runner.loader.lanes.dealing import Turns, lanes_of
-from runner.loader.lanes.hosts import States
-from runner.loader.lanes.reader import LaneReader
-from runner.loader.lanes.rows import Recipe, collated
-from runner.loader.lanes.tail import leave_out
 from runner.loader.options import Options
 from runner.loader.source import Request, Say
+from runner.loader.streams import libraries
+from runner.loader.streams.checks import Watch, check_same_on_all_ranks
+from runner.loader.streams.dealing import Turns, lanes_of
+from runner.loader.streams.hosts import States
+from runner.loader.streams.reader import LaneReader
+from runner.loader.streams.rows import Recipe, collated
+from runner.loader.streams.tail import leave_out
 
 
 class Laned:

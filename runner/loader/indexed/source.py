@@ -1,9 +1,8 @@
 """Batches of a map-style dataset, each a function of its position alone."""
 
-import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from torch.utils.data import default_collate
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loader.changes import Changes, QuickChanges
-from runner.loader.loading import Loading, Task
+from runner.loader.indexed.changes import Changes, QuickChanges
+from runner.loader.indexed.loading import Loading
+from runner.loader.indexed.prefetching import Prefetcher, Task
+from runner.loader.indexed.rank_shares import Shares
 from runner.loader.options import Options, in_memory
 from runner.loader.order import RESEEDED, Order, bounds_of, draw, is_distributed, rest_of_pass, with_own_seed
-from runner.loader.shares import Shares
 from runner.loader.source import Failed, Request, attempt
-from runner.loader.workers import Pool, may_be_the_workers, warn_of_no_workers
+from runner.loader.workers import may_be_the_workers, warn_of_no_workers
 
 # A training step empties the processor's caches, so small work costs several times less in one go.
 _AT_ONCE = 32
@@ -44,13 +44,12 @@ def _gather(data: Any, order: Order, start: int) -> Iterator[Any]:
                 break
 
 
-class _Tasks:
-    """The sampler that a pool is given."""
-
-    make: Callable[[], Iterator[Task]]
-
-    def __iter__(self) -> Iterator[Task]:
-        return self.make()
+def _tasks_from(order: Order, start: int, runs_on: bool) -> Iterator[Task]:
+    while True:
+        yield from map(order.task, range(start, order.length))
+        if not runs_on:
+            return
+        order, start = order.following(), 0
 
 
 class Indexed:
@@ -60,11 +59,9 @@ class Indexed:
         self._request, self._options = request, options
         self._batched = request.batch_size is not None or options.batch_sampler is not None
         self._sampled = options.any_sampler is not None
-        self._latest: Order | None = None
-        self._pool: Pool | None = None
-        self._tasks = _Tasks()
-        self._batches: Iterator[Any] = iter(())
+        self._prefetcher: Prefetcher | None = None
         self._expected: tuple[int, int] | None = None
+        """The pass and the batch that the workers have next."""
         self._loading = Loading(request.dataset, options.collate_fn, self._batched, options.worker_init_fn)
         self._quick: QuickChanges | None = None
         self._changes: Changes | None = None
@@ -119,11 +116,7 @@ class Indexed:
         return [rule for rule, applies in rules.items() if applies]
 
     def _order(self, number: int) -> Order:
-        # A sampler is asked afresh, since the experiment may have changed its weights.
-        latest = self._latest
-        if latest is None or latest.number != number or self._sampled or len(latest.keys) != len(self._request.dataset):
-            self._latest = latest = self._kind(self._request, self._options, number, extra=self._extra)
-        return latest
+        return self._kind(self._request, self._options, number, extra=self._extra)
 
     def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
         order = self._begin(number, start)
@@ -187,17 +180,16 @@ class Indexed:
             order.keys = table.long()[order.keys]
         if order.keys.min() < 0:
             order.keys = torch.where(order.keys < 0, order.keys + len(data), order.keys)
-        self._latest = None  # Its keys now index the tensors, not the dataset.
         return _gather(data, order, start)
 
     def _loaded(self, order: Order, start: int) -> Iterator[Any]:
         self._loading.look()
         for first in range(start, order.length, _AT_ONCE):
-            for seed, keys in [order.task(index) for index in range(first, min(first + _AT_ONCE, order.length))]:
-                yield attempt(self._loading.here, seed, keys)
+            tasks = [order.task(index) for index in range(first, min(first + _AT_ONCE, order.length))]
+            yield from itertools.starmap(self._loading.load, tasks)
 
     def _load_here(self, order: Order, index: int) -> Any:
-        return attempt(self._loading.here, *order.task(index))
+        return self._loading.load(*order.task(index))
 
     def _fetched(self, order: Order, start: int) -> Iterator[Any]:
         try:
@@ -225,8 +217,8 @@ class Indexed:
             if first:
                 self._loading.look()
             return False
-        self._unproven = self._pool is not None and not (first or last)
-        if self._pool is None:
+        self._unproven = self._prefetcher is not None and not (first or last)
+        if self._prefetcher is None:
             self._take_stock(thorough=True)
         return True
 
@@ -261,53 +253,36 @@ class Indexed:
             )
 
     def _fetch(self, order: Order, index: int) -> Any:
-        if not self._options.optional_workers:
-            return self._from_workers(order, index)
         batch = attempt(self._from_workers, order, index)
-        if type(batch) is Failed and self._pool is not None and may_be_the_workers(batch.error, self._options):
-            own = self._load_here(order, index)
-            if type(own) is not Failed:
-                warn_of_no_workers(self._request.name, batch.error)
-                self._stop_workers()
-                self.workers = 0
-                return own
+        if type(batch) is not Failed:
+            return batch
+        if self._expected is None:  # As after a timeout, or when one has died.
+            self._prove()
+            self._stop_workers()
+        if may_be_the_workers(batch.error, self._options) and type(own := self._load_here(order, index)) is not Failed:
+            warn_of_no_workers(self._request.name, batch.error)
+            self._stop_workers()
+            self.workers = 0
+            return own
         return batch
 
     def _from_workers(self, order: Order, index: int) -> Any:
         runs_on = not self._sampled and self._options.persistent_workers is not False
-        if self._pool is None:
-            sampler = {"batch_sampler": self._tasks} if self._batched else {"sampler": self._tasks, "batch_size": None}
-            options = copy.copy(self._options)
-            options.collate_fn, options.worker_init_fn = self._loading, self._loading.start_worker
-            self._pool = Pool(self._request.dataset, options, generator=torch.Generator(), **sampler)
-        if self._expected != (order.number, index):
-            self._tasks.make = lambda: self._tasks_from(order, index, runs_on)
-            pickles = self._pool.will_pickle
-            self._batches = self._pool.restart()
-            if pickles:  # That has moved the tensors to shared memory.
+        expected, self._expected = self._expected, None
+        if self._prefetcher is None:
+            self._prefetcher = Prefetcher(self._request, self._options, self._loading)
+            if self._prefetcher.pool.has_pickled:
                 self._take_stock(thorough=False)
-        self._expected = None
-        batch = attempt(next, self._batches)
-        if type(batch) is Failed:  # After a timeout the batch would still come, in the next one's place.
-            return batch
-        if index + 1 < order.length:
-            self._expected = (order.number, index + 1)
-        elif runs_on:
-            self._expected = (order.number + 1, 0)
+        if expected != (order.number, index):
+            self._prefetcher.begin(_tasks_from(order, index, runs_on))
+        batch = self._prefetcher.next()
+        self._expected = (order.number + 1, 0) if runs_on and index + 1 == order.length else (order.number, index + 1)
         return batch
 
-    def _tasks_from(self, order: Order, start: int, runs_on: bool) -> Iterator[Task]:
-        while True:
-            for index in range(start, order.length):
-                yield Task(*order.task(index))
-            if not runs_on:
-                return
-            order, start = self._order(order.number + 1), 0
-
     def _stop_workers(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-        self._pool = self._expected = self._changes = None
+        if self._prefetcher is not None:
+            self._prefetcher.pool.close()
+        self._prefetcher = self._expected = self._changes = None
 
     def close(self) -> None:
         self._prove()

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.errors import MisuseError
-from runner.loader import libraries, rereading
-from runner.loader.frozen import checksum, freeze, from_stored, thaw, to_stored
-from runner.loader.lanes.rows import Recipe, Rows, collated
-from runner.loader.lanes.tail import kept
-from runner.loader.overlap import WATCHED_ROWS, mark_of
+from runner.loader import rereading
+from runner.loader.encode import checksum, decode, encode, from_stored, to_stored
 from runner.loader.source import Failed, attempt
+from runner.loader.streams import libraries
+from runner.loader.streams.overlap import WATCHED_ROWS, mark_of
+from runner.loader.streams.rows import Recipe, Rows, collated
+from runner.loader.streams.tail import kept
 
 _STATE_BYTES = 2**12
 """What is copied of the stream's state for each batch, on average. A larger one is copied less often."""
@@ -99,7 +100,7 @@ class Lane:
         return _Before(self._rows.chunks, self._rows.check, self._rows.drained, len(self._buffer))
 
     def _draw(self) -> list[Any] | Failed:
-        """The next batch's rows, frozen if they come from the buffer."""
+        """The next batch's rows, encoded if they come from the buffer."""
         recipe, buffer, size = self._recipe, self._buffer, self._recipe.batch_size or 1
         self._recent.append(before := self._now())
         self._made += 1
@@ -108,7 +109,7 @@ class Lane:
         while len(buffer) < recipe.buffer + size and not self._rows.drained:
             if isinstance(rows := self._read(), Failed):
                 return rows
-            buffer += map(self._frozen, rows)
+            buffer += map(self._encoded, rows)
         generator = random.Random(recipe.derive(self._lane, self._made, "shuffle"))
         for _ in range(min(size, len(buffer))):
             slot = int(generator.random() * len(buffer))
@@ -116,9 +117,9 @@ class Lane:
             before.drawn.append((slot, buffer.pop()))
         return [row for _, row in before.drawn]
 
-    def _frozen(self, row: Any) -> bytes:
+    def _encoded(self, row: Any) -> bytes:
         try:
-            return freeze(row)
+            return encode(row)
         except Exception as error:
             raise MisuseError(
                 f"Loader {self._recipe.name!r} cannot keep a row in its shuffle buffer: {error}\n"
@@ -131,7 +132,7 @@ class Lane:
         if isinstance(batch, list):
             if len(batch) < ((recipe.batch_size or 1) if recipe.drop_last else 1):
                 return None
-            rows = list(map(thaw, batch)) if recipe.buffer else batch
+            rows = list(map(decode, batch)) if recipe.buffer else batch
             self._recent[-1].rows = kept(rows) if recipe.keeps_rows else None
             batch = collated(recipe, recipe.derive(self._lane, self._made, "collate"), rows, self._rows.info)
         marks, self._marks = self._marks, {}

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Subset
 
 from runner.errors import RunnerError
-from runner.loader.frozen import checksum
+from runner.loader.encode import checksum
 from runner.loader.source import Request
 from runner.state.digest import device_digest, digest
 from runner.state.graph import memory

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from runner.errors import RunnerError
 from runner.inexact import inexact
-from runner.loader import libraries
-from runner.loader.frozen import checksum
-from runner.loader.lanes.dealing import Turns
-from runner.loader.lanes.tail import kept, leave_out
-from runner.loader.overlap import WATCHED_ROWS, columns, fields_of, is_name, shared_rows
+from runner.loader.encode import checksum
 from runner.loader.source import Request, Say
+from runner.loader.streams import libraries
+from runner.loader.streams.dealing import Turns
+from runner.loader.streams.overlap import WATCHED_ROWS, columns, fields_of, is_name, shared_rows
+from runner.loader.streams.tail import kept, leave_out
 
 Reader = Iterator[tuple[Any, bool]]
 _PATIENCE_SECONDS = 15

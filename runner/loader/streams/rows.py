@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils import worker as torch_worker
 
-from runner.loader import libraries
-from runner.loader.copies import private_copy
-from runner.loader.frozen import checksum, freeze, thaw
-from runner.loader.lanes.shared_generators import OwnStates, shared_by_copies
+from runner.loader.encode import checksum, decode, encode
 from runner.loader.source import Failed, attempt
-from runner.loader.workers import like_a_worker
+from runner.loader.streams import libraries
+from runner.loader.streams.copies import private_copy
+from runner.loader.streams.shared_generators import OwnStates, shared_by_copies
+from runner.loader.workers import WorkerInfo, like_a_worker, swap_worker_info
 from runner.seeding import derive
 
 _CHECKED_ROWS = 6
@@ -56,43 +55,23 @@ class Recipe:
         return {name: value for name, value in vars(self).items() if name != "shared_generators"}
 
 
-class _Info:
-    """What `get_worker_info()` gives in a lane. It notes whether the stream asks which part is its own."""
-
-    rng, worker_method = None, "multiprocessing"
-
-    def __init__(self, lane: int, lanes: int, base_seed: int, dataset: Any) -> None:
-        self._lane, self._lanes, self.asked, self.counted = lane, lanes, False, False
-        self.seed, self.dataset = base_seed % 2**62 + lane, dataset  # Streams subtract `id` for a common seed.
-
-    @property
-    def id(self) -> int:
-        self.asked = True
-        return self._lane
-
-    @property
-    def num_workers(self) -> int:
-        self.asked = self.counted = True
-        return self._lanes
-
-
 @contextlib.contextmanager
-def seen_as(info: _Info) -> Iterator[None]:
+def seen_as(info: WorkerInfo) -> Iterator[None]:
     """WebDataset reads its rank from the environment. The lanes have split the stream among ranks already."""
     hides = torch.distributed.is_available() and torch.distributed.is_initialized()
     hidden = {key: os.environ.get(key) for key in _ALONE} if hides or "WORLD_SIZE" in os.environ else {}
-    before, torch_worker._worker_info = torch_worker._worker_info, info  # type: ignore[assignment]
+    before = swap_worker_info(info)
     os.environ.update(_ALONE if hidden else {})
     try:
         yield
     finally:
-        torch_worker._worker_info = before
+        swap_worker_info(before)
         for key, value in hidden.items():
             os.environ.pop(key) if value is None else os.environ.update({key: value})
 
 
-def collated(recipe: Recipe, seed: int, rows: list[Any], info: _Info | None = None) -> Any:
-    info = info or _Info(0, recipe.lanes, recipe.derive(), recipe.stream)
+def collated(recipe: Recipe, seed: int, rows: list[Any], info: WorkerInfo | None = None) -> Any:
+    info = info or WorkerInfo(0, recipe.lanes, recipe.derive(), recipe.stream)
     # In a worker `default_collate` makes shared memory for each tensor, which is slow for small ones.
     with contextlib.nullcontext() if recipe.collate_fn is default_collate else seen_as(info):
         return attempt(like_a_worker, seed, recipe.collate_fn, rows if recipe.batch_size else rows[0])
@@ -105,7 +84,7 @@ class Rows:
         """With `whole`, every lane reads all of the stream, under the same seeds, and keeps its turn of the rows."""
         self._recipe, self._lane, self.whole = recipe, lane, (whole := whole or recipe.whole)
         self.stream = private_copy(recipe.stream)
-        self.info = _Info(*((0, 1) if whole else (lane, recipe.lanes)), recipe.derive(), self.stream)
+        self.info = WorkerInfo(*((0, 1) if whole else (lane, recipe.lanes)), recipe.derive(), self.stream)
         self.chunks, self.check, self.drained = 0, 0, False
         self._items: Iterator[Any] | None = None
         self._loaded: libraries.Loaded | None = None
@@ -143,7 +122,7 @@ class Rows:
         return rows  # type: ignore[no-any-return]
 
     def state(self) -> bytes:
-        return freeze(self._call("state", self.stream.state_dict))
+        return encode(self._call("state", self.stream.state_dict))
 
     def seek(self, chunks: int, state: bytes) -> None:
-        self.chunks, self._loaded = chunks, self._call("state", libraries.Loaded, self.stream, thaw(state))
+        self.chunks, self._loaded = chunks, self._call("state", libraries.Loaded, self.stream, decode(state))

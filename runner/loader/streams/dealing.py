@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from runner.inexact import inexact
-from runner.loader.lanes.tail import Tail
+from runner.loader.streams.tail import Tail
 from runner.process.ranks import Ranks
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from datasets import iterable_dataset as library
 
 from runner.loader import rereading
-from runner.loader.copies import private_copy
-from runner.loader.frozen import checksum
+from runner.loader.encode import checksum
 from runner.loader.source import attempt
+from runner.loader.streams.copies import private_copy
 from runner.loader.workers import like_a_worker
 
 _CUTS = (library.TakeExamplesIterable, library.SkipExamplesIterable)

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +11,11 @@ from torch.utils.data import default_collate
 
 from runner.loader import generators
 from runner.loader.reach import SEEDED, Reach, Snapshot, namespace
-from runner.loader.workers import like_a_worker
+from runner.loader.source import Failed
+from runner.loader.workers import WorkerInfo, like_a_worker, swap_worker_info
 from runner.seeding import derive
-from runner.seeding.generators import seed_cpu
 from runner.state.graph import parts
 from runner.state.graph.kinds import Form, Globals, class_of, kind_of
-
-_in_this_worker: "Loading"
 
 
 def _is_data(value: Any) -> bool:
@@ -36,22 +34,8 @@ def _can_be_sent(value: Any) -> bool:
     return False
 
 
-def _begin_task(seed: int, keys: list[Any]) -> Any:
-    return _in_this_worker.begin(seed, keys)
-
-
-class Task:
-    """Keys that seed the process that unpickles them, which a worker does just before it loads them."""
-
-    def __init__(self, seed: int, keys: list[Any]) -> None:
-        self._arguments = (seed, keys)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _begin_task, self._arguments
-
-
 class Loading:
-    """The same object loads in the run's process and, as their `collate_fn`, in its workers."""
+    """The same object loads in the run's process and in its workers."""
 
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], batched: bool, start: Callable[[int], None] | None
@@ -59,7 +43,6 @@ class Loading:
         self.roots = {"dataset": dataset, "collate_fn": collate}
         self._batched, self._start = batched, start
         self._sent: dict[str, Any] = {}
-        self._task: tuple[int, list[Any]] = (0, [])
         self._reach: Reach | None = None
         self.generators: dict[str, Any] = {}
 
@@ -78,32 +61,26 @@ class Loading:
         self.look(thorough=False)
         return not self.generators.keys() <= before.keys()
 
-    def _seed(self, seed: int) -> None:
-        for path, generator in self.generators.items():
-            generators.reseed(generator, derive(seed, path))
+    def load(self, seed: int, keys: list[Any]) -> Any:
+        """The batch, or a `Failed`."""
+        try:
+            self._has_new_generators()
+            batch = self._with_generators(seed, keys) if self.generators else like_a_worker(seed, self._collate, keys)
+            # One that is made on first use has given this batch its first draws, as it would each worker's first.
+            return self._with_generators(seed, keys) if self._has_new_generators() else batch
+        except Exception as error:
+            return Failed(error)
 
-    @contextlib.contextmanager
-    def _borrowed(self, seed: int) -> Iterator[None]:
+    def _with_generators(self, seed: int, keys: list[Any]) -> Any:
         """The training loop may draw from them too."""
         states = [(each, generators.state_of(each)) for each in self.generators.values()]
         try:
-            self._seed(seed)
-            yield
+            for path, generator in self.generators.items():
+                generators.reseed(generator, derive(seed, path))
+            return like_a_worker(seed, self._collate, keys)
         finally:
             for generator, state in states:
                 generators.restore(generator, state)
-
-    def here(self, seed: int, keys: list[Any]) -> Any:
-        self._has_new_generators()
-        batch = self._load(seed, keys)
-        # One that is made on first use has given this batch its first draws, as it would each worker's first batch.
-        return self._load(seed, keys) if self._has_new_generators() else batch
-
-    def _load(self, seed: int, keys: list[Any]) -> Any:
-        if not self.generators:
-            return like_a_worker(seed, self._collate, keys)
-        with self._borrowed(seed):
-            return like_a_worker(seed, self._collate, keys)
 
     def _collate(self, keys: list[Any]) -> Any:
         dataset, collate = self.roots.values()
@@ -123,9 +100,8 @@ class Loading:
         sent = {path: value for path, value in values.items() if _can_be_sent(value)}
         return vars(self) | {"_sent": sent, "_reach": None, "_snapshot": None, "generators": {}}
 
-    def start_worker(self, worker: int) -> None:
-        global _in_this_worker
-        _in_this_worker = self
+    def start_worker(self, info: WorkerInfo) -> None:
+        swap_worker_info(info)
         reach = self._reach or self.look()
         while paths := self._sent.keys() & reach.variables.keys():
             for path in paths:
@@ -134,16 +110,4 @@ class Loading:
                     parts.set_attribute(owner if isinstance(owner, type) else Globals(owner), name, value)
             reach = self.look(thorough=False)
         if self._start is not None:
-            self._start(worker)
-
-    def begin(self, seed: int, keys: list[Any]) -> Any:
-        """In a worker, before torch asks the dataset for the keys that this returns."""
-        self._task = seed, keys
-        self._has_new_generators()
-        seed_cpu(seed)
-        self._seed(seed)
-        return keys if self._batched else keys[0]
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self.roots["collate_fn"](samples)
-        return self._load(*self._task) if self._has_new_generators() else batch
+            like_a_worker(derive(info.seed), self._start, info.id)

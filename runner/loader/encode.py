@@ -32,10 +32,12 @@ def _wide_tensor(dtype: str, shape: tuple[int, ...], data: torch.Tensor) -> torc
     return data.view(vars(torch)[dtype]).reshape(shape)
 
 
+_FIRST_NAME = (__name__.encode(), b"runner.loader.frozen")
+"""The bytes name this module, and their length counts too."""
 _MAKERS: dict[str, Any] = {each.__name__: each for each in (_array, _number, _tensor, _wide_tensor, OrderedDict)}
 
 
-class _Freezer(pickle.Pickler):
+class _Encoder(pickle.Pickler):
     plain = True
 
     def reducer_override(self, value: Any) -> Any:
@@ -64,27 +66,27 @@ class _DataOnly(pickle.Unpickler):
 
 
 class Foreign(bytes):
-    """Frozen with classes in it. Such bytes never go into a checkpoint."""
+    """Encoded with classes in it. Such bytes never go into a checkpoint."""
 
 
-def freeze(value: Any, by_value: bool = False) -> bytes:
+def encode(value: Any, by_value: bool = False) -> bytes:
     """With `by_value` the bytes do not depend on which of the parts are one object."""
     file = io.BytesIO()
-    freezer = _Freezer(file, 4)
-    freezer.fast = by_value
-    freezer.dump(value)
-    return file.getvalue() if freezer.plain else Foreign(file.getvalue())
+    encoder = _Encoder(file, 4)
+    encoder.fast = by_value
+    encoder.dump(value)
+    return file.getvalue() if encoder.plain else Foreign(file.getvalue())
 
 
-def thaw(frozen: bytes) -> Any:
-    return pickle.loads(frozen) if type(frozen) is Foreign else _DataOnly(io.BytesIO(frozen)).load()
+def decode(encoded: bytes) -> Any:
+    return pickle.loads(encoded) if type(encoded) is Foreign else _DataOnly(io.BytesIO(encoded)).load()
 
 
 def checksum(row: Any) -> int:
-    """Equal for equal rows, in any process."""
+    """Equal for equal rows, in any process. Runs store these values."""
     with contextlib.suppress(Exception):
-        if type(frozen := freeze(row, by_value=True)) is bytes:
-            return zlib.crc32(frozen)
+        if type(encoded := encode(row, by_value=True)) is bytes:
+            return zlib.crc32(encoded.replace(*_FIRST_NAME))
     return _checksum_by_parts(row, 4)
 
 
@@ -101,19 +103,19 @@ def _checksum_by_parts(value: Any, depth: int) -> int:
     return digest(value)
 
 
-def to_stored(frozen: list[bytes]) -> dict[str, Any] | None:
-    """Frozen values in a form for a checkpoint, or None if it cannot hold them."""
-    if Foreign not in map(type, frozen):
-        joined = np.frombuffer(b"".join(frozen), np.uint8).copy()
-        return {"bytes": torch.from_numpy(joined), "sizes": torch.tensor(list(map(len, frozen)), device="cpu")}
+def to_stored(encoded: list[bytes]) -> dict[str, Any] | None:
+    """Encoded values in a form for a checkpoint, or None if it cannot hold them."""
+    if Foreign not in map(type, encoded):
+        joined = np.frombuffer(b"".join(encoded), np.uint8).copy()
+        return {"bytes": torch.from_numpy(joined), "sizes": torch.tensor(list(map(len, encoded)), device="cpu")}
     try:
-        return packed(list(map(thaw, frozen)), "rows")
+        return packed(list(map(decode, encoded)), "rows")
     except (RunnerError, RecursionError):
         return None
 
 
 def from_stored(stored: dict[str, Any]) -> list[bytes]:
     if "bytes" not in stored:
-        return list(map(freeze, unpack(stored, torch.device("cpu"))))
+        return list(map(encode, unpack(stored, torch.device("cpu"))))
     file = io.BytesIO(stored["bytes"].numpy())
     return [file.read(size) for size in stored["sizes"].tolist()]

@@ -1,0 +1,1 @@
+"""Datasets with indices, whose batches are each a function of their position."""
