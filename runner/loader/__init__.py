@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from runner.errors import RunnerError
 from runner.loader.shared import SharedList
-from runner.loader.source import Loaders, Request, Source
+from runner.loader.source import BatchSource, Loaders, Request
 
 if TYPE_CHECKING:
     import torch
 
     from runner.loader.cursor import Loader
 
-__all__ = ["Loaders", "Plain", "Request", "Seeded", "SharedList", "Source", "seeded_loader"]
+__all__ = ["BatchSource", "Loaders", "Plain", "Request", "Seeded", "SharedList", "seeded_loader"]
 
 
 @dataclass
@@ -33,19 +33,20 @@ class _Workers:
 class Seeded(_Workers):
     """Randomness is keyed by position, so batches are the same at any worker count and a resume seeks."""
 
-    def source(self, request: Request) -> Source:
-        from runner.loader.indexed.microbatches import SplitIndexed
-        from runner.loader.indexed.source import Indexed
+    def source(self, request: Request) -> BatchSource:
+        from runner.loader.indexed.microbatches import IndexedMicrobatches
+        from runner.loader.indexed.source import IndexedSource
         from runner.loader.options import Options, is_stream
-        from runner.loader.streams.microbatches import SplitLaned
-        from runner.loader.streams.source import Laned
-        from runner.loader.streams.stream import Stream
+        from runner.loader.streams.microbatches import StreamMicrobatches
+        from runner.loader.streams.one_lane import OneLane
+        from runner.loader.streams.source import StreamSource
 
         options = Options.of(request, self.num_workers, self.insists)
         if not is_stream(request.dataset):
-            return (SplitIndexed if options.microbatches else Indexed)(request, options)
+            return (IndexedMicrobatches if options.microbatches else IndexedSource)(request, options)
         say = functools.partial(self._say_once, request.name)
-        return (SplitLaned if options.microbatches else Laned if options.lanes else Stream)(request, options, say)
+        kind = StreamMicrobatches if options.microbatches else StreamSource if options.lanes else OneLane
+        return kind(request, options, say)
 
     def _say_once(self, name: str, level: int, message: str, *values: object) -> None:
         """Once for each loader's name, also if the loader is made anew in each epoch."""
@@ -57,15 +58,15 @@ class Seeded(_Workers):
 class Plain(_Workers):
     """torch's own `DataLoader`, seeded for each pass. Draws in the dataset depend on the worker count."""
 
-    def source(self, request: Request) -> Source:
+    def source(self, request: Request) -> BatchSource:
         from runner.loader.options import Options
-        from runner.loader.plain import Replayed
+        from runner.loader.plain import PlainSource
 
         options = Options.of(request, self.num_workers, self.insists)
         if options.lanes or options.microbatches:
             lacks = "microbatches" if options.microbatches else "lanes and no buffer"
             raise RunnerError(f"Loader {request.name!r}: loader=plain has no {lacks}. Use loader=seeded.")
-        return Replayed(request, options)
+        return PlainSource(request, options)
 
 
 def seeded_loader(

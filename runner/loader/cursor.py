@@ -7,16 +7,13 @@ from typing import Any
 
 from runner.errors import MisuseError, RunnerError
 from runner.inexact import inexact
+from runner.loader import migrations
 from runner.loader.accumulation import is_accumulating, lost_update
 from runner.loader.pinning import pinned
-from runner.loader.source import Failed, Loaders, Parts, Request, Source
+from runner.loader.source import Batches, BatchSource, Failed, Loaders, Parts, Request, source_for
 from runner.loader.workers import on_the_cpu
 from runner.process.ranks import Ranks
 from runner.tensors import to_device
-
-Reader = Iterator[tuple[Any, bool]]
-_REVISION = 2
-"""Counts the releases that have changed which batches a loader gives."""
 
 
 @dataclass
@@ -59,7 +56,7 @@ class _Place:
     number: int
     index: int = 0
     ended: bool = False
-    reader: Reader | None = None
+    reader: Batches | None = None
     updated: bool = False
     """Whether any of its batches began with no accumulation under way. If none did, it only interrupts one."""
 
@@ -67,7 +64,7 @@ class _Place:
 class Loader:
     """`for` makes a new pass. `next()` keeps a position of its own, and runs on into the next pass."""
 
-    def __init__(self, request: Request, source: Source, usage: Usage | None = None, passes: int = 0) -> None:
+    def __init__(self, request: Request, source: BatchSource, usage: Usage | None = None, passes: int = 0) -> None:
         self.dataset = request.dataset
         self.batch_size = request.batch_size
         self.sampler, self.batch_sampler = request.options.get("sampler"), request.options.get("batch_sampler")
@@ -131,10 +128,9 @@ class Loader:
             raise lost_update(self._request.name)
         place.updated = False
 
-    def _open(self, place: _Place) -> Reader:
+    def _open(self, place: _Place) -> Batches:
         reader = self._source.read(place.number, place.index)
-        if hasattr(self._source, "keep_open"):
-            self._source.keep_open([each.number for each in (self._running, *self._looped) if each])
+        self._source.keep_open([each.number for each in (self._running, *self._looped) if each])
         return reader
 
     def _move(self, batch: Any) -> Any:
@@ -149,24 +145,28 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         running = self._running
         return {
+            "format": migrations.FORMAT,
             "passes": self._passes,
             "position": [running.number, running.index] if running and not running.ended else None,
             "looped": [[place.number, place.index, place.ended] for place in self._looped],
             "pass_ended": self.pass_ended,
             "shape": self._shape(),
             "first_length": self._first_length,
-            "revision": _REVISION,
-            "source": getattr(self._source, "state_dict", dict)(),
+            "source": self._source.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        with on_the_cpu():
+            self._load(migrations.upgraded(state, self._request, self._source))
+
+    def _load(self, state: dict[str, Any]) -> None:
         self._passes, self.pass_ended = state["passes"], state["pass_ended"]
         self._running = _Place(*state["position"]) if state["position"] else None
-        for depth, place in enumerate(state.get("looped", [])[: len(self._looped)]):
+        for depth, place in enumerate(state["looped"][: len(self._looped)]):
             self._looped[depth] = _Place(*place)
         # A dataset that began at the same length, and that the loop makes longer, is the same dataset.
         if self._shape() != state["shape"] and (self._first_length, self.batch_size) != (
-            state.get("first_length", -1),
+            state["first_length"],
             state["shape"][1],
         ):
             # Another batch size between passes is a child run's new setting, and no more.
@@ -175,14 +175,9 @@ class Loader:
                 inexact(f"Loader {self._request.name!r} had {was}, and now has {now}. It begins a new pass.")
             self._begin_again()
         elif "sources" in state and (self._request.options.get("microbatches") or not state["alike"]):
-            with on_the_cpu():
-                self._take_over(state["sources"])
-        elif hasattr(self._source, "load_state_dict"):
-            with on_the_cpu():
-                self._source.load_state_dict(state["source"])
-        revision = state.get("revision", 0)
-        for rule in self._source.rules(revision) if revision < _REVISION and hasattr(self._source, "rules") else ():
-            inexact(f"Loader {self._request.name!r} now {rule}, unlike in the release that saved the run.")
+            self._take_over(state["sources"])
+        else:
+            self._source.load_state_dict(state["source"])
 
     def _places(self) -> dict[int, int]:
         return {each.number: each.index for each in (self._running, *self._looped) if each and not each.ended}
@@ -194,8 +189,7 @@ class Loader:
     def _take_over(self, states: list[Any]) -> None:
         """From another number of ranks."""
         places = self._places()
-        shared = hasattr(self._source, "take_over") and self._source.take_over(states, places) is not False
-        if not shared and any(places.values()):
+        if not self._source.take_over(states, places) and any(places.values()):
             inexact(f"Loader {self._request.name!r} cannot share its open pass among other ranks. It begins a new one.")
             self._begin_again()
 
@@ -203,8 +197,7 @@ class Loader:
         """Ends the workers. They start again if the loader is used again."""
         for place in filter(None, [self._running, *self._looped]):
             place.reader = None
-        if hasattr(self._source, "close"):
-            self._source.close()
+        self._source.close()
 
 
 class _Iterator:
@@ -226,7 +219,7 @@ class _Iterator:
             )
         if place.ended or (batch := self._loader._advance(place)) is place:
             self._loader._check_end(place)
-            if place.index and getattr(self._loader._source, "gives_part", False):
+            if place.index and self._loader._source.gives_part:
                 self._loader._usage.passed.add(self._loader._request.name)
             raise StopIteration
         return batch
@@ -285,7 +278,7 @@ def make_whole(loader: Loader, option: Loaders) -> None:
     """Has a loader give all of its batches on this rank, from its next pass on."""
     loader.close()
     loader._request = whole(loader._request)
-    loader._source = option.source(loader._request)
+    loader._source = source_for(option, loader._request)
 
 
 def whole(request: Request) -> Request:

@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 from runner.errors import MisuseError, RunnerError
+from runner.loader import migrations
 from runner.loader.cursor import Loader, Usage, make_whole, parts_of, whole
 from runner.loader.options import is_stream
-from runner.loader.source import Loaders, Request
+from runner.loader.source import Loaders, Request, source_for
 from runner.loader.workers import on_the_cpu
 from runner.position import Position
 
@@ -33,7 +34,7 @@ class NamedLoaders:
         self._check_unused(name, clock)
         request = whole(request) if self._alike and not request.options.get("microbatches") else request
         with on_the_cpu():
-            source, passes = self._option.source(request), 0
+            source, passes = source_for(self._option, request), 0
         # One that is made anew in each iteration counts its passes on, or it would shuffle alike each time.
         if name in self.loaders:
             passes = self.loaders[name].state_dict()["passes"]
@@ -46,7 +47,7 @@ class NamedLoaders:
             self._passing.discard(name)
         self.loaders[name], self._born[name] = Loader(request, source, self.usage, passes), here
         self.born_inside |= len(here) > 1
-        self.workers[name] = getattr(source, "workers", "?")
+        self.workers[name] = source.workers
         return self.loaders[name]
 
     def read_alike(self) -> None:
@@ -106,7 +107,8 @@ class NamedLoaders:
         for name, saved in state.items():
             # Where it was born among the top-level loops may change with the code.
             born = self._born.get(name)
-            if born is not None and (born == saved.get("born", born) or len(born) == len(saved["born"]) == 1):
+            then = migrations.birth(saved, born or ())
+            if born is not None and (born == then or len(born) == len(then) == 1):
                 self.loaders[name].load_state_dict(saved)
             else:
                 self._unclaimed[name], self.born_inside = saved, True

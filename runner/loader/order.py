@@ -20,7 +20,6 @@ from runner.state.digest import digest
 
 LONGEST_UNSIZED = 20_000_000
 _PART = 2**16
-RESEEDED = "shuffles its sampler by the run's seed"
 
 
 def _nested(sampler: Any) -> list[Any]:
@@ -129,8 +128,8 @@ class Order:
                 else torch.arange(size, device="cpu")
             )
         else:
-            self.keys, sizes, *saved = drawn if isinstance(drawn, tuple) else (*draw(request, options, number), extra)
-            extra = 0 if is_distributed(options) else saved[0] if saved else None
+            self.keys, sizes, extra = drawn if isinstance(drawn, tuple) else (*draw(request, options, number), extra)
+            extra = 0 if is_distributed(options) else extra
             storable = isinstance(self.keys, torch.Tensor) or _is_plain(self.keys)
             self.drawn = (self.keys, sizes, extra) if storable else None
         self._listed = self.keys if isinstance(self.keys, list) else self.keys.numpy()  # Quicker to slice.

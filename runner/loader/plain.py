@@ -19,10 +19,10 @@ from runner.inexact import inexact
 from runner.loader import rereading
 from runner.loader.encode import checksum
 from runner.loader.options import Options, is_stream
-from runner.loader.order import RESEEDED, seeded_sampler, with_own_seed
+from runner.loader.order import seeded_sampler
 from runner.loader.pinning import pinned_for_the_loop
 from runner.loader.sending import pickled
-from runner.loader.source import Failed, Request, attempt
+from runner.loader.source import Batches, BatchSource, Failed, Request, attempt
 from runner.loader.workers import Context, may_be_the_workers, start_worker, warn_of_no_workers
 from runner.process.signals import blocked
 from runner.seeding import derive
@@ -115,7 +115,7 @@ def _going_on(batches: Iterator[Any]) -> Iterator[Any]:
         yield batch
 
 
-class Replayed:
+class PlainSource(BatchSource):
     def __init__(self, request: Request, options: Options) -> None:
         self._request, self._options = request, options
         self.workers = options.num_workers
@@ -145,9 +145,6 @@ class Replayed:
     def __len__(self) -> int:
         return len(DataLoader(self._request.dataset, **self._arguments()))
 
-    def rules(self, revision: int) -> list[str]:
-        return [RESEEDED] * bool(revision < 1 and with_own_seed(self._options.any_sampler, self._request.seed))
-
     def _note_order(self, number: int, start: int, order: int) -> None:
         if start and self._orders.get(number, order) != order:
             inexact(
@@ -164,7 +161,7 @@ class Replayed:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The dataset's draws depend on the number of workers, so `auto` is the number that the run has had."""
-        workers, self._orders = state.get("workers", self.workers), dict(state.get("orders", {}))
+        workers, self._orders = state["workers"], dict(state["orders"])
         if self._options.auto_workers:
             self.workers = self._options.num_workers = workers
         elif workers != self.workers:
@@ -197,7 +194,7 @@ class Replayed:
             raise started.error
         return batches if first is _END else itertools.chain([first], batches)
 
-    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
+    def read(self, number: int, start: int) -> Batches:
         request, arguments = self._request, self._arguments()
         seed = derive(request.seed, request.name, number, request.rank)
         arguments["generator"] = torch.Generator().manual_seed(seed % 2**63)

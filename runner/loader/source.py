@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from runner.errors import MisuseError
 from runner.process.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -68,14 +69,61 @@ class Say(Protocol):
         """Logs a message once for each loader, whose name is the first of the values to be filled in."""
 
 
-class Source(Protocol):
-    """Batches by position. It may also have `state_dict`, `load_state_dict` and `close`."""
+Batches = Iterator[tuple[Any, bool]]
+"""Each with whether it is the last of its pass."""
+
+
+class Readable(Protocol):
+    """The least that the `loader` group has to give."""
 
     def __len__(self) -> int: ...
 
-    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
-        """Each batch of pass `number` from batch `start` on, and whether it is the last."""
+    def read(self, number: int, start: int) -> Batches:
+        """Pass `number`, from batch `start` on."""
+
+
+class BatchSource(Readable):
+    """Batches by position. What it does not override is that of a source with no state and no workers."""
+
+    workers: int | str = "?"
+    gives_part = False
+    """Whether the latest pass was shared out among several ranks."""
+
+    def keep_open(self, numbers: list[int]) -> None:
+        """A resume will go on with none but these passes."""
+
+    def state_dict(self) -> dict[Any, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        pass
+
+    def take_over(self, states: list[Any], places: dict[int, int]) -> bool:
+        """From the states of another number of ranks, which had taken `places` batches of each open pass, if it can."""
+        return False
+
+    def close(self) -> None:
+        """Ends the workers. They start again if it is read again."""
 
 
 class Loaders(Protocol):
-    def source(self, request: Request) -> Source: ...
+    def source(self, request: Request) -> Readable: ...
+
+
+class _Stateless(BatchSource):
+    def __init__(self, source: Readable) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def read(self, number: int, start: int) -> Batches:
+        return self._source.read(number, start)
+
+
+def source_for(option: Loaders, request: Request) -> BatchSource:
+    if isinstance(source := option.source(request), BatchSource):
+        return source
+    if hasattr(source, "state_dict"):
+        raise MisuseError(f"{type(source).__name__} has a state_dict. Derive it from runner.loader.BatchSource.")
+    return _Stateless(source)

@@ -135,7 +135,7 @@ def test_an_earlier_releases_place_is_marked_only_if_the_dataset_has_a_generator
         loader = seeded_loader(dataset, 3, num_workers=0)
         loader.load_state_dict(loader.state_dict())
         assert not caplog.text
-        loader.load_state_dict(loader.state_dict() | {"revision": 1})
+        loader.load_state_dict({key: value for key, value in loader.state_dict().items() if key != "format"})
     assert "now seeds its dataset's own generators for each batch" in caplog.text
 
 

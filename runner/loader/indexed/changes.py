@@ -54,14 +54,14 @@ class QuickChanges:
         for name in sorted(reach.names & {"step", "epoch"}):
             self._readers += [(run, functools.partial(getattr, run, name, None)) for run in reach.runs]
         self._reads = [read for _, read in self._readers]
-        self._marks = list(map(operator.call, self._reads))
+        self._readings = list(map(operator.call, self._reads))
 
     def found(self) -> bool:
         """Whether there is one since the last call."""
-        replaced, marks = self._snapshot.replaced(), list(map(operator.call, self._reads))
-        if marks == self._marks:
+        replaced, readings = self._snapshot.replaced(), list(map(operator.call, self._reads))
+        if readings == self._readings:
             return bool(replaced) and not all(atoms.are_equal(*pair) for pair in replaced)
-        pairs, self._marks = zip(self._marks, marks, strict=True), marks
+        pairs, self._readings = zip(self._readings, readings, strict=True), readings
         self.noticed = {id(value) for (value, _), (was, now) in zip(self._readers, pairs, strict=True) if was != now}
         return True
 

@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from runner.errors import MisuseError
 from runner.loader.indexed.rank_shares import Shares
-from runner.loader.indexed.source import Indexed
+from runner.loader.indexed.source import IndexedSource
 from runner.loader.options import Options
 from runner.loader.order import Order, is_distributed
-from runner.loader.source import Parts, Request, held_by
+from runner.loader.source import Batches, Parts, Request, held_by
 from runner.seeding import derive
 
 
-class SplitOrder(Order):
+class MicrobatchOrder(Order):
     """A pass of whole batches, as one rank would draw it. Its items are this rank's microbatches of those."""
 
     def __init__(
@@ -59,8 +58,8 @@ def _shared_twice(name: str) -> MisuseError:
     )
 
 
-class SplitIndexed(Indexed):
-    _kind = SplitOrder
+class IndexedMicrobatches(IndexedSource):
+    _kind = MicrobatchOrder
 
     def __init__(self, request: Request, options: Options) -> None:
         if is_distributed(options):
@@ -71,9 +70,9 @@ class SplitIndexed(Indexed):
         if shares.compare() is not None:
             raise _shared_twice(self._request.name)
 
-    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
+    def read(self, number: int, start: int) -> Batches:
         order, request = self._begin(number, start), self._request
-        assert isinstance(order, SplitOrder)
+        assert isinstance(order, MicrobatchOrder)
         own = held_by(request.rank, request.world_size, self._options.microbatches)
         first = int(order.firsts[min(start, order.steps)])
         batches = self._from(order, first) if first < order.length else iter(())

@@ -54,13 +54,13 @@ def _length(dataset: Any) -> int:
 
 
 def _given(dataset: Any, keys: Any, batches: int) -> _Given:
-    marks = keys.numpy() if isinstance(keys, torch.Tensor) else np.array(list(map(checksum, keys)))
+    numbers = keys.numpy() if isinstance(keys, torch.Tensor) else np.array(list(map(checksum, keys)))
     selection = [_length(dataset)]
     while isinstance(dataset, Subset):
         selection.append(_digest_of(dataset.indices))
         dataset = dataset.dataset
     columns = list(map(_digest_of, _columns(dataset, _length(dataset))))
-    return _Given(digest(marks), digest(np.sort(marks)), batches, selection, columns)
+    return _Given(digest(numbers), digest(np.sort(numbers)), batches, selection, columns)
 
 
 def _are_apart(everyone: list[_Given]) -> bool:

@@ -16,8 +16,8 @@ from runner.loader.indexed.loading import Loading
 from runner.loader.indexed.prefetching import Prefetcher, Task
 from runner.loader.indexed.rank_shares import Shares
 from runner.loader.options import Options, in_memory
-from runner.loader.order import RESEEDED, Order, bounds_of, draw, is_distributed, rest_of_pass, with_own_seed
-from runner.loader.source import Failed, Request, attempt
+from runner.loader.order import Order, bounds_of, draw, is_distributed, rest_of_pass
+from runner.loader.source import Batches, BatchSource, Failed, Request, attempt
 from runner.loader.workers import may_be_the_workers, warn_of_no_workers
 
 # A training step empties the processor's caches, so small work costs several times less in one go.
@@ -52,7 +52,7 @@ def _tasks_from(order: Order, start: int, runs_on: bool) -> Iterator[Task]:
         order, start = order.following(), 0
 
 
-class Indexed:
+class IndexedSource(BatchSource):
     _kind = Order
 
     def __init__(self, request: Request, options: Options) -> None:
@@ -72,8 +72,6 @@ class Indexed:
         self._calm, self._restless = _CALM_BATCHES, False
         self._open: dict[int, Any] = {}
         self.workers = options.num_workers
-        self.gives_part = False
-        """Whether the latest pass was shared out among several ranks."""
         self._length = 0
         self._extra: int | None = None
         """See `Order`."""
@@ -104,21 +102,19 @@ class Indexed:
         self._settle()
         return self._length
 
-    def rules(self, revision: int) -> list[str]:
-        """Those of this loader's rules that the release which saved that `revision` lacked."""
+    def has_own_share(self) -> bool:
+        """Whether this rank's sampler gives its share, and not the whole pass."""
         self._settle()
+        return self._extra is not None
+
+    def has_generators(self) -> bool:
         self._loading.look()
-        rules = {
-            RESEEDED: revision < 1 and with_own_seed(self._options.any_sampler, self._request.seed),
-            "reads all of each rank's own share": revision < 1 and self._extra is not None,
-            "seeds its dataset's own generators for each batch": self._loading.generators,
-        }
-        return [rule for rule, applies in rules.items() if applies]
+        return bool(self._loading.generators)
 
     def _order(self, number: int) -> Order:
         return self._kind(self._request, self._options, number, extra=self._extra)
 
-    def read(self, number: int, start: int) -> Iterator[tuple[Any, bool]]:
+    def read(self, number: int, start: int) -> Batches:
         order = self._begin(number, start)
         ends = itertools.chain(itertools.repeat(False, order.length - start - 1), self._end(number))
         return zip(self._from(order, start), ends, strict=False)
@@ -144,7 +140,6 @@ class Indexed:
         yield True
 
     def keep_open(self, numbers: list[int]) -> None:
-        """Forgets the other passes, which no resume goes on with."""
         self._open = {number: drawn for number, drawn in self._open.items() if number in numbers}
 
     def state_dict(self) -> dict[int, Any]:
@@ -161,7 +156,6 @@ class Indexed:
                 self._length = self._kind(self._request, self._options, number, drawn).steps
 
     def take_over(self, states: list[Any], places: dict[int, int]) -> bool:
-        """From the states of another number of ranks, which had taken `places` batches of each open pass."""
         request, options = self._request, self._options
         drawn = {number: [state.get(number) for state in states] for number, taken in places.items() if taken}
         rests = {number: rest_of_pass(request, options, number, places[number], each) for number, each in drawn.items()}

@@ -1,1 +1,1 @@
-"""Streams that are split into lanes, which any number of workers and ranks read in one order."""
+"""Streams, read in lanes, which any number of workers and ranks give in one order."""

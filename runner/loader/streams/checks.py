@@ -9,10 +9,10 @@ from typing import Any
 from runner.errors import MisuseError
 from runner.loader import rereading
 from runner.loader.source import Failed, Say
-from runner.loader.streams import libraries
-from runner.loader.streams.overlap import WATCHED_ROWS, are_copies, columns, mark_of, shared_rows
+from runner.loader.streams.libraries import libraries_of
+from runner.loader.streams.overlap import WATCHED_ROWS, are_copies, columns, row_checksum, shared_rows
 from runner.loader.streams.reader import LaneReader
-from runner.loader.streams.rows import Recipe, Rows
+from runner.loader.streams.rows import Recipe
 from runner.process.ranks import Ranks
 
 _HOW_TO_SPLIT = "With info = torch.utils.data.get_worker_info(), read files[info.id :: info.num_workers]."
@@ -25,7 +25,7 @@ _SEARCHED = 16
 
 
 def _first_rows(recipe: Recipe) -> list[list[int]]:
-    rows = Rows(dataclasses.replace(recipe, batch_size=_FIRST_ROWS), 0).read()
+    rows = dataclasses.replace(recipe, batch_size=_FIRST_ROWS).rows(0).read()
     return [] if isinstance(rows, Failed) else columns(rows)
 
 
@@ -55,36 +55,36 @@ def check_same_on_all_ranks(recipe: Recipe, ranks: Ranks) -> None:
 
 def _alone(recipe: Recipe, most: int) -> Iterator[Any]:
     """The first rows of the stream when it is not split."""
-    source = Rows(dataclasses.replace(recipe, lanes=1, batch_size=64), 0)
+    source = dataclasses.replace(recipe, lanes=1, batch_size=64).rows(0)
     while not source.drained and source.chunks * 64 < most and isinstance(rows := source.read(), list):
         yield from rereading.counted(rows)
 
 
-class Watch:
+class OverlapCheck:
     """Compares the lanes' first rows, at steps that lie further and further apart. All ranks call it together."""
 
     def __init__(self, recipe: Recipe, reader: LaneReader, ranks: Ranks, say: Say) -> None:
         self._recipe, self._reader, self._ranks, self._say = recipe, reader, ranks, say
         self._calls = 0
-        self._trusted = libraries.repeats_by_design(recipe.stream)
+        self._trusted = any(each.repeats_by_design() for each in libraries_of(recipe.stream))
 
     def step(self, last: bool) -> None:
         self._calls += 1
         recipe, reader = self._recipe, self._reader
         if recipe.lanes == 1 or not (last or self._calls.bit_count() == 1):
             return
-        for lane in reader.marks if self._calls == 1 else ():  # Small batches show too little.
+        for lane in reader.checksums if self._calls == 1 else ():  # Small batches show too little.
             reader.has(lane, (_FIRST_LOOK - 1) // (recipe.batch_size or 1))
-        told = self._ranks.gather(f"loader {recipe.name!r}", (reader.whole, reader.counted, reader.marks))
-        lanes = [marks for *_, each in told for marks in each.values() if marks]
+        told = self._ranks.gather(f"loader {recipe.name!r}", (reader.whole, reader.counted, reader.checksums))
+        lanes = [checksums for *_, each in told for checksums in each.values() if checksums]
         if not lanes:
             return
         places = sorted(set(lanes[0]).intersection(*lanes))
-        heads = [[marks[place] for place in places] for marks in lanes]
+        heads = [[checksums[place] for place in places] for checksums in lanes]
         if any(whole for whole, *_ in told):
             self._check_whole(heads)
         elif not self._trusted:
-            self._check_apart(heads, [list(marks.values()) for marks in lanes], any(each[1] for each in told))
+            self._check_apart(heads, [list(checksums.values()) for checksums in lanes], any(each[1] for each in told))
 
     def _check_apart(self, heads: list[list[int]], lanes: list[list[int]], counted: bool) -> None:
         name, shared = self._recipe.name, shared_rows(lanes)
@@ -102,12 +102,14 @@ class Watch:
 
     def _are_duplicates(self, lanes: list[list[int]], counted: bool) -> bool:
         """Whether the stream gives these rows as often when it is not split. If so, it is not looked at again."""
-        self._trusted = libraries.splits_cleanly(self._recipe.stream)
-        missing = {mark: times for mark, times in Counter(m for each in lanes for m in set(each)).items() if times > 1}
+        self._trusted = any(each.splits_cleanly() for each in libraries_of(self._recipe.stream))
+        missing = {
+            value: times for value, times in Counter(m for each in lanes for m in set(each)).items() if times > 1
+        }
         for row in () if self._trusted else _alone(self._recipe, _SEARCHED * WATCHED_ROWS * self._recipe.lanes):
-            mark = mark_of(row, counted)
-            if (times := missing.pop(mark, 0)) > 1:
-                missing[mark] = times - 1
+            value = row_checksum(row, counted)
+            if (times := missing.pop(value, 0)) > 1:
+                missing[value] = times - 1
             elif not missing:
                 self._trusted = True
                 break
@@ -115,7 +117,7 @@ class Watch:
 
     def _check_whole(self, heads: list[list[int]]) -> None:
         name = self._recipe.name
-        if any(marks != heads[0] for marks in heads):
+        if any(checksums != heads[0] for checksums in heads):
             raise MisuseError(
                 f"The stream of loader {name!r} does not split itself, and gives other rows each time it is read, so\n"
                 f"  its lanes would overlap. Use lanes=1, or let it split itself.\n  {_HOW_TO_SPLIT}"

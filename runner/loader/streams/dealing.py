@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from runner.inexact import inexact
 from runner.loader.streams.tail import Tail
 from runner.process.ranks import Ranks
 
@@ -74,12 +73,12 @@ class Turns:
         collate: Callable[[list[Any]], Any] | None,
         before: Callable[[bool], None],
         leave_out: Callable[[int], None],
-        released: bool,
+        on_sharing: Callable[[], None],
     ) -> Iterator[tuple[Any, bool]]:
         """This rank's batches, each with whether it is the last, which `before` is told before the batch is taken.
 
         Without `collate`, batches that do not go round are dropped, as `drop_last` asks. `leave_out` is told of any
-        that cannot be shared. A run that an earlier release began, which dropped them always, is `released`.
+        that cannot be shared, and `on_sharing` is called if they are.
         """
         count, last = self._ranks.world_size, False
         while not last:
@@ -91,8 +90,8 @@ class Turns:
                 return
             if tail and not shares:
                 leave_out(left - count)
-            if shares and released:
-                inexact(f"The {self._place} now shares the last rows of a pass, which an earlier release left out")
+            if shares:
+                on_sharing()
             before(last := tail.is_one_step if tail and shares else left < 2 * count)
             if last and shares and tail and collate:
                 batch = collate(tail.share())

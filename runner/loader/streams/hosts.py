@@ -42,6 +42,10 @@ class _Served:
         own.forget(given)
         self._send((kind, lane, own.next() if kind == "next" else own.rows() if kind == "rows" else own.state(given)))
 
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].close()
+
 
 class Here:
     """Does nothing ahead of time: an order is carried out when its answer is waited for."""
@@ -57,7 +61,7 @@ class Here:
         self._served.serve(*self._orders.popleft())
 
     def close(self) -> None:
-        del self._served
+        self._served.close()
 
 
 def _server(recipe: Recipe, states: States, send: Send) -> Callable[..., None]:

@@ -10,9 +10,8 @@ from runner.errors import MisuseError
 from runner.loader import rereading
 from runner.loader.encode import checksum, decode, encode, from_stored, to_stored
 from runner.loader.source import Failed, attempt
-from runner.loader.streams import libraries
-from runner.loader.streams.overlap import WATCHED_ROWS, mark_of
-from runner.loader.streams.rows import Recipe, Rows, collated
+from runner.loader.streams.overlap import WATCHED_ROWS, row_checksum
+from runner.loader.streams.rows import Recipe
 from runner.loader.streams.tail import kept
 
 _STATE_BYTES = 2**12
@@ -26,10 +25,10 @@ class Piece:
     """A lane's batch, and what was noticed while it was made."""
 
     batch: Any
-    marks: dict[int, int]
+    checksums: dict[int, int]
     """The checksums of the rows that were read for it, by their place in the lane, early in a pass."""
     whole: bool
-    """Whether the stream ignores the lanes. The marks are then of chunks of the whole stream."""
+    """Whether the stream ignores the lanes. The checksums are then of chunks of the whole stream."""
     counted: bool
     """Whether it has asked how many lanes there are."""
 
@@ -46,54 +45,52 @@ class _Before:
     rows: bytes | None = None
 
 
+def position(batches: int, ended: bool = False, check: int | None = None) -> dict[str, Any]:
+    """The state of a lane that has nothing to seek by."""
+    return {"batches": batches, "ended": ended, "check": check, "anchor": None, "stream": None, "buffer": None}
+
+
 class Lane:
     """It runs ahead of the loop, so it can tell its state as of any batch that has not been `forget`-ed."""
 
     def __init__(self, recipe: Recipe, lane: int) -> None:
         self._recipe, self._lane = recipe, lane
-        self._seeks = libraries.can_seek(recipe.stream)
         self._begin(whole=False)
 
     def _begin(self, whole: bool) -> None:
-        self._rows = Rows(self._recipe, self._lane, whole)
+        self._rows = self._recipe.rows(self._lane, whole)
         self._buffer: list[bytes] = []
         self._made = 0
         self._recent: deque[_Before] = deque()
         self._anchors: deque[tuple[int, bytes]] = deque()
         """The stream's state after some counts of chunks."""
         self._next_anchor = 1
-        self._marks: dict[int, int] = {}
+        self._checksums: dict[int, int] = {}
 
     def _anchor(self, chunks: int, state: bytes) -> None:
         self._anchors.append((chunks, state))
         self._next_anchor = chunks + min(len(state) // _STATE_BYTES + 1, _RAREST)
 
-    def _mark(self, rows: list[Any]) -> None:
+    def _note_checksums(self, rows: list[Any]) -> None:
         recipe, source = self._recipe, self._rows
         first = (source.chunks - 1) * (recipe.batch_size or 1)
         if source.whole:
             if first < WATCHED_ROWS or source.chunks.bit_count() == 1:
-                self._marks[first] = hash(tuple(map(checksum, rows)))
+                self._checksums[first] = hash(tuple(map(checksum, rows)))
         elif recipe.lanes > 1 and recipe.number < _WATCHED_PASSES and first < WATCHED_ROWS:
-            self._marks.update(enumerate((mark_of(row, source.info.counted) for row in rows), first))
+            self._checksums.update(enumerate((row_checksum(row, source.info.counted) for row in rows), first))
 
     def _read(self) -> list[Any] | Failed:
         source = self._rows
-        if self._seeks and source.chunks >= self._next_anchor:
-            state = attempt(source.state)
-            if type(state) is Failed:
-                raise MisuseError(
-                    f"Loader {self._recipe.name!r} cannot copy its stream's state_dict(): {state.error!r}\n"
-                    "  Let it return plain data, such as a file's number and an offset."
-                ) from state.error
-            self._anchor(source.chunks, state)
+        if self._rows.can_seek and source.chunks >= self._next_anchor:
+            self._anchor(source.chunks, source.state())
         rows = source.read()
         if isinstance(rows, Failed):
             return rows
         if source.chunks == 1 and self._recipe.lanes > 1 and not (source.info.asked or source.whole):
-            self._rows = Rows(self._recipe, self._lane, whole=True)
+            self._rows = self._recipe.rows(self._lane, whole=True)
             return self._read()
-        self._mark(rows)
+        self._note_checksums(rows)
         return rows[self._lane :: self._recipe.lanes] if source.whole else rows
 
     def _now(self) -> _Before:
@@ -130,13 +127,13 @@ class Lane:
         """None at the end."""
         recipe, batch = self._recipe, self._draw()
         if isinstance(batch, list):
-            if len(batch) < ((recipe.batch_size or 1) if recipe.drop_last else 1):
+            if len(batch) < (self._rows.batch_size if recipe.drop_last else 1):
                 return None
             rows = list(map(decode, batch)) if recipe.buffer else batch
             self._recent[-1].rows = kept(rows) if recipe.keeps_rows else None
-            batch = collated(recipe, recipe.derive(self._lane, self._made, "collate"), rows, self._rows.info)
-        marks, self._marks = self._marks, {}
-        return Piece(batch, marks, self._rows.whole, self._rows.info.counted)
+            batch = self._rows.batch(self._made, rows)
+        checksums, self._checksums = self._checksums, {}
+        return Piece(batch, checksums, self._rows.whole, self._rows.info.counted)
 
     def forget(self, batches: int) -> None:
         """No state from before this many batches will be asked for."""
@@ -163,25 +160,33 @@ class Lane:
         state |= {"chunks": then.chunks, "check": then.check}
         state |= {"whole": self._rows.whole and then.chunks > 0, "anchor": None, "stream": None, "buffer": None}
         # Two chunks lie between the anchor and the position, so that a resume can prove that the state was complete.
-        if self._anchors and self._anchors[0][0] <= then.chunks - 2 and not state["ended"]:
+        if self._anchors and self._anchors[0][0] <= then.chunks - 2:
             anchor, stream = self._anchors[0]
             state |= {"anchor": anchor, "stream": to_stored([stream]), "buffer": to_stored(buffer)}
         return state
 
     def restore(self, state: dict[str, Any], replayed: Callable[[int], None]) -> bool:
         """Says whether the lane is as it was. `replayed` is told of batches that had to be read again."""
-        if state["stream"] and state["buffer"] and self._seeks:
+        if state["stream"] and state["buffer"] and self._rows.can_seek:
             # What `__iter__` draws before its first row, such as an order of files, was drawn under chunk 0's seed.
             for seeded_as in (0, None):
                 if attempt(self._seek, state, seeded_as) is True:
                     return True
+                self.close()
                 self._begin(whole=False)
+        self._rows.rewind()
         for _ in range(state["batches"]):
             self._draw()
             self.forget(self._made)
-            self._marks.clear()
+            self._checksums.clear()
             replayed(1)
-        return state["check"] in (None, self._rows.check)
+        return self._agrees_with(state)
+
+    def _agrees_with(self, state: dict[str, Any]) -> bool:
+        return state["check"] is None or self._rows.agrees_with(state["check"])
+
+    def close(self) -> None:
+        self._rows.close()
 
     @rereading.seeking()
     def _seek(self, state: dict[str, Any], seeded_as: int | None) -> bool:
@@ -193,5 +198,5 @@ class Lane:
         self._rows.read(seeded_as)
         while self._rows.chunks < state["chunks"]:
             self._read()
-        self._buffer, self._made, self._marks = from_stored(state["buffer"]), state["batches"], {}
-        return bool(self._rows.check == state["check"])
+        self._buffer, self._made, self._checksums = from_stored(state["buffer"]), state["batches"], {}
+        return self._agrees_with(state)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from runner.inexact import inexact
-from runner.loader.source import Failed, Parts, held_by
-from runner.loader.streams.checks import Watch
+from runner.loader.source import Batches, Failed, Parts, held_by
+from runner.loader.streams.checks import OverlapCheck
 from runner.loader.streams.hosts import States
 from runner.loader.streams.reader import LaneReader
 from runner.loader.streams.rows import Recipe
-from runner.loader.streams.source import Laned
+from runner.loader.streams.source import StreamSource
 
 
 @dataclasses.dataclass
@@ -24,7 +23,7 @@ class _Counting:
         return len(rows), self.collate(rows)
 
 
-class SplitLaned(Laned):
+class StreamMicrobatches(StreamSource):
     def _lanes(self) -> list[int]:
         count = self._options.microbatches
         self._held = held_by(self._request.rank, self._request.world_size, count)
@@ -50,8 +49,7 @@ class SplitLaned(Laned):
             return reader
         reader.close()
         self._whole = [number for number in self._whole if number in self._kept] + [recipe.number]
-        if self._released:
-            inexact(f"The {self._place} now fills the microbatches that an earlier release left without rows")
+        self._note_event("filled microbatches")
         message = "Loader %r has shards for %d of its %d microbatches, so each lane reads all of them, which is slow."
         self._say(logging.INFO, message, going, count)
         return super()._open(dataclasses.replace(recipe, whole=True), states)
@@ -69,8 +67,13 @@ class SplitLaned(Laned):
     def _makes_a_step(self, microbatches: int) -> bool:
         return microbatches >= (self._options.microbatches if self._options.drop_last else 1)
 
-    def _steps(self, reader: LaneReader, recipe: Recipe, start: int) -> Iterator[tuple[Any, bool]]:
-        ranks, count, watch = self._ranks, self._options.microbatches, Watch(recipe, reader, self._ranks, self._say)
+    def _steps(self, reader: LaneReader, start: int) -> Batches:
+        recipe = reader.recipe
+        ranks, count, overlap = (
+            self._ranks,
+            self._options.microbatches,
+            OverlapCheck(recipe, reader, self._ranks, self._say),
+        )
         lanes = self._next_lanes(reader, {})
         going = sum(ranks.gather(self._place, len(lanes)))
         if not self._makes_a_step(going):
@@ -82,7 +85,7 @@ class SplitLaned(Laned):
             sized = {number: (1, each) if type(each) is Failed else each for number, each in taken.items()}
             told = ranks.gather(self._place, ({number: each[0] for number, each in sized.items()}, len(following)))
             sizes = {number: size for each, _ in told for number, size in each.items()}
-            watch.step(last := not self._makes_a_step(sum(left for _, left in told)))
+            overlap.step(last := not self._makes_a_step(sum(left for _, left in told)))
             own = {number: each[1] for number, each in sized.items()}
             yield Parts(own, [sizes.get(number, 0) for number in range(count)], recipe.derive(step, "step")), last
             step, lanes = step + 1, following

@@ -20,7 +20,7 @@ def is_name(field: Any) -> bool:
     return type(field) in (int, str)
 
 
-def mark_of(row: Any, counted: bool) -> int:
+def row_checksum(row: Any, counted: bool) -> int:
     """A stream that has not `counted` the lanes may use its own only to seed an augmentation, which hides copies."""
     return checksum(row if counted else list(filter(is_name, fields_of(row))) or row)
 
@@ -33,7 +33,7 @@ def columns(rows: Sequence[Any]) -> list[list[int]]:
 def are_copies(readers: Sequence[list[int]]) -> bool:
     """Whether all readers have given the same rows, and more kinds of them than a common header would."""
     kinds = set(readers[0])
-    return len(readers) > 1 and len(kinds) >= 4 and all(marks == readers[0] for marks in readers)
+    return len(readers) > 1 and len(kinds) >= 4 and all(checksums == readers[0] for checksums in readers)
 
 
 def shared_rows(readers: Sequence[list[int]]) -> int:
@@ -41,7 +41,7 @@ def shared_rows(readers: Sequence[list[int]]) -> int:
 
     Those turn up inside each reader too, at a rate that tells how many to expect between readers.
     """
-    counts = [Counter(marks) for marks in readers]
+    counts = [Counter(checksums) for checksums in readers]
     inside = sum(times > 1 for each in counts for times in each.values())
-    between = sum(times > 1 for times in Counter(mark for each in counts for mark in each).values())
+    between = sum(times > 1 for times in Counter(value for each in counts for value in each).values())
     return between if between >= len(readers) * (2 * inside + 1) + _FEWEST else 0

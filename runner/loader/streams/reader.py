@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from runner.loader.pool import Message
 from runner.loader.rereading import Replay, mark_as_changed
 from runner.loader.source import Failed, Say, attempt
 from runner.loader.streams.hosts import Here, States, Workers
-from runner.loader.streams.lane import Piece
+from runner.loader.streams.lane import Piece, position
 from runner.loader.streams.rows import Recipe
 from runner.loader.workers import may_be_the_workers, warn_of_no_workers
 
@@ -30,7 +30,7 @@ class LaneReader:
 
     def __init__(self, recipe: Recipe, lanes: Iterable[int], states: States, options: Options, say: Say) -> None:
         self.recipe, self._options, self._say = recipe, options, say
-        self._start = {lane: states.get(lane) or self._position(0) for lane in lanes}
+        self._start = {lane: states.get(lane) or position(0) for lane in lanes}
         self._host: Here | Workers | None = None
         self._ahead = options.prefetch
         self._answers: dict[tuple[str, int], Any] = {}
@@ -49,18 +49,13 @@ class LaneReader:
             self.close()
             raise
 
-    @staticmethod
-    def _position(batches: int, ended: bool = False) -> dict[str, Any]:
-        """A state with nothing to seek by."""
-        return {"batches": batches, "ended": ended, "check": None, "anchor": None, "stream": None, "buffer": None}
-
     def _open(self, live: States) -> Failed | None:
         """Waits for the first batch of each lane. Gives what went wrong, be it only one of those batches."""
         self._queues = {lane: _Queue(state["batches"], state["ended"]) for lane, state in self._start.items()}
-        self.marks: dict[int, dict[int, int]] = {lane: {} for lane in live}
+        self.checksums: dict[int, dict[int, int]] = {lane: {} for lane in live}
         """The checksums of each lane's first rows, by their place in it."""
         self.whole = False
-        """Whether the stream ignores the lanes, so that each reads all of it. The marks are then the same in all."""
+        """Whether the stream ignores the lanes, so that each reads all of it. The checksums are then the same in all."""
         self.counted = False
         self._replay = Replay(self.recipe.name, sum(state["batches"] for state in live.values()))
         failure = attempt(self._first_batches, live)
@@ -88,7 +83,7 @@ class LaneReader:
                 self._queues[lane].ready.append(value.batch)
                 self.whole |= value.whole
                 self.counted |= value.counted
-                self.marks[lane] |= value.marks
+                self.checksums[lane] |= value.checksums
         elif kind in ("state", "rows"):
             self._answers[kind, lane] = value
         elif kind == "replayed":
@@ -114,6 +109,10 @@ class LaneReader:
             self._order(lane, index - queue.given + self._ahead if self.workers else len(queue.ready) + 1)
             self._host.wait()
         return len(queue.ready) > index - queue.given
+
+    def ready(self, lane: int) -> Sequence[Any]:
+        """The lane's batches that have come, and have not been taken."""
+        return self._queues[lane].ready
 
     def take(self, lane: int) -> Any:
         """The lane's next batch, which it must have. One that could not be loaded is a `Failed`."""
@@ -142,7 +141,7 @@ class LaneReader:
     def state_dict(self) -> States:
         """Each lane as of the batches taken, whatever has been read ahead. After `close`, only the positions."""
         if self._host is None:
-            return {lane: self._position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
+            return {lane: position(self.given(lane), state["ended"]) for lane, state in self._start.items()}
         ended = {lane: state for lane, state in self._start.items() if state["ended"]}
         states = dict(sorted((ended | self._ask("state", [lane for lane in self._start if lane not in ended])).items()))
         if any(state["anchor"] and not (state["stream"] and state["buffer"]) for state in states.values()):

@@ -7,7 +7,7 @@ from typing import Any
 from runner.errors import RunnerError
 from runner.loader.encode import decode, encode
 from runner.loader.source import Failed, Request, Say, attempt
-from runner.loader.streams import libraries
+from runner.loader.streams.libraries import libraries_of
 from runner.process.ranks import Ranks
 
 
@@ -19,7 +19,7 @@ def kept(rows: list[Any]) -> bytes | None:
 
 def leave_out(request: Request, say: Say, count: int) -> None:
     """For last batches that cannot be shared. Only from a shuffled stream is it not the same ones in every pass."""
-    if not (request.shuffle or libraries.shuffles(request.dataset)):
+    if not (request.shuffle or any(each.shuffles() for each in libraries_of(request.dataset))):
         raise RunnerError(
             f"The last {count} batch(es) of loader {request.name!r} do not go round the {request.world_size} ranks, "
             "and cannot be split, so their rows would be lost.\n"

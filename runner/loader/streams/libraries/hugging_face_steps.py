@@ -2,7 +2,6 @@
 
 `take`, `skip` and a step with `with_indices` count rows. The library counts within each worker's part, and shuffles
 what comes before them anew in each epoch, so rows that were held out would be trained on.
-This module imports `datasets`: import it only for such a stream.
 """
 
 import copy
