@@ -1,1 +1,0 @@
-"""Streams that are split into lanes, which any number of workers and ranks read in one order."""
