@@ -24,8 +24,9 @@ from runner.drivers.training import Training
 from runner.errors import MisuseError, RunnerError
 from runner.inexact import marking
 from runner.kernels import stand_in_on
-from runner.loader import Loaders, Request, Seeded
+from runner.loader import Loaders, Seeded
 from runner.loader.cursor import Loader, Pass
+from runner.loader.source import Request
 from runner.logger import Logger
 from runner.logger.uid import folder_uid
 from runner.loop.feeds import Feed, Items, Numbered, as_sequence

@@ -14,7 +14,7 @@ PUBLIC = {
     "runner.diagnostics": """MemoryMonitor compact_repr count_parameters debugger_active format_bytes format_number
         gpu_memory is_oom learning_rates live_tensors process_memory serialized_size warn_once""",
     "runner.directory": "Directory Hashed Named Timestamped",
-    "runner.loader": "Loaders Plain Seeded SharedList seeded_loader",
+    "runner.loader": "BatchSource Loaders Plain Seeded SharedList seeded_loader",
     "runner.logger": "Console Logger RunInfo",
     "runner.logger.mlflow": "MLflow",
     "runner.logger.tensorboard": "TensorBoard",

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import RunnerError
 from runner.loader.shared import SharedList
 from runner.loader.source import BatchSource, Loaders, Request
+from runner.spelling import GROUP, KEY
 
 if TYPE_CHECKING:
     import torch
 
     from runner.loader.cursor import Loader
 
-__all__ = ["BatchSource", "Loaders", "Plain", "Request", "Seeded", "SharedList", "seeded_loader"]
+__all__ = ["BatchSource", "Loaders", "Plain", "Seeded", "SharedList", "seeded_loader"]
 
 
 @dataclass
@@ -27,7 +28,7 @@ class _Workers:
     def __post_init__(self) -> None:
         count = self.num_workers
         if count != "auto" and (isinstance(count, bool) or not isinstance(count, int) or count < 0):
-            raise RunnerError(f"loader.num_workers must be auto or a whole number of at least 0, not {count!r}")
+            raise RunnerError(f"{KEY}loader.num_workers must be auto or a whole number of at least 0, not {count!r}")
 
 
 class Seeded(_Workers):
@@ -65,7 +66,7 @@ class Plain(_Workers):
         options = Options.of(request, self.num_workers, self.insists)
         if options.lanes or options.microbatches:
             lacks = "microbatches" if options.microbatches else "lanes and no buffer"
-            raise RunnerError(f"Loader {request.name!r}: loader=plain has no {lacks}. Use loader=seeded.")
+            raise RunnerError(f"Loader {request.name!r}: {GROUP}loader=plain has no {lacks}. Use {GROUP}loader=seeded.")
         return PlainSource(request, options)
 
 

@@ -27,7 +27,7 @@ def upgraded(state: State, request: Request, source: BatchSource) -> State:
     """Marks the run if this loader now gives other batches than that release would."""
     if "format" in state:
         return state
-    state = {"format": FORMAT, "looped": [], "first_length": -1} | state
+    state = {"format": FORMAT, "looped": [], "first_length": -1, **state}
     for reason in _changes(request, source, state["source"]):
         inexact(reason)
     state["source"] = _source_state(state["source"], state, request, source)
@@ -59,7 +59,7 @@ def _one_lane(old: State, loader: State, request: Request) -> State:
     notes = {number: PassNotes() for number in passes}
     if "pass" in old:
         number, first, last = old["pass"], old["first"], old["last"]
-        ended = old.get("ended", loader["pass_ended"])
+        ended = bool(old.get("ended", loader["pass_ended"]))
         may_hold_tail = ended and request.world_size > 1  # Rows of the next chunk.
         checks = [None if may_hold_tail and each["index"] == last["index"] else each["check"] for each in (first, last)]
         lane = position(last["index"] + 1, check=checks[1]) | {"chunks": last["index"] + 1, "whole": False}
@@ -102,11 +102,11 @@ def _changes_to_a_stream(request: Request, old: State) -> list[str]:
     lanes, buffer, *_ = old.get("settings", (0, 0))
     libraries: dict[str, Any] = {type(each).__name__: each for each in libraries_of(request.dataset)}
     hugging_face, web = libraries.get("HuggingFace"), libraries.get("WebDataset")
-    is_split = hugging_face and (lanes > 1 or hugging_face.splits_by_rank())
+    is_split = lanes > 1 or (hugging_face and hugging_face.splits_by_rank())
     is_whole = lanes > 1 and any(each.why_whole(lanes) for each in libraries.values())
     rules = {
         "the run's seed now counts in its order of shards": hugging_face and (buffer or hugging_face.shuffles()),
-        "it now counts rows as it does when read alone": is_split and hugging_face.counts_rows(),
+        "it now counts rows as it does when read alone": hugging_face and is_split and hugging_face.counts_rows(),
         "it now gives the rows that it gives without lanes": is_whole,
         "each repeat now has a new order": lanes and web and web.shuffles_and_repeats(),
         "that took the ranks' streams for the same one": old.get("way") == "unsure",

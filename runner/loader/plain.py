@@ -27,6 +27,7 @@ from runner.loader.workers import Context, may_be_the_workers, start_worker, war
 from runner.process.signals import blocked
 from runner.seeding import derive
 from runner.seeding.generators import Borrowed
+from runner.spelling import GROUP
 
 _END = object()
 
@@ -126,7 +127,9 @@ class PlainSource(BatchSource):
         self.gives_part = request.world_size > 1 and options.any_sampler is None
         if self.gives_part:
             if is_stream(request.dataset):
-                raise RunnerError("loader=plain cannot share an IterableDataset among ranks. Use loader=seeded.")
+                raise RunnerError(
+                    f"{GROUP}loader=plain cannot share an IterableDataset among ranks. Use {GROUP}loader=seeded."
+                )
             self._sampler = DistributedSampler(
                 request.dataset, request.world_size, request.rank, request.shuffle, request.seed
             )
@@ -149,7 +152,7 @@ class PlainSource(BatchSource):
         if start and self._orders.get(number, order) != order:
             inexact(
                 f"The sampler of loader {self._request.name!r} gives its open pass another order than before.",
-                "loader=seeded keeps the order.",
+                f"{GROUP}loader=seeded keeps the order.",
             )
         self._orders[number] = order
 
@@ -167,8 +170,8 @@ class PlainSource(BatchSource):
         elif workers != self.workers:
             inexact(
                 f"Loader {self._request.name!r} had {workers} workers and now has {self.workers}, on which the "
-                "dataset's random draws depend under loader=plain.",
-                "loader=seeded gives the same batches at any number.",
+                f"dataset's random draws depend under {GROUP}loader=plain.",
+                f"{GROUP}loader=seeded gives the same batches at any number.",
             )
 
     def _without_workers(self, arguments: dict[str, Any]) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from runner.seeding.numpy_bits import MT19937
 
@@ -67,20 +68,20 @@ class Borrowed:
 
 def call_seeded(seed: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """`seed_cpu` and a call, in a `Borrowed` block. It runs for every batch, so it sets NumPy's generator aside."""
-    bits = np.random.get_bit_generator()
+    bits = get_bit_generator()
     if type(bits) is not MT19937:
         with Borrowed():
             seed_cpu(seed)
             return function(*arguments)
     of_python, of_torch, gaussian = random.getstate(), torch.default_generator.get_state(), bits.cached_gaussian()
-    np.random.set_bit_generator(spare := _spares.pop() if _spares else MT19937(0))
+    set_bit_generator(spare := _spares.pop() if _spares else MT19937(0))
     try:
         seed_cpu(seed)
         return function(*arguments)
     finally:
         random.setstate(of_python)
         torch.default_generator.set_state(of_torch)
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         _spares.append(spare)
         if gaussian is not None:
             bits.cache_gaussian(gaussian)

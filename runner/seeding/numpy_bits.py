@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _state: Any = vars(np.random.MT19937)["state"]
 _NO_WORDS = {"bit_generator": "MT19937", "state": None}
@@ -49,5 +50,5 @@ class MT19937(np.random.MT19937):
 
 def install() -> None:
     """Seed `np.random` afterwards. A bit generator of another kind is the user's choice, and stays."""
-    if type(np.random.get_bit_generator()) is np.random.MT19937:
-        np.random.set_bit_generator(MT19937(0))
+    if type(get_bit_generator()) is np.random.MT19937:
+        set_bit_generator(MT19937(0))

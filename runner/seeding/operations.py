@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from runner.inexact import inexact
+from runner.spelling import GROUP
 
 _COMPLAINT = re.compile(
     r"(\S[^\n]*?) (?:does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
@@ -21,7 +22,7 @@ _REWRITES = {
     "avg_pool3d": "reshape each window into dimensions of its own, and take their mean",
     "median": "take the middle of x.sort(dim, stable=True)",
     "put_": "use index_put_, or assign to x.view(-1)[index]",
-    "attention": "call it inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or use seeding=exact",
+    "attention": "call it inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or use {group}seeding=exact",
     "cublas": "set CUBLAS_WORKSPACE_CONFIG=:4096:8 before the process starts",
 }
 Frames = Iterable[tuple[FrameType, int]]
@@ -51,7 +52,7 @@ def describe(operation: str, frames: Frames) -> str:
     if "backward" in operation:
         text += "\n  It is part of the backward pass. torch.autograd.set_detect_anomaly(True) shows the forward call."
     rewrite = next((rewrite for part, rewrite in _REWRITES.items() if part in operation.lower()), None)
-    return text + (f"\n  To make it deterministic, {rewrite}." if rewrite else "")
+    return text + (f"\n  To make it deterministic, {rewrite.format(group=GROUP)}." if rewrite else "")
 
 
 class OncePerOperation:

@@ -17,8 +17,9 @@ from project import assert_same, record, rows, wait_for
 from torch.utils import data
 
 from runner import Run, RunnerError
-from runner.loader import Plain, Request, Seeded, seeded_loader
+from runner.loader import Plain, Seeded, seeded_loader
 from runner.loader.cursor import Loader
+from runner.loader.source import Request
 from runner.seeding import seed_everything
 from runner.seeding.numpy_bits import MT19937
 

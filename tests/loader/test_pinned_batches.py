@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from runner.loader import Plain, Request, Seeded
+from runner.loader import Plain, Seeded
 from runner.loader.cursor import Loader
+from runner.loader.source import Request
 
 
 @pytest.fixture

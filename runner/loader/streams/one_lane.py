@@ -99,8 +99,9 @@ class OneLane(StreamSource):
         recipe = reader.recipe
         assert isinstance(recipe, InPlace)
         is_dealt = self._sharing.way == "own" and self._sharing.together
-        for batch, recipe.notes.ended in self._dealt(reader, recipe) if is_dealt else self._alone(reader, recipe):
-            yield batch, recipe.notes.ended
+        for batch, last in self._dealt(reader, recipe) if is_dealt else self._alone(reader, recipe):
+            recipe.notes.ended = last
+            yield batch, last
         if not start:
             raise self._too_short(recipe.number, start, "is empty", "that every __iter__ starts afresh")
 

@@ -55,7 +55,7 @@ class LaneReader:
         self.checksums: dict[int, dict[int, int]] = {lane: {} for lane in live}
         """The checksums of each lane's first rows, by their place in it."""
         self.whole = False
-        """Whether the stream ignores the lanes, so that each reads all of it. The checksums are then the same in all."""
+        """Whether the stream ignores the lanes, so that each reads all of it. Their checksums are then equal."""
         self.counted = False
         self._replay = Replay(self.recipe.name, sum(state["batches"] for state in live.values()))
         failure = attempt(self._first_batches, live)
