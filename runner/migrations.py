@@ -1,7 +1,7 @@
 """Brings what earlier releases stored to today's format as it is read, so that no other code meets theirs.
 
 This file has the records. What takes more than data stands in the `migrations.py` of its room: `directory` has a first
-manifest, `state` the objects of a checkpoint, and `loader` the places of its loaders.
+manifest, `state` the objects of a checkpoint, `loader` the places of its loaders, and `microbatches` its gradients.
 """
 
 from pathlib import Path

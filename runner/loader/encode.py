@@ -14,6 +14,7 @@ from runner.errors import RunnerError
 from runner.state.digest import digest
 from runner.state.entries import packed
 from runner.state.migrations import unpack
+from runner.tensors import as_bytes
 
 
 def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> np.ndarray:
@@ -47,8 +48,7 @@ class _Encoder(pickle.Pickler):
             try:
                 array = value.numpy()
             except TypeError:  # As for bfloat16.
-                raw = value.contiguous().view(-1).view(torch.uint8)
-                return _wide_tensor, (str(value.dtype).removeprefix("torch."), tuple(value.shape), raw)
+                return _wide_tensor, (str(value.dtype).removeprefix("torch."), tuple(value.shape), as_bytes(value))
             return _tensor, (array.dtype.str, array.shape, array.tobytes())
         if kind in (np.ndarray, np.memmap) and value.dtype.kind in "biufcSU":
             return _array, (value.dtype.str, value.shape, value.tobytes())

@@ -63,9 +63,6 @@ class NamedLoaders:
             for name, saved in states[0].items()
         }
 
-    def made_inside(self) -> list[Loader]:
-        return [loader for name, loader in self.loaders.items() if len(self._born[name]) > 1]
-
     def _lasting(self) -> list[str]:
         """The loaders that later iterations may use."""
         return [name for name in self.loaders if sys.getrefcount(self.loaders[name]) > 2 and name not in self._passing]

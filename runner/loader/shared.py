@@ -28,8 +28,6 @@ from typing import Any, BinaryIO, Self, TypeVar, overload
 
 from runner.errors import MisuseError, SaveError
 
-__all__ = ["SharedList"]
-
 T = TypeVar("T")
 
 WORD = 8

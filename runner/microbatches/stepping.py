@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from runner.errors import MisuseError
 from runner.loader.source import Failed, Parts, held_by
 from runner.microbatches.buffers import Buffers
-from runner.microbatches.gradients import ExchangePlan, RoundedScale, Summation
+from runner.microbatches.gradients import ExchangePlan, Summation
+from runner.microbatches.migrations import RoundedScale
 from runner.microbatches.tree import Fold
 from runner.outputs.means import Means, Sums, total
 from runner.process.ranks import Ranks

@@ -75,13 +75,10 @@ def _weights(path: Path) -> dict[str, Any]:
 
 
 def _has_same_bits(first: Any, second: Any) -> bool:
-    import torch
+    from runner.tensors import as_bytes
 
-    def bits(tensor: torch.Tensor) -> torch.Tensor:
-        dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        return dense.detach().flatten().contiguous().view(torch.uint8)
-
-    return (first.shape, first.dtype) == (second.shape, second.dtype) and torch.equal(bits(first), bits(second))
+    a, b = (as_bytes(each.dequantize() if each.is_quantized else each.to_dense()) for each in (first, second))
+    return (first.shape, first.dtype) == (second.shape, second.dtype) and a.equal(b)
 
 
 def weights_parting(first: StoredRun, second: StoredRun) -> Parting:

@@ -7,7 +7,6 @@ import operator
 from collections import deque
 from collections.abc import Callable, Collection
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,13 +82,10 @@ def _is_shared_memory(value: Any) -> bool:
     """The workers may have written to it themselves, as to a cache."""
     if isinstance(value, torch.Tensor) and (not value.is_cpu or value.is_shared()):
         return value.is_cpu
-    with contextlib.suppress(TypeError, OSError):
+    with contextlib.suppress(TypeError):
         is_array = isinstance(value, np.ndarray | torch.Tensor)
         address = memory.placement([value]).addresses[0] if is_array else ctypes.addressof(value)
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            span, rights, *_ = line.split()
-            if int(address) in range(*(int(end, 16) for end in span.split(b"-"))):
-                return rights.endswith(b"s")
+        return any(each.is_shared for each in memory.regions() if int(address) in each.addresses)
     return False
 
 

@@ -119,14 +119,28 @@ def _memory_at(address: int, size: int, owner: Any = None) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=about, owner=owner))
 
 
-def mapped_files() -> list[range]:
-    """The addresses at which files are mapped. What lies there belongs to the file."""
+class Region(NamedTuple):
+    addresses: range
+    is_shared: bool
+    path: bytes
+
+
+def regions() -> list[Region]:
+    """This process's memory map, on Linux. psutil's takes time for each page in use."""
     try:
         rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()]
     except OSError:
         return []
-    files = (row for row in rows if row[5:] and row[5][:1] == b"/" and not row[5].endswith(b"(deleted)"))
-    return [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in files if not row[5].startswith(b"/dev/")]
+    return [
+        Region(range(*(int(end, 16) for end in span.split(b"-"))), rights.endswith(b"s"), b"".join(rest[3:]))
+        for span, rights, *rest in rows
+    ]
+
+
+def mapped_files() -> list[range]:
+    """The addresses at which files are mapped. What lies there belongs to the file."""
+    files = (each for each in regions() if each.path.startswith(b"/") and not each.path.startswith(b"/dev/"))
+    return [each.addresses for each in files if not each.path.endswith(b"(deleted)")]
 
 
 def as_bytes(array: Array, first: int, last: int) -> Tensor:
