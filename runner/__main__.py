@@ -1,3 +1,5 @@
+"""`python -m runner`."""
+
 import gc
 import sys
 

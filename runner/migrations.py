@@ -36,7 +36,7 @@ def _listed(value: Any) -> list[Any]:
 
 def upgrade_checkpoint(meta: Stored) -> Stored:
     """What a checkpoint has under `"_runner"`."""
-    if meta["format"] == FORMAT:
+    if meta["format"] > 2:
         return meta
     if meta["format"] == 1 and "needs" in meta:
         meta = meta | _as_nested_loops(meta)

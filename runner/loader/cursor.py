@@ -12,6 +12,7 @@ from runner.loader.accumulation import is_accumulating, lost_update
 from runner.loader.pinning import pinned
 from runner.loader.source import Batches, BatchSource, Failed, Loaders, Parts, Request, source_for
 from runner.loader.workers import on_the_cpu
+from runner.migrations import FORMAT
 from runner.process.ranks import Ranks
 from runner.tensors import to_device
 
@@ -145,7 +146,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         running = self._running
         return {
-            "format": migrations.FORMAT,
+            "format": FORMAT,
             "passes": self._passes,
             "position": [running.number, running.index] if running and not running.ended else None,
             "looped": [[place.number, place.index, place.ended] for place in self._looped],

@@ -14,7 +14,6 @@ from runner.loader.streams.libraries import libraries_of
 from runner.loader.streams.source import StreamSource
 from runner.position import Position
 
-FORMAT = 3
 State = dict[str, Any]
 
 
@@ -25,9 +24,9 @@ def birth(state: State, today: Position) -> Position:
 
 def upgraded(state: State, request: Request, source: BatchSource) -> State:
     """Marks the run if this loader now gives other batches than that release would."""
-    if "format" in state:
+    if "format" in state:  # Formats 1 and 2 did not say.
         return state
-    state = {"format": FORMAT, "looped": [], "first_length": -1, **state}
+    state = {"looped": [], "first_length": -1, **state}
     for reason in _changes(request, source, state["source"]):
         inexact(reason)
     state["source"] = _source_state(state["source"], state, request, source)

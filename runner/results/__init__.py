@@ -1,4 +1,4 @@
-"""Reading runs back. Nothing here imports torch or Hydra, or writes into a run's folder."""
+"""Reading runs back. Importing this imports neither torch nor Hydra, and nothing here writes into a run's folder."""
 
 from runner.results.search import find_runs as find_runs
 from runner.results.search import load_run as load_run

@@ -7,8 +7,9 @@ from typing import Any
 from runner.loader import generators
 from runner.loader.reach import Reach
 from runner.loader.streams.copies import parts
+from runner.loader.streams.libraries import PACKAGES
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "datasets", "webdataset", "pyarrow", "fsspec"}
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "pyarrow", "fsspec", *PACKAGES}
 _NEVER_COPIED = (type, types.FunctionType, types.BuiltinMethodType)
 
 

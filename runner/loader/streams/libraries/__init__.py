@@ -10,6 +10,7 @@ from runner.state.graph.outside import is_from
 
 _LIBRARIES = {"datasets.iterable_dataset": "hugging_face:HuggingFace", "webdataset": "web_dataset:WebDataset"}
 """By the module whose classes mark a stream as the library's. The file is imported only for such a stream."""
+PACKAGES = {module.partition(".")[0] for module in _LIBRARIES}
 
 
 def libraries_of(stream: Any) -> list[Library]:
