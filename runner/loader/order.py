@@ -157,7 +157,7 @@ class Order:
 
     def following(self) -> "Order":
         """The next pass of a loader with no sampler."""
-        return type(self)(self._request, self._options, self.number + 1)
+        return Order(self._request, self._options, self.number + 1)
 
     def _span(self, index: int) -> slice:
         position = max(index - self._taken, 0) * self._stride + self._rank

@@ -32,14 +32,8 @@ class Watchdog(Listener):
         self._killer: Any = None
         self._has_posted = False
         if hang_seconds is not None and not debugger_active():
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                hang_killer.__file__,
-                str(os.getpid()),
-                str(hang_seconds + _KILLER_SECONDS),
-            ]
+            arguments = [str(os.getpid()), str(hang_seconds + _KILLER_SECONDS), f"{KEY}diagnostics.hang_seconds"]
+            command = [sys.executable, "-I", "-S", hang_killer.__file__, *arguments]
             with blocked():
                 self._killer = self._exit.enter_context(subprocess.Popen(command, 0, stdin=subprocess.PIPE))
             self._exit.callback(self._killer.kill)

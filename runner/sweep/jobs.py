@@ -123,7 +123,7 @@ def objective_name(result: Any, params: dict[str, Any]) -> str:
     """What a search goes by, as `compare` names it. A dict gives its monitored key, or its only one."""
     if not isinstance(result, dict):
         return "result"
-    return f"result.{next(iter(result)) if len(result) == 1 else setting(params, '{KEY}checkpoint.monitor')}"
+    return f"result.{next(iter(result)) if len(result) == 1 else setting(params, 'checkpoint.monitor')}"
 
 
 def _objective(outcome: Outcome) -> Any:

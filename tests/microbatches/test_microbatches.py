@@ -152,14 +152,14 @@ def test_the_gradient_is_the_mean_over_all_samples_of_a_short_batch_too(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"),
+    ("kind", "count", "workers"),
     [
-        ("plain", 2),
-        *(pytest.param(*each, marks=slow) for each in [("plain", 4), ("rich", 3), ("lanes", 4)]),
+        ("plain", 2, 1),
+        *(pytest.param(*each, marks=slow) for each in [("plain", 4, 0), ("rich", 3, 2), ("lanes", 4, 0)]),
     ],
 )
-def test_every_number_of_ranks_gives_the_same_run(split, alone, kind, count):
-    results = run_ranks(split, count, "+exp=split", f"kind={kind}", f"loader.num_workers={count % 2}")
+def test_every_number_of_ranks_gives_the_same_run(split, alone, kind, count, workers):
+    results = run_ranks(split, count, "+exp=split", f"kind={kind}", f"loader.num_workers={workers}")
     assert "Warning" not in results[0].err
     assert_same_run(split.only_run(), alone(kind))
 

@@ -22,7 +22,7 @@ class MicrobatchOrder(Order):
         self, request: Request, options: Options, number: int, drawn: Any = None, extra: int | None = None
     ) -> None:
         super().__init__(dataclasses.replace(request, rank=0, world_size=1), options, number, drawn, extra)
-        self.steps, self._count = self.length, options.microbatches
+        self.steps, self._count, self._of_rank = self.length, options.microbatches, request
         self._own = held_by(request.rank, request.world_size, self._count)
         self._lengths = lengths = np.diff(self._bounds)
         # A short batch has fewer microbatches, and not tiny ones: BatchNorm cannot train on one sample.
@@ -31,6 +31,9 @@ class MicrobatchOrder(Order):
         self._filled = np.minimum(np.where(lengths < full, few, lengths), self._count)
         self.firsts = np.append(0, np.cumsum(np.clip(self._filled - self._own.start, 0, len(self._own))))
         self.length = int(self.firsts[-1])
+
+    def following(self) -> Order:
+        return MicrobatchOrder(self._of_rank, self._options, self.number + 1)
 
     def sizes(self, step: int) -> list[int]:
         filled = int(self._filled[step])
