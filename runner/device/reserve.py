@@ -111,7 +111,7 @@ def claim(
                 if len(cards) < others:
                     wanted += f", like the one that the run began on ({model}; {KEY}device.gpus can name another)"
                 logging.getLogger("runner").warning(
-                    f"Waiting for a GPU %s. `python {PROGRAM} gpus` shows who is using them.", wanted
+                    "Waiting for a GPU %s. `python %s gpus` shows who is using them.", wanted, PROGRAM
                 )
                 waiting = True
             time.sleep(POLL_SECONDS)
