@@ -148,14 +148,14 @@ def check(whole: Config) -> None:
     if section(whole) is None and not re.fullmatch(r"\w+(\.\w+)*:\w+", str(config["entry"])):
         raise RunnerError(f"entry must be module:function, as in experiments.foo:main, not {config['entry']!r}")
     if config["code"] is not None:
-        require_choice("code", config["code"], ("saved", "current"))
+        require_choice(f"{KEY}code", config["code"], ("saved", "current"))
     diagnostics = config["diagnostics"]
     if not isinstance(diagnostics, dict) or diagnostics.keys() - LATER_KEYS["diagnostics"].keys() != {
         "enabled",
         "interval",
     }:
         raise RunnerError(
-            f"diagnostics has the keys enabled, interval, on_nan and hang_seconds, and cannot be {diagnostics!r}"
+            f"{KEY}diagnostics has the keys enabled, interval, on_nan and hang_seconds, and cannot be {diagnostics!r}"
         )
     require_choice(f"{KEY}diagnostics.on_nan", diagnostics.get("on_nan", "warn"), ("warn", "stop"))
     if diagnostics.get("hang_seconds") is not None:

@@ -70,6 +70,10 @@ class Witness:
             "the loops": digest([driver.loops.step, driver.loops.here]),
             **{f"the global {name} generator": digest(each) for name, each in global_states(driver.device).items()},
         }
+        for loader, edits in driver.loaders.edits().items():
+            for path in changes.unexcused(edits):
+                key = f"{path} of loader {loader!r} (the loop has changed it, and only a stream with lanes is saved)"
+                found[key] = digest(edits[path])
         if changes.baseline and changes.baseline.unseen:  # What a simulator gives may reach the weights only later.
             arrays = (pair for pair in changes.variables().items() if type(pair[1]) in (torch.Tensor, np.ndarray))
             found |= {key.rpartition(":")[2]: device_digest(each) for key, each in arrays if has_values(each)}

@@ -15,6 +15,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.keys import GROUPS, RUNNER_KEYS
 from runner.config.resolving import REGISTER_EARLIER, register_resolvers
 from runner.errors import RunnerError, suggest
 from runner.front_ends.composed_once import ComposedOnce
@@ -76,6 +77,9 @@ def _explain(error: Exception, adopted: bool) -> str:
         if not adopted and "Could not" in message:  # It may be a schema from the ConfigStore.
             return message + REGISTER_EARLIER
     unknown = re.match(r"Could not override '(.*?)'\.\nTo append to your config use (.*)", message)
+    if unknown and adopted and unknown[1].partition(".")[0] in RUNNER_KEYS:
+        typed = (GROUP if unknown[1] in GROUPS else KEY).text + unknown[2].removeprefix("+")
+        return f"The config has no key {unknown[1]}. For the runner's, write {typed}\n  For a new one: {unknown[2]}"
     if unknown and isinstance(cause, OmegaConfBaseException) and isinstance(cause.parent_node, DictConfig):
         above = str(cause.full_key).removesuffix(str(cause.key))
         keys = [f"{above}{key!s}" for key in cause.parent_node if key != "hydra"] + (

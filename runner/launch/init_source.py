@@ -37,7 +37,7 @@ def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
         return _find(path, config, needed) if step is None else _at_step(path, step, config)
     except RunnerError as error:
         if needed or isinstance(error, UnreadableError):
-            raise RunnerError(f"init_from: {error}") from None
+            raise RunnerError(f"{KEY}init_from: {error}") from None
         return None
 
 

@@ -179,7 +179,7 @@ def _from_stored(spec: RunSpec, folder: Path) -> Plan:
             )
     if spec.settings["init_from"] != before.settings["init_from"]:
         raise RunnerError(
-            f"{KEY}resume=PATH goes on from that run's weights, so init_from cannot apply. Give one of them."
+            f"{KEY}resume=PATH goes on from that run's weights, so {KEY}init_from cannot apply. Give one of them."
         )
     return _new_plan(spec, Branch(record.id, parent_step(folder) if spec.step is None else spec.step, ranks, is_same))
 

@@ -1,5 +1,6 @@
 """The loader that users hold: passes, a position, and batches on the device."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -9,8 +10,10 @@ from runner.errors import MisuseError, RunnerError
 from runner.inexact import inexact
 from runner.loader import migrations
 from runner.loader.accumulation import is_accumulating, lost_update
+from runner.loader.options import is_stream
 from runner.loader.pinning import pinned
 from runner.loader.source import Batches, BatchSource, Failed, Loaders, Parts, Request, source_for
+from runner.loader.streams.edits import Edits
 from runner.loader.workers import on_the_cpu
 from runner.migrations import FORMAT
 from runner.process.ranks import Ranks
@@ -79,6 +82,8 @@ class Loader:
         self._looped: list[_Place] = []
         """Where each open `run.enumerate` is, outermost first."""
         self._first_length = self._shape()[0]
+        self._edits = Edits(self.dataset) if is_stream(self.dataset) and not source.reads_copies else None
+        self._reading = self._edits or contextlib.nullcontext()
 
     def __len__(self) -> int:
         with on_the_cpu():
@@ -101,7 +106,7 @@ class Loader:
     def _advance(self, place: _Place) -> Any:
         """The pass's next batch, or `place` itself when it has no more. A batch that raises is consumed."""
         began, usage = perf_counter(), self._usage
-        with on_the_cpu():
+        with on_the_cpu(), self._reading:
             reader, place.reader = place.reader or self._open(place), None
             taken = next(reader, None)
         if taken is None:
@@ -141,10 +146,15 @@ class Loader:
         return to_device(batch, device, non_blocking=device.type == "cuda")
 
     def _shape(self) -> list[int | None]:
-        return [len(self.dataset) if hasattr(self.dataset, "__len__") else None, self.batch_size]
+        try:
+            return [len(self.dataset), self.batch_size]
+        except TypeError:  # `a + b` has a `__len__`, whether or not its streams do.
+            return [None, self.batch_size]
 
     def state_dict(self) -> dict[str, Any]:
         running = self._running
+        with self._reading:
+            source = self._source.state_dict()
         return {
             "format": FORMAT,
             "passes": self._passes,
@@ -153,15 +163,18 @@ class Loader:
             "pass_ended": self.pass_ended,
             "shape": self._shape(),
             "first_length": self._first_length,
-            "source": self._source.state_dict(),
+            "source": source,
+            "edited": sorted(self._edits.paths) if self._edits else [],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with on_the_cpu():
+        with on_the_cpu(), self._reading:
             self._load(migrations.upgraded(state, self._request, self._source))
 
     def _load(self, state: dict[str, Any]) -> None:
         self._passes, self.pass_ended = state["passes"], state["pass_ended"]
+        if self._edits:
+            self._edits.paths.update(state["edited"])
         self._running = _Place(*state["position"]) if state["position"] else None
         for depth, place in enumerate(state["looped"][: len(self._looped)]):
             self._looped[depth] = _Place(*place)
@@ -273,6 +286,11 @@ def parts_of(loader: Loader) -> dict[str, Any]:
     return {"dataset": loader.dataset} | {
         key: options[key] for key in ("sampler", "batch_sampler", "collate_fn") if options.get(key) is not None
     }
+
+
+def edits_of(loader: Loader) -> Edits | None:
+    """None unless reading changes the loader's dataset."""
+    return loader._edits
 
 
 def make_whole(loader: Loader, option: Loaders) -> None:

@@ -1,6 +1,9 @@
 """The random generators that a dataset or a stream has of its own."""
 
+import contextlib
+import copyreg
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,28 @@ def is_own(generator: Any) -> bool:
     """The global ones are seeded already, and a worker cannot draw on a card."""
     on_a_card = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
     return not on_a_card and not any(generator is each for each in _GLOBAL)
+
+
+def _global(number: int) -> Any:
+    return _GLOBAL[number]
+
+
+def _reduce(generator: Any) -> Any:
+    if any(generator is each for each in _GLOBAL):
+        return _global, (_GLOBAL.index(generator),)
+    return generator.__reduce__()
+
+
+@contextlib.contextmanager
+def globals_by_name() -> Iterator[None]:
+    """A block in which a copy or a pickle of `np.random.normal` or the like draws from the global generator too."""
+    classes = [cls for cls in map(type, _GLOBAL) if cls not in copyreg.dispatch_table]
+    copyreg.dispatch_table.update(dict.fromkeys(classes, _reduce))
+    try:
+        yield
+    finally:
+        for cls in classes:
+            del copyreg.dispatch_table[cls]
 
 
 def state_of(generator: Any) -> Any:

@@ -26,7 +26,7 @@ def upgraded(state: State, request: Request, source: BatchSource) -> State:
     """Marks the run if this loader now gives other batches than that release would."""
     if "format" in state:  # Formats 1 and 2 did not say.
         return state
-    state = {"looped": [], "first_length": -1, **state}
+    state = {"looped": [], "edited": [], "first_length": -1, **state}
     for reason in _changes(request, source, state["source"]):
         inexact(reason)
     state["source"] = _source_state(state["source"], state, request, source)

@@ -5,8 +5,7 @@ from typing import Any
 
 from runner.errors import MisuseError, RunnerError
 from runner.loader import migrations
-from runner.loader.cursor import Loader, Usage, make_whole, parts_of, whole
-from runner.loader.options import is_stream
+from runner.loader.cursor import Loader, Usage, edits_of, make_whole, parts_of, whole
 from runner.loader.source import Loaders, Request, source_for
 from runner.loader.workers import on_the_cpu
 from runner.position import Position
@@ -77,7 +76,12 @@ class NamedLoaders:
         return {f"loader:{name}.{key}": part for name, parts in own for key, part in parts.items()}
 
     def streams(self) -> list[Any]:
-        return [loader.dataset for loader in self.loaders.values() if is_stream(loader.dataset)]
+        """Those that are read in place."""
+        return [loader.dataset for loader in self.loaders.values() if edits_of(loader)]
+
+    def edits(self) -> dict[str, dict[str, Any]]:
+        """By loader, the attributes that the loop has changed in those streams."""
+        return {name: edits.values() for name, loader in self.loaders.items() if (edits := edits_of(loader))}
 
     def end_iteration(self, position: Position, clock: int) -> None:
         for name in [name for name in self._passing if self._born[name] < (*position[:-1], position[-1] - 1)]:

@@ -19,6 +19,7 @@ import torch
 
 from runner.errors import RunnerError
 from runner.loader import rereading
+from runner.loader.generators import globals_by_name
 from runner.loader.options import Options
 from runner.loader.pinning import pinned_for_the_loop
 from runner.loader.sending import pickled
@@ -156,7 +157,8 @@ class Pool:
         self._inbox: queue.SimpleQueue[Any] | None = None
         self.close = weakref.finalize(self, _stop, self._lines, threads, os.getpid())
         get_temp_dir()  # They share this one. A worker that is killed would leave its own behind.
-        with Borrowed(), blocked():  # They are born with the stop signals blocked, until they have their handlers.
+        # They are born with the stop signals blocked, until they have their handlers.
+        with Borrowed(), blocked(), globals_by_name():
             for server in servers:
                 ours, theirs = context.Pipe()
                 with theirs:

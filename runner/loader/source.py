@@ -88,6 +88,8 @@ class BatchSource(Readable):
     workers: int | str = "?"
     gives_part = False
     """Whether the latest pass was shared out among several ranks."""
+    reads_copies = False
+    """Whether reading leaves a stream as it is."""
 
     def keep_open(self, numbers: list[int]) -> None:
         """A resume will go on with none but these passes."""

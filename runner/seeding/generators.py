@@ -53,6 +53,8 @@ def seed_cpu(seed: int) -> None:
     # All three are Mersenne Twisters, so each takes other bits: equal seeds would give equal streams.
     random.seed(seed >> 64)
     np.random.seed(seed & 0xFFFFFFFF)
+    if not isinstance(bits := get_bit_generator(), np.random.MT19937):
+        set_bit_generator(bits)  # Seeding another kind leaves the cached gaussian.
     torch.default_generator.manual_seed((seed >> 32) & 0xFFFFFFFF)
 
 
@@ -60,9 +62,10 @@ class Borrowed:
     """A block after which the global CPU generators are as they were before it."""
 
     def __enter__(self) -> None:
-        self._states = global_states(_CPU)
+        self._bits, self._states = get_bit_generator(), global_states(_CPU)
 
     def __exit__(self, *error: object) -> None:
+        set_bit_generator(self._bits)
         set_global_states(self._states, _CPU)
 
 

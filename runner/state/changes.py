@@ -41,7 +41,7 @@ class Changes:
         self.other_roots: Callable[[], dict[str, Any]] = dict
         """What the run itself holds for the experiment, such as a loader's dataset."""
         self.streams: Callable[[], Collection[Any]] = tuple
-        """Their loaders save these."""
+        """Those that are read in place. Their loaders put them back."""
         self.on_cut: Callable[[str], None] = lambda name: None
         """Told when a gradient reaches a restored tensor that has lost its graph."""
         self.lost: list[str] = []

@@ -139,6 +139,8 @@ def test_mistaken_settings_are_refused_in_the_scripts_words(adopted):
     assert "runner.checkpoint.monitor" in adopted.refused("runner.checkpoint.monitr=loss")
     assert "runner.checkpoint.mode cannot be 'up'" in adopted.refused("runner.checkpoint.mode=up")
     assert "optimizer.lr" in adopted.refused("optimizer.lr=fast")
+    assert "write runner.overwrite=true" in adopted.refused("overwrite=true")
+    assert "write runner/loader=plain" in adopted.refused("loader=plain")
 
 
 def test_settings_may_stand_in_the_config_or_beside_a_key_of_our_name(project):

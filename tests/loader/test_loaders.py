@@ -504,3 +504,34 @@ def test_closed_workers_hold_no_descriptor_even_if_torch_keeps_them(option):
 def test_to_device_takes_only_a_switch():
     with pytest.raises(RunnerError, match="to_device must be True or False"):
         seeded_loader([1], to_device="cpu")
+
+
+class Gaussians(data.Dataset):
+    def __init__(self, own_bits=False):
+        self.draw, self.own_bits = np.random.normal, own_bits
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        if self.own_bits:
+            np.random.set_bit_generator(np.random.PCG64(index))
+        return self.draw()
+
+
+@pytest.mark.parametrize(("bits", "own_bits"), [(np.random.PCG64, False), (np.random.MT19937, True)])
+def test_another_kind_of_global_generator_is_seeded_for_each_batch_and_left_as_it_was(bits, own_bits):
+    before = np.random.get_bit_generator()
+    try:
+        np.random.set_bit_generator(bits(0)), np.random.randn()
+        here, there = (torch.cat(list(seeded_loader(Gaussians(own_bits), num_workers=n))).tolist() for n in (0, 1))
+        assert here == there and len(set(here)) == 3
+        assert np.random.randn() == np.random.RandomState(bits(0)).randn(2)[1]
+    finally:
+        np.random.set_bit_generator(before)
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_draws_from_the_global_generator_that_a_dataset_holds():
+    spawned = seeded_loader(Gaussians(), num_workers=1, multiprocessing_context="spawn")
+    assert_same(list(spawned), list(seeded_loader(Gaussians(), num_workers=0)))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from runner.errors import MisuseError
+from runner.loader.generators import globals_by_name
 from runner.loader.reach import CONTAINERS, contents
 from runner.state.graph.atoms import is_atom
 from runner.state.graph.kinds import Form, ObjectArray, kind_of
@@ -94,6 +95,7 @@ def _stand_in(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
+@globals_by_name()
 def private_copy(stream: Any) -> Any:
     """A deep copy that shares what is large and only read: tables of rows, big arrays, tokenizers and models."""
     memo: dict[int, Any] = {}

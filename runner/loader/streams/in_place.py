@@ -8,6 +8,7 @@ from typing import Any
 from runner.loader import rereading
 from runner.loader.encode import from_stored, to_stored
 from runner.loader.source import Failed, attempt
+from runner.loader.streams.libraries import libraries_of
 from runner.loader.streams.libraries.library import swapped
 from runner.loader.streams.rank_sharing import RankSharing
 from runner.loader.streams.rows import Recipe, Rows
@@ -38,6 +39,13 @@ class InPlace(Recipe):
     def rows(self, lane: int, whole: bool = False) -> Rows:
         return _InPlaceRows(self)
 
+    def set_epochs(self) -> None:
+        libraries, notes = libraries_of(self.stream), self.notes
+        if notes.epochs is None:
+            notes.epochs = {type(each).__name__: each.epochs(self.number) for each in libraries}
+        for each in libraries:
+            like_a_worker(self.derive(), each.set_epochs, notes.epochs.get(type(each).__name__, []))
+
     def collated(self, position: int | str, rows: list[Any] | Failed) -> Any:
         if isinstance(rows, Failed):
             return rows
@@ -59,10 +67,8 @@ class _InPlaceRows(Rows):
         super().__init__(recipe, recipe.stream, WorkerInfo(0, 1, 0, recipe.stream), whole=False)
         self._latest: list[Any] | Failed = []
         notes, is_new = recipe.notes, recipe.notes.epochs is None
-        if notes.epochs is None:
-            notes.epochs = {type(each).__name__: each.epochs(recipe.number) for each in self._libraries}
+        recipe.set_epochs()
         for each in self._libraries:
-            like_a_worker(recipe.derive(), each.set_epochs, notes.epochs.get(type(each).__name__, []))
             self._swaps += each.swaps_in_place(recipe.seed, recipe.derive())
         if is_new and has_state(self.stream):
             notes.origin = to_stored([self.state()])
@@ -99,7 +105,9 @@ class _InPlaceRows(Rows):
         return rows
 
     @rereading.seeking()
-    def rewind(self) -> None:
-        if self._recipe.notes.origin and has_state(self.stream):
-            self.seek(0, *from_stored(self._recipe.notes.origin))
-            self._forget_load(everywhere=True)  # Hugging Face's state before a pass is the end of the one before.
+    def rewind(self) -> bool:
+        if not (self._recipe.notes.origin and has_state(self.stream)):
+            return False
+        self.seek(0, *from_stored(self._recipe.notes.origin))
+        self._forget_load(everywhere=True)  # Hugging Face's state before a pass is the end of the one before.
+        return True

@@ -174,7 +174,14 @@ class Lane:
                     return True
                 self.close()
                 self._begin(whole=False)
-        self._rows.rewind()
+        if self._rows.rewind():
+            if self._replay(state, replayed):
+                return True
+            self.close()  # Before its first row, a stream's state may still be the end of the pass before.
+            self._begin(whole=False)
+        return self._replay(state, replayed)
+
+    def _replay(self, state: dict[str, Any], replayed: Callable[[int], None]) -> bool:
         for _ in range(state["batches"]):
             self._draw()
             self.forget(self._made)

@@ -55,6 +55,8 @@ class _Collating:
 class OneLane(StreamSource):
     """The latest pass is saved even if it has ended, since it has left the stream as the next one finds it."""
 
+    reads_copies = False
+
     def __init__(self, request: Request, options: Options, say: Say) -> None:
         if options.num_workers:
             say(logging.INFO, "Loader %r reads its stream without workers. To use them, give run.loader lanes=8.")
@@ -84,7 +86,9 @@ class OneLane(StreamSource):
 
     def _begin(self, number: int, states: States) -> LaneReader:
         restored = self._readers.get(self._latest) if self._is_restored and self._latest is not None else None
-        self._is_restored, self._latest = False, number
+        self._is_restored = False
+        if not states or self._latest is None:
+            self._latest = number
         if restored is not None and states and restored.recipe.number == number:
             return restored
         if restored is not None:
@@ -93,7 +97,10 @@ class OneLane(StreamSource):
             self._sharing.begin_pass(number)
             self._notes[number] = PassNotes()
         self._notes = {each: notes for each, notes in self._notes.items() if self._is_kept(each)}
-        return self._open(self._recipe(number), states)
+        reader = self._open(self._recipe(number), states)
+        if self._latest != number:  # A pass that began inside this one has left its epoch in the stream.
+            self._recipe(self._latest).set_epochs()
+        return reader
 
     def _steps(self, reader: LaneReader, start: int) -> Batches:
         recipe = reader.recipe

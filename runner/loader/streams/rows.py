@@ -117,8 +117,9 @@ class Rows(abc.ABC):
     def batch(self, number: int, rows: list[Any]) -> Any:
         """The lane's batch `number`, counted from 1."""
 
-    def rewind(self) -> None:  # noqa: B027
-        """Before a pass is read again from its start."""
+    def rewind(self) -> bool:
+        """Before a pass is read again from its start. Says whether it has given the stream a state."""
+        return False
 
     def read(self, seeded_as: int | None = None) -> list[Any] | Failed:
         rows: list[Any] | Failed = attempt(self._chunk, self.chunks if seeded_as is None else seeded_as)

@@ -23,6 +23,8 @@ from runner.loader.streams.tail import leave_out
 class StreamSource(BatchSource):
     """Each open pass has a reader, and with it workers, of its own."""
 
+    reads_copies = True
+
     def __init__(self, request: Request, options: Options, say: Say) -> None:
         self._request, self._options, self._say, self._ranks = request, options, say, request.ranks
         self._own = self._lanes()
