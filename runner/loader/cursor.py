@@ -175,6 +175,7 @@ class Loader:
         self._passes, self.pass_ended = state["passes"], state["pass_ended"]
         if self._edits:
             self._edits.paths.update(state["edited"])
+            self._source.is_edited = bool(self._edits.paths)
         self._running = _Place(*state["position"]) if state["position"] else None
         for depth, place in enumerate(state["looped"][: len(self._looped)]):
             self._looped[depth] = _Place(*place)

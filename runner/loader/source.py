@@ -90,6 +90,8 @@ class BatchSource(Readable):
     """Whether the latest pass was shared out among several ranks."""
     reads_copies = False
     """Whether reading leaves a stream as it is."""
+    is_edited = False
+    """Whether the loop changes a stream that is read in place. A resume may then load a state before it has done so."""
 
     def keep_open(self, numbers: list[int]) -> None:
         """A resume will go on with none but these passes."""

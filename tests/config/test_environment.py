@@ -113,6 +113,7 @@ def test_another_value_is_another_run(project):
     assert "result: 8" in project.run("eval", folder, *typed, env=env).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "name", "text"),
     [

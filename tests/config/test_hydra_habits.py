@@ -97,6 +97,7 @@ def test_a_renamed_project_finds_its_runs(subject):
     assert "has finished already" in subject.run(f"resume={subject.only_run()}").out
 
 
+@pytest.mark.slow
 def test_a_sweep_over_experiments_takes_their_keys_and_loses_no_grid(project):
     for name in "ab":
         project.experiment(name, ECHO, "lr: 0.1\nhydra: {sweeper: {params: {seed: '1,2'}}}" if name == "b" else "lr: 1")

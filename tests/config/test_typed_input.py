@@ -144,6 +144,7 @@ def test_a_value_is_read_as_its_key_asks(project, default, typed, value):
     assert shown(project, typed) == [repr(value)]
 
 
+@pytest.mark.slow
 def test_texts_that_look_like_one_number_are_runs_of_their_own(project):
     project.experiment("x", SHOW, "own: main\nlr: 0.1")
     infinite = shown(project, "own=inf")  # As a release read each of them.
@@ -202,6 +203,7 @@ def test_a_root_that_is_read_only_is_refused(project):
     assert "Permission denied" in project.refused("+exp=foo", command=[*drop, sys.executable, "-m", "runner"])
 
 
+@pytest.mark.slow
 def test_hydras_own_flags_work_and_torch_is_imported_only_to_train(project):
     project.experiment("x", "def main(run):\n    return 1", "lr: 1")
     project.run("+exp=x")

@@ -287,6 +287,7 @@ def weights(folder):
     return found
 
 
+@pytest.mark.slow
 @settings(
     max_examples=int(os.environ.get("EXAMPLES", 30)),
     derandomize=True,

@@ -144,6 +144,7 @@ def test_a_child_with_a_longer_phase_equals_a_run_that_had_it_from_the_start(pha
     assert "train nothing" in phases.refused(f"resume={parent}", "first=1")
 
 
+@pytest.mark.slow
 def test_a_child_takes_a_new_rate_and_batch_size_inside_an_epoch_and_itself_resumes_exactly(phases):
     phases.run("+exp=x", env={"STOP": "SIGTERM@15"}, code=143)
     child = [f"resume={phases.only_run()}", "lr=0.01", "batch_size=2"]
@@ -246,6 +247,7 @@ def stop_in_the_epoch(project, **env):
     return process.wait()
 
 
+@pytest.mark.slow
 def test_a_stop_that_saves_nothing_says_what_is_lost_and_a_job_that_gets_nowhere_is_not_requeued(project):
     project.experiment("x", LONG_EPOCH, "checkpoint: {grace_seconds: 0.2}")
     for _ in range(2):

@@ -11,7 +11,7 @@ from project import assert_same_run, record, rows
 FORMS = [("form=steps", "length=12"), ("form=epochs", "length=5")]
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form[0])
+@pytest.mark.parametrize("form", [pytest.param(FORMS[0], marks=pytest.mark.slow), FORMS[1]], ids=lambda form: form[0])
 def test_stopping_at_every_iteration_at_changing_worker_counts_changes_no_bit(subject, reference, form):
     command = ["+exp=subject", *form, "checkpoint.every_steps=1"]
     length = int(form[1].partition("=")[2])

@@ -77,6 +77,7 @@ def test_a_longer_loop_and_an_unfinished_twin_are_named(count):
     assert "Resuming at epoch 1" in count.run(*shlex.split(re.search(r"python -m runner (.*)", warning)[1])).out
 
 
+@pytest.mark.slow
 def test_ordinary_new_runs_raise_no_alarm_and_a_sweep_says_it_once(count):
     count.run("+exp=count", "+extra=1")
     for arguments in ([], ["lr=2"], ["seed=1"], ["epochs=2"], ["+other=1"], ["-m", "lr=3,4", "epochs=1,3"]):
@@ -113,6 +114,7 @@ def test_a_docstring_that_the_code_reads_is_code(count):
     assert "has changed since" in count.refused("+exp=count")
 
 
+@pytest.mark.slow
 def test_init_from_takes_a_glob_or_a_name_that_matches_one_run(subject):
     subject.run("-m", "+exp=subject", "name=pre", "seed=0,1", "length=5", "device.threads=1")
     subject.run(

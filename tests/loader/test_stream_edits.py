@@ -28,6 +28,22 @@ class Curriculum(IterableDataset):
             yield row * scale
 
 
+class Seekable(Curriculum):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 8:
+            self.at += 1
+            yield (self.at - 1) * (self.level + 2)
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 class Offset(IterableDataset):
     """Its state before the first row of a pass is still the end of the pass before."""
 
@@ -105,8 +121,9 @@ def test_the_witness_names_a_lost_change_to_a_stream_without_lanes(tmp_path, cap
     caplog.clear()
 
 
-def test_what_reading_changes_and_what_a_resume_sets_again_raise_no_alarm(tmp_path):
-    main = reading(Curriculum, between=lambda train, epoch: setattr(train.dataset, "level", epoch))
+@pytest.mark.parametrize("stream", [Curriculum, Seekable])
+def test_what_reading_changes_and_what_a_resume_sets_again_raise_no_alarm(tmp_path, stream):
+    main = reading(stream, between=lambda train, epoch: setattr(train.dataset, "level", epoch))
     seen = assert_resumes_everywhere(tmp_path, main)
     assert [rows[1] for rows in seen[::4]] == [2, 3, 4]
 

@@ -124,6 +124,7 @@ def test_random_shapes_of_loops_resume_exactly(tmp_path_factory, shape, stops, e
     assert_same(ending(folder / "cut", attempt(folder / "cut", main, **options)), expected)
 
 
+@pytest.mark.slow
 def test_checkpoints_do_not_grow_with_the_epochs_or_with_the_phases_of_a_plain_loop(tmp_path):
     counts = []
 
@@ -163,6 +164,7 @@ def test_long_iterations_get_the_checkpoints_that_spare_a_resume_their_replay(tm
         assert ran == [*repeated, *range(stop + 1, 18)]
 
 
+@pytest.mark.slow
 def test_what_is_tracked_in_one_epoch_for_the_later_ones_is_made_again(tmp_path, caplog):
     def main(run, tick):
         model, teacher = torch.nn.Linear(2, 1), None

@@ -218,6 +218,7 @@ FROZEN = """
 """
 
 
+@slow
 def test_frozen_parameters_are_left_out_only_while_the_code_rebuilds_them(project):
     project.experiment("frozen", FROZEN, "checkpoint: {monitor: score, mode: min}")
     project.run("+exp=frozen", "name=whole")

@@ -167,6 +167,7 @@ def test_two_launchers_on_one_folder_split_the_work(jobs):
     assert sorted(started(jobs)) == list(range(6))
 
 
+@pytest.mark.slow
 def test_by_default_there_is_a_job_for_each_card_and_the_cpus_are_divided(jobs, tmp_path):
     cards = FakeNvml(tmp_path, [FakeCard() for _ in range(3)])
     process = jobs.start("-m", "+exp=x", "job=range(4)", env=cards.env(HOLD="all"), fresh=True)
@@ -177,6 +178,7 @@ def test_by_default_there_is_a_job_for_each_card_and_the_cpus_are_divided(jobs, 
     assert record(jobs.runs()[0])["hardware"]["threads"] <= max(len(os.sched_getaffinity(0)) // 3, 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_groups_and_over_children_of_a_run(project):
     project.run("-m", "+exp=digits", "epochs=1", "optimizer=adamw,sgd", "optimizer.weight_decay=0.5")
     params = [record(folder)["params"] for folder in project.runs()]
@@ -290,18 +292,21 @@ def test_a_search_goes_the_way_of_the_mode(search):
     assert len(search.runs()) == 2
 
 
+@pytest.mark.slow
 def test_a_search_for_another_result_than_the_monitor_needs_its_own_direction(search):
     assert "does not follow checkpoint.monitor" in search.run(*SEARCH, "result=-x", code=2).err
     search.run(*SEARCH, "result=-x", "hydra.sweeper.direction=minimize")
     assert best_value(search) == min(results(search)) and len(search.runs()) == 2
 
 
+@pytest.mark.slow
 def test_a_search_over_seeds_is_refused_with_a_plain_sweep(search):
     assert " 'seed=range(9)' " in search.refused(*SEARCH, "+hydra.sweeper.params.seed='range(9)'")
     search.run(*shlex.split(search.refused(*SEARCH, "seed=0,1,2").partition("python -m runner")[2]))
     assert [record(folder)["params"]["seed"] for folder in search.runs()] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_repeating_a_search_with_a_storage_trains_only_what_is_new(search):
     command = [*SEARCH, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine"]
     search.run(*command)

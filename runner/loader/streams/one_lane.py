@@ -173,9 +173,12 @@ class OneLane(StreamSource):
         if notes.ended and any(each.starts_afresh() for each in libraries_of(stream)):
             return
         held = [stream, *getattr(stream, "__dict__", {}).values()]
-        if has_state(stream) or any(isinstance(value, Iterator) for value in held):
+        if self.is_edited and has_state(stream):  # Its rows are checked when the pass goes on.
+            self._open(self._recipe(number), {0: self._saved[number][0] | {"check": None}}).close()
+        elif has_state(stream) or any(isinstance(value, Iterator) for value in held):
             self._readers[number], self._is_restored = self._open(self._recipe(number), self._saved[number]), True
-        elif notes.first_check is not None:  # Reading that batch again shows whether it owes anything to earlier ones.
+        elif notes.first_check is not None and not self.is_edited:
+            # Reading that batch again shows whether it owes anything to earlier ones.
             self._open(self._recipe(number), {0: position(1, check=notes.first_check)}).close()
 
     def take_over(self, states: list[Any], places: dict[int, int]) -> bool:
