@@ -158,7 +158,7 @@ class Pool:
         self.close = weakref.finalize(self, _stop, self._lines, threads, os.getpid())
         get_temp_dir()  # They share this one. A worker that is killed would leave its own behind.
         # They are born with the stop signals blocked, until they have their handlers.
-        with Borrowed(), blocked(), globals_by_name():
+        with Borrowed(), blocked(), globals_by_name() if self.has_pickled else contextlib.nullcontext():
             for server in servers:
                 ours, theirs = context.Pipe()
                 with theirs:

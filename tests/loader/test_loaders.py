@@ -516,7 +516,7 @@ class Gaussians(data.Dataset):
     def __getitem__(self, index):
         if self.own_bits:
             np.random.set_bit_generator(np.random.PCG64(index))
-        return self.draw()
+        return pickle.loads(pickle.dumps(self.draw))() + self.draw()
 
 
 @pytest.mark.parametrize(("bits", "own_bits"), [(np.random.PCG64, False), (np.random.MT19937, True)])
