@@ -85,8 +85,10 @@ def seeded_loader(
 
     from runner.device import available_cpus
     from runner.loader.cursor import Loader
+    from runner.seeding import numpy_bits
 
     if kw.get("microbatches") is not None:
         raise RunnerError("Microbatches sum the gradients of what a run tracks, so they need run.loader.")
+    numpy_bits.install()
     request = Request(name, dataset, batch_size, shuffle, seed, torch.device(device), available_cpus(), options=kw)
     return Loader(request, Seeded().source(request))

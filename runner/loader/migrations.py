@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+from numpy.random.mtrand import get_bit_generator
+
 from runner.inexact import inexact
 from runner.loader.encode import encode, to_stored
+from runner.loader.generators import is_own
 from runner.loader.indexed.source import IndexedSource
 from runner.loader.order import with_own_seed
 from runner.loader.plain import PlainSource
 from runner.loader.source import BatchSource, Request
+from runner.loader.streams.copies import parts
 from runner.loader.streams.in_place import PassNotes
 from runner.loader.streams.lane import position
 from runner.loader.streams.libraries import libraries_of
@@ -84,6 +89,8 @@ def _stored(state: Any) -> State | None:
 
 
 def _changes(request: Request, source: BatchSource, old: Any) -> list[str]:
+    if isinstance(source, IndexedSource | StreamSource) and not isinstance(get_bit_generator(), np.random.MT19937):
+        return [f"Loader {request.name!r} now drops NumPy's cached gaussian for each batch, unlike an earlier release."]
     if isinstance(source, StreamSource):
         return _changes_to_a_stream(request, old)
     rules = {}
@@ -97,6 +104,10 @@ def _changes(request: Request, source: BatchSource, old: Any) -> list[str]:
     return [f"Loader {request.name!r} now {rule}, unlike in the release that saved the run." for rule in changed]
 
 
+def _holds_numpys_generator(stream: Any) -> bool:
+    return any(isinstance(each, np.random.RandomState) and not is_own(each) for each in parts(stream))
+
+
 def _changes_to_a_stream(request: Request, old: State) -> list[str]:
     lanes, buffer, *_ = old.get("settings", (0, 0))
     libraries: dict[str, Any] = {type(each).__name__: each for each in libraries_of(request.dataset)}
@@ -108,6 +119,7 @@ def _changes_to_a_stream(request: Request, old: State) -> list[str]:
         "it now counts rows as it does when read alone": hugging_face and is_split and hugging_face.counts_rows(),
         "it now gives the rows that it gives without lanes": is_whole,
         "each repeat now has a new order": lanes and web and web.shuffles_and_repeats(),
+        "its lanes now draw from np.random, and not from a copy": lanes and _holds_numpys_generator(request.dataset),
         "that took the ranks' streams for the same one": old.get("way") == "unsure",
     }
     changed = [rule for rule, applies in rules.items() if applies][:1]

@@ -20,6 +20,7 @@ from torch.utils.data._utils import worker as torch_worker
 from runner.diagnostics import stacks
 from runner.loader.options import Options
 from runner.process.signals import STOP_SIGNALS, die_with_parent
+from runner.seeding import numpy_bits
 from runner.seeding.generators import call_seeded
 
 _NOTHING = contextlib.nullcontext()
@@ -102,6 +103,7 @@ def start_worker(parent: int, then: Callable[[int], None] | None, worker: int) -
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     stacks.listen()
+    numpy_bits.install()
     torch.set_autocast_enabled("cpu", False)
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     if then is not None:

@@ -49,6 +49,8 @@ class MT19937(np.random.MT19937):
 
 
 def install() -> None:
-    """Seed `np.random` afterwards. A bit generator of another kind is the user's choice, and stays."""
+    """`np.random` goes on from where it was. A bit generator of another kind is the user's choice, and stays."""
     if type(get_bit_generator()) is np.random.MT19937:
+        state = np.random.get_state()
         set_bit_generator(MT19937(0))
+        np.random.set_state(state)

@@ -230,8 +230,9 @@ def test_loading_leaves_the_training_streams_as_they_were(bits):
 
 
 def test_a_runs_numpy_generator_gives_the_numbers_and_the_batches_of_numpys_own():
+    loader = seeded_loader(Draws(), 2, num_workers=0)
     np.random.set_bit_generator(np.random.MT19937())
-    expected = list(seeded_loader(Draws(), 2, num_workers=0))
+    expected = list(loader)
     seed_everything(3)
     assert_same(list(seeded_loader(Draws(), 2, num_workers=0)), expected)
     pickled = pickle.dumps(np.random.rand.__self__)

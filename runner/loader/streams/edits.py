@@ -3,6 +3,7 @@
 No checkpoint holds such a stream's attributes, since reading it again changes them too. So the witness compares these.
 """
 
+import operator
 from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
@@ -18,14 +19,18 @@ _SMALL = 64
 _GONE = "<deleted>"
 
 
-def _items(value: Any) -> Any:
-    """The contents of what is small enough to look into at each batch."""
-    if type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided):
-        return enumerate(value.tolist()) if value.ndim == 1 and len(value) <= _SMALL else ()
-    if type(value) in (list, tuple, dict) and len(value) <= _SMALL:
-        pairs = value.copy().items() if type(value) is dict else enumerate(value)
-        return [pair for pair in pairs if type(pair[0]) in (int, str)]
-    return ()
+def _with_items(value: Any) -> tuple[Any, ...]:
+    """It, and its contents if it is small enough to look into at each batch."""
+    cls = type(value)
+    if cls is np.ndarray or (cls is torch.Tensor and value.is_cpu and value.layout == torch.strided):
+        return (value, *value.tolist()) if value.ndim == 1 and len(value) <= _SMALL else (value,)
+    if cls in (list, tuple, dict) and len(value) <= _SMALL:
+        return (value, *value, *value.values()) if cls is dict else (value, *value)
+    return (value,)
+
+
+def _are_same(old: tuple[Any, ...], new: tuple[Any, ...]) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(atoms.are_equal, old, new)))
 
 
 def _own_objects(stream: Any) -> Iterator[Any]:
@@ -39,7 +44,7 @@ def _own_objects(stream: Any) -> Iterator[Any]:
         is_own = project.owns_module(type(value).__module__)
         if (is_own or isinstance(value, IterableDataset)) and hasattr(value, "__dict__"):
             yield value
-            waiting += (each for held in vars(value).values() for each in (held, *dict(_items(held)).values()))
+            waiting += (each for held in vars(value).values() for each in _with_items(held))
 
 
 class Edits:
@@ -54,20 +59,15 @@ class Edits:
             self._holders[name if counts[name] == 1 else f"{name} {counts[name]}"] = vars(part)
         self._left = self._now()
 
-    def _now(self) -> dict[tuple[Any, ...], Any]:
-        found: dict[tuple[Any, ...], Any] = {}
-        for holder, attributes in self._holders.items():
-            for name, value in attributes.copy().items():
-                found[holder, name] = value
-                for key, item in _items(value):
-                    found[holder, name, key] = item
-        return found
+    def _now(self) -> dict[tuple[str, str], tuple[Any, ...]]:
+        holders = self._holders.items()
+        return {(holder, name): _with_items(value) for holder, own in holders for name, value in own.copy().items()}
 
     def __enter__(self) -> None:
         left, now = self._left, self._now()
-        changed = [key for key, value in now.items() if left.get(key, _GONE) is not value]
-        changed = [key for key in changed if not atoms.are_equal(left.get(key, _GONE), now[key])]
-        self.paths.update(f"{holder}.{name}" for holder, name, *_ in (*changed, *left.keys() - now.keys()))
+        for holder, name in left | now:
+            if not _are_same(left.get((holder, name), ()), now.get((holder, name), ())):
+                self.paths.add(f"{holder}.{name}")
 
     def __exit__(self, *error: object) -> None:
         self._left = self._now()
