@@ -65,6 +65,7 @@ def test_secrets_of_any_length_reach_cfg_and_nothing_else(project, mode, stem):
     assert "DB is not set" in project.run("+exp=leaky", "seed=1", env={"API_TOKEN": "a", "PAD_TOKEN": "b"}, code=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("written", "name", "text"),
     [

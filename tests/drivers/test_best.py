@@ -104,6 +104,7 @@ INSIDE = "run.log(val_acc=-fold - abs(step - 1))"
 REFIT = "for step in run.steps(2): model.bias.data += 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("above", "inside", "scored", "below", "scores"),
     [

@@ -89,6 +89,7 @@ def test_a_signal_in_an_epoch_of_a_minute_waits_for_one_batch(project):
     assert before + after[1:] == [str(i) for i in range(600)] and before[-1] == after[0]  # The witness.
 
 
+@pytest.mark.slow
 def test_stop_leaves_the_run_stopped_and_a_sweep_goes_on_with_its_other_jobs(phases, whole):
     assert (
         "Stopped by run.stop(), saved at epoch 0, batch 2." in phases.run("+exp=x", env={"STOP": "stop@1"}, code=75).err
@@ -285,6 +286,7 @@ def test_a_replay_leaves_an_artifact_that_a_later_epoch_wrote(project):
     assert "result: [1, 1]" in project.run("+exp=x").out
 
 
+@pytest.mark.slow
 def test_a_storage_of_the_users_own_serves_a_resume_a_child_and_eval(phases, whole):
     phases.write("storage.py", STORAGE)
     phases.write("configs/checkpoint/storage/folders.yaml", "_target_: storage.Folders\nname: all.pt")

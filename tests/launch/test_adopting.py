@@ -129,6 +129,7 @@ def test_the_commands_work_from_the_script(adopted):
     assert "python src/train.py eval" in adopted.refused("eval", first)
 
 
+@slow
 def test_verify_works_from_the_script(adopted):
     assert "Exact:" in adopted.run("verify", "--steps", "2", "--inner", "2", "--config-name=train", "model=wide").out
     assert not (adopted.dir / "runs").exists()

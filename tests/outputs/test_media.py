@@ -53,6 +53,7 @@ def stored(run, value):
     return json.loads(path.read_text()) if path.suffix == ".json" else np.array(PIL.Image.open(path))
 
 
+@pytest.mark.slow
 def test_a_killed_run_and_a_child_have_the_media_of_an_unstopped_run(painter):
     painter.run("+exp=painter", "directory.root=whole")
     whole = painter.only_run("whole")

@@ -282,6 +282,7 @@ def results(project):
     return [record(folder)["result"] for folder in project.runs()]
 
 
+@pytest.mark.slow
 def test_a_search_goes_the_way_of_the_mode(search):
     search.run(*SEARCH)
     assert best_value(search) == max(results(search))
