@@ -8,8 +8,7 @@ from typing import Any
 from runner.loader import rereading
 from runner.loader.encode import from_stored, to_stored
 from runner.loader.source import Failed, attempt
-from runner.loader.streams.libraries import libraries_of
-from runner.loader.streams.libraries.library import swapped
+from runner.loader.streams.libraries.library import Library, swapped
 from runner.loader.streams.rank_sharing import RankSharing
 from runner.loader.streams.rows import Recipe, Rows
 from runner.loader.workers import WorkerInfo, like_a_worker
@@ -39,8 +38,8 @@ class InPlace(Recipe):
     def rows(self, lane: int, whole: bool = False) -> Rows:
         return _InPlaceRows(self)
 
-    def set_epochs(self) -> None:
-        libraries, notes = libraries_of(self.stream), self.notes
+    def set_epochs(self, libraries: list[Library]) -> None:
+        notes = self.notes
         if notes.epochs is None:
             notes.epochs = {type(each).__name__: each.epochs(self.number) for each in libraries}
         for each in libraries:
@@ -67,7 +66,7 @@ class _InPlaceRows(Rows):
         super().__init__(recipe, recipe.stream, WorkerInfo(0, 1, 0, recipe.stream), whole=False)
         self._latest: list[Any] | Failed = []
         notes, is_new = recipe.notes, recipe.notes.epochs is None
-        recipe.set_epochs()
+        recipe.set_epochs(self._libraries)
         for each in self._libraries:
             self._swaps += each.swaps_in_place(recipe.seed, recipe.derive())
         if is_new and has_state(self.stream):

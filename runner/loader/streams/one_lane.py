@@ -99,7 +99,7 @@ class OneLane(StreamSource):
         self._notes = {each: notes for each, notes in self._notes.items() if self._is_kept(each)}
         reader = self._open(self._recipe(number), states)
         if self._latest != number:  # A pass that began inside this one has left its epoch in the stream.
-            self._recipe(self._latest).set_epochs()
+            self._recipe(self._latest).set_epochs(libraries_of(self._request.dataset))
         return reader
 
     def _steps(self, reader: LaneReader, start: int) -> Batches:
