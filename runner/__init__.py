@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from runner.outputs.histogram import Histogram
     from runner.outputs.image import Image
     from runner.results import find_runs, load_run
-    from runner.run import Run
+    from runner.run import Run, attach
 
-__all__ = ["Histogram", "Image", "Run", "RunnerError", "build", "find_runs", "load_run", "main"]
+__all__ = ["Histogram", "Image", "Run", "RunnerError", "attach", "build", "find_runs", "load_run", "main"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds to load, and most commands never need it.
-    if name == "Run":
-        return import_module("runner.run").Run
+    if name in ("Run", "attach"):
+        return getattr(import_module("runner.run"), name)
     if name == "main":
         return import_module("runner.cli.decorator").main
     if name in ("Histogram", "Image"):

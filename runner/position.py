@@ -24,7 +24,7 @@ class Ended(NamedTuple):
     length: int
     """The iterations that it ran."""
     last: int
-    """The last iteration that ran on every rank, or -1."""
+    """The iteration that a resume runs again: the last that ran on every rank, or -1. At `length`, there is none."""
     early: bool
     trained: bool = True
     """False for a top-level loop that only scored the weights."""

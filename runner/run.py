@@ -13,9 +13,9 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from runner.adapters import adapt
 from runner.checkpoint import BestAndLatest, Checkpoints, SingleFile, Storage
 from runner.config.secrets import reveal
-from runner.device import available_cpus
 from runner.directory.lock import Lock
 from runner.directory.store import RunStore
 from runner.drivers.base import BOTH_WAYS, Driver, Setup
@@ -26,7 +26,6 @@ from runner.inexact import marking
 from runner.kernels import stand_in_on
 from runner.loader import Loaders, Seeded
 from runner.loader.cursor import Loader, Pass
-from runner.loader.source import Request
 from runner.logger import Logger
 from runner.logger.uid import folder_uid
 from runner.loop.feeds import Feed, Items, Numbered, as_sequence
@@ -37,6 +36,8 @@ from runner.process.signals import Stopped
 from runner.seeding import Exact, Seeding
 
 Model = TypeVar("Model", bound=nn.Module)
+Trainer = TypeVar("Trainer")
+_entered: list["Run"] = []
 
 
 def _count(n: Any, what: str) -> int:
@@ -87,6 +88,8 @@ class Run:
             self._exit.callback(Lock(self.dir, self._driver.context.ownership).release)
             self._exit.enter_context(marking())
         with self._exit:
+            _entered.append(self)
+            self._exit.callback(_entered.remove, self)
             self._driver.begin()
             self._exit = self._exit.pop_all()
         return self
@@ -119,12 +122,12 @@ class Run:
         driver = self._driver
         if not isinstance(name, str):
             raise MisuseError('A loader needs a name first, as in run.loader("train", dataset, batch_size=64).')
-        if driver.context.probe:
-            kw.pop("num_workers", None)  # `verify` varies it.
-        cpus = driver.context.cpus or available_cpus()
-        place = (self.device, cpus, self.rank, self.world_size)
-        request = Request(name, dataset, batch_size, shuffle, driver.setup.seed, *place, kw, driver.ranks)
-        return driver.loader(request)
+        return driver.loader(driver.request(name, dataset, batch_size, shuffle, kw))
+
+    def attach(self, trainer: Trainer) -> Trainer:
+        """Makes a Lightning `Trainer`, a Hugging Face `Trainer` or an `Accelerator` stop and resume exactly."""
+        adapt(self._driver, trainer)
+        return trainer
 
     def track(self, /, **objects: Any) -> None:
         """Names objects in the checkpoints, and has them saved whole. A name that is tracked again is replaced."""
@@ -226,3 +229,10 @@ class Run:
         path = artifacts.find(self._driver.artifact_folders, name)
         value = artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)
         return reveal(value) if self._driver.context.secrets else value
+
+
+def attach(trainer: Trainer) -> Trainer:
+    """`run.attach`, for code that is too many calls away from the experiment's function to be handed the run."""
+    if not _entered:
+        raise MisuseError("runner.attach found no run. Let the function under @runner.main take it: def main(cfg, run).")
+    return _entered[-1].attach(trainer)

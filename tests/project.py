@@ -21,24 +21,27 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["torch._dynamo", "runner.run", "runner.cli.train", "project", "preloaded"])
+_PRELOADED = ["torch._dynamo", "runner.run", "runner.cli.train", "project", "preloaded"]
+TRAINERS = ("lightning", "pytorch_lightning", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft")
 ROOT = Path(__file__).parents[1]
 SUBJECT = ROOT / "tests/subject.py"
 ON_ONE_THREAD = ("+exp=subject", "device=cpu", "device.threads=1", "loader.num_workers=0")
 
 
 @functools.cache
-def _start_server():
+def _server(libraries):
     """In older Pythons the server ignores this process's path, and skips what it cannot import."""
-    before = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.forkserver.ensure_running()
-    os.environ.pop("PYTHONPATH") if before is None else os.environ.update(PYTHONPATH=before)
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([*libraries, *_PRELOADED])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        server.ensure_running()
+    return server
 
 
 def _forked(folder, arguments, environment, out, err, script):
@@ -95,7 +98,7 @@ class Result:
 class Process:
     """Leads a session of its own, so `os.killpg(process.pid, ...)` reaches it and its workers."""
 
-    def __init__(self, folder, arguments, environment, logs, command, script):
+    def __init__(self, folder, arguments, environment, logs, command, script, libraries):
         self._out, self._err = logs.with_suffix(".out"), logs.with_suffix(".err")
         with open(self._out, "ab") as out, open(self._err, "ab") as err:
             if command:
@@ -109,11 +112,12 @@ class Process:
                     start_new_session=True,
                 )
             else:
-                _start_server()
                 self._process = SERVER.Process(
                     target=_forked, args=(folder, arguments, environment, self._out, self._err, script)
                 )
-                self._process.start()
+                connect = _server(libraries).connect_to_new_process
+                with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+                    self._process.start()
         self.pid = self._process.pid
 
     @property
@@ -137,6 +141,8 @@ class Project:
         self.processes = []
         self.script = None
         """What is started in the place of `python -m runner`."""
+        self.libraries = ()
+        """Modules that its processes are to have loaded, in a server of their own."""
 
     def write(self, name, text):
         path = self.dir / name
@@ -168,7 +174,8 @@ class Project:
         program = [self.script] if self.script else ["-m", "runner"]
         command = command or ([sys.executable, *program] if fresh else None)
         logs = self._logs / f"process-{len(self.processes)}"
-        self.processes.append(Process(self.dir, list(map(str, arguments)), environment, logs, command, self.script))
+        words = list(map(str, arguments))
+        self.processes.append(Process(self.dir, words, environment, logs, command, self.script, self.libraries))
         return self.processes[-1]
 
     def run(self, *arguments, code=0, **options):

@@ -7,7 +7,7 @@ import pytest
 from project import ROOT
 
 PUBLIC = {
-    "runner": "Histogram Image Run RunnerError build find_runs load_run main",
+    "runner": "Histogram Image Run RunnerError attach build find_runs load_run main",
     "runner.checkpoint": "BestAndLatest Checkpoints DamagedError Latest Nothing SingleFile Storage",
     "runner.datasets": "digits fashion_mnist hold_out read_text",
     "runner.device": "Auto Cpu Cuda Device Mps available_cpus parse_device reserve_gpu usable_gpu_count",

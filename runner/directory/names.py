@@ -15,6 +15,7 @@ LOADED = ".loaded"
 KEPT = ".kept"
 FINISHED = ".finished"
 WITNESS = ".witness"
+JOURNAL = ".trainer.json"
 UID = ".uid"
 UNSENT = ".unsent.json"
 CODE = "code"
@@ -50,7 +51,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (MANIFEST, LOADED, KEPT, FINISHED, WITNESS, UID, LOCK, LEASE, REPLACED)
+    hidden = (MANIFEST, LOADED, KEPT, FINISHED, WITNESS, JOURNAL, UID, LOCK, LEASE, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 

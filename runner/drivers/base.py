@@ -17,6 +17,7 @@ from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
 from runner.checkpoint.policy import Options
 from runner.checkpoint.storage import Hiding
+from runner.device import available_cpus
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.context import Context
 from runner.errors import MisuseError, RunnerError
@@ -64,7 +65,7 @@ class Setup:
 
 class Driver(abc.ABC):
     resumed: bool
-    _trains = True
+    trains = True
     initial: InitialWeights
     artifact_folders: list[Path]
 
@@ -89,6 +90,9 @@ class Driver(abc.ABC):
             setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.ownership, self.ranks
         )
         self.loaded = Loaded(setup.folder)
+        self.wants_save = False
+        """Whether an attached trainer needs a checkpoint at the next boundary."""
+        self._posted: list[dict[str, Any]] | None = None
 
     @abc.abstractmethod
     def enter(self, loop: Loop) -> None: ...
@@ -100,7 +104,7 @@ class Driver(abc.ABC):
     def leave(self, loop: Loop, how: Exit) -> None: ...
 
     @abc.abstractmethod
-    def log(self, values: dict[str, Any]) -> dict[str, Any]: ...
+    def write_row(self, values: dict[str, Any]) -> dict[str, Any]: ...
 
     @abc.abstractmethod
     def load_best(self) -> None: ...
@@ -122,15 +126,41 @@ class Driver(abc.ABC):
         """Whether the code that runs has run before, and what it wrote may have been written over since."""
         return False
 
+    def settle(self) -> None:
+        """Before a call of the experiment's that all ranks make together."""
+        self.loops.settle()
+        self.write_posted()
+
+    def log(self, values: dict[str, Any]) -> dict[str, Any]:
+        self.settle()
+        return self.write_row(values)
+
+    def expect_posts(self) -> None:
+        if self.ranks.world_size > 1 and self._posted is None:
+            self._posted = []
+
+    def post(self, values: dict[str, Any]) -> None:
+        """A row of an attached trainer. Rank 0 may log it alone, so it waits until the ranks next meet."""
+        if self._posted is None:
+            self.log(values)
+        elif self.ranks.rank == 0:
+            self._posted.append(values)
+
+    def write_posted(self) -> None:
+        if self._posted is not None:
+            rows, self._posted = self._posted, []
+            for number in range(self.ranks.most("a trainer's rows", len(rows))[0]):
+                self.write_row(rows[number] if rows else {})
+
     def version_to_load(self, name: str, path: Path) -> Path:
         """What an artifact was when the run first read it here."""
         self.loops.settle()
-        if not self.loops.phases or not (self.repeating or self._trains):
+        if not self.loops.phases or not (self.repeating or self.trains):
             return path
         link = self.loaded.link(name, self.loops.here)
         if link.exists() and name not in self.loaded.renewed:
             return link
-        if self._trains and self.ranks.rank == 0 and not self.repeating:
+        if self.trains and self.ranks.rank == 0 and not self.repeating:
             self.context.ownership.check()
             self.loaded.note(link, self.loops.here, path)
         return path
@@ -140,6 +170,7 @@ class Driver(abc.ABC):
 
     def before_loop(self) -> None:
         """Weights of `init_from` that no tracked module has taken go to the modules that the variables lead to."""
+        self.write_posted()
         if self.initial.is_waiting:
             self.state.changes.look(self.loops.here)
             registry = self.state.registry
@@ -149,6 +180,12 @@ class Driver(abc.ABC):
 
     def _enter_state(self, loop: Loop) -> list[str]:
         return self.state.changes.enter(loop.frame, loop.key, thorough=self.stepping.used)
+
+    def request(self, name: str, dataset: Any, size: int | None, shuffle: bool, options: dict[str, Any]) -> Request:
+        if self.context.probe:
+            options.pop("num_workers", None)  # `verify` varies it.
+        place = self.device, self.context.cpus or available_cpus(), self.ranks.rank, self.ranks.world_size
+        return Request(name, dataset, size, shuffle, self.setup.seed, *place, options, self.ranks)
 
     def loader(self, request: Request) -> Loader:
         self.loops.settle()

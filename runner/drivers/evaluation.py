@@ -24,7 +24,7 @@ class Evaluation(Driver):
     """A top-level loop that trains runs no iteration. Above the checkpoint's own, it leaves the state that it ended
     with, and from there on the checkpoint's. A `run.enumerate` that only scores runs as usual."""
 
-    _trains = False
+    trains = False
 
     def __init__(
         self, setup: Setup, context: Context, wanted: str, on_arrival: Callable[[Driver], object] = id
@@ -120,8 +120,7 @@ class Evaluation(Driver):
                 "  checkpoint's. Let the run finish, and evaluate its best or latest checkpoint."
             )
 
-    def log(self, values: dict[str, Any]) -> dict[str, Any]:
-        self.loops.settle()
+    def write_row(self, values: dict[str, Any]) -> dict[str, Any]:
         media = MediaFiles(self.artifact_folders[0], self.context.ownership)
         row = media.add(self._row(values), self.loops.step, 0, writes=self._arrived, below="eval/")
         media.flush()

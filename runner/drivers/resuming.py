@@ -110,7 +110,7 @@ class Resuming:
         self._driver.ranks.most("a resume")
 
     def enter(self, loop: Loop) -> None:
-        self._replay.enter(loop.key, loop.unit, loop.total)
+        self._replay.enter(loop.key, loop.unit, None if loop.is_trainers else loop.total)
         if loop.key == (0,) and self._driver.ranks.rank == 0:
             self._driver.context.ownership.check()
             if not self._driver.is_same_code(self._replay.saved):
@@ -121,7 +121,7 @@ class Resuming:
                 own_files.keep(self._driver.setup.folder)
         if len(loop.key) == 1:
             self._driver.state.frozen_parameters.foresee(self._replay.target.tracked)
-        if len(loop.key) == 1 and loop.unit != "batch":
+        if len(loop.key) == 1 and loop.unit != "batch" and not loop.is_trainers:
             self._compare_length(loop)
         if not self._announced and self._replay.is_open(loop.key):
             self._announce(loop)
@@ -170,7 +170,12 @@ class Resuming:
         if self._restore(loop, replay.jump(here, skips=not loop.is_gathered)):
             return
         length = replay.length(loop.key)
-        if length is not None and loop.count >= length and not replay.is_open(loop.key):
+        if length is None or loop.count < length or replay.is_open(loop.key):
+            return
+        if loop.is_trainers and loop.more and len(loop.key) == 1 and not self._driver.is_same_code(replay.saved):
+            replay.go_on_from_end(loop.key)  # The trainer has a higher limit now.
+            self._restore(loop, replay.target)
+        else:
             loop.more = False  # What ended it the first time, such as a clock, may not do so now.
 
     def leave(self, loop: Loop, how: Exit) -> None:

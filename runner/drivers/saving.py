@@ -106,11 +106,12 @@ class Saving(Listener):
         now, cost = monotonic(), self._checkpoints.cost + self.cost
         self.last_stretch, self._seen_at = now - self._seen_at, now
         if self._driver.policy.due(self._loops.step, now - self._saved_at, cost) or (
-            self._keep_every and self._lasts()
+            self._driver.wants_save or (self._keep_every and self._lasts())
         ):
             return self.enabled
         # A resume passes here on its way into the next iteration, or to run the last one again.
-        passed = loop.count + 1 == loop.total or (loop.outer_at and loop.more and loop.expects_loops)
+        is_last = loop.count + 1 == loop.total and not loop.is_trainers
+        passed = is_last or (loop.outer_at and loop.more and loop.expects_loops)
         return bool(passed) and worth_an_anchor(now - self._anchored_at[loop], cost) and self.enabled
 
     def _lasts(self) -> bool:
@@ -154,7 +155,7 @@ class Saving(Listener):
     def save(self) -> None:
         """Copies the state, and has it written in the background."""
         driver, loops = self._driver, self._loops.place()
-        began, self._has_copied = monotonic(), True
+        began, self._has_copied, driver.wants_save = monotonic(), True, False
         self._check()
         tracked, shares, split = driver.state.capture()
         self.cost = monotonic() - began

@@ -94,6 +94,7 @@ class Training(Driver):
         self._stand(loop, was_moved=True)
 
     def boundary(self, loop: Loop) -> None:
+        self.write_posted()
         self._end_iteration()
         for listener in self._listeners:
             listener.iterated(loop)
@@ -111,6 +112,8 @@ class Training(Driver):
     def leave(self, loop: Loop, how: Exit) -> None:
         is_top, is_whole = len(loop.key) == 1, how is not Exit.ERROR
         try:
+            if is_whole:
+                self.write_posted()
             self._hear_witness() if is_whole else self._witness.drop()
             if self._resuming and self.replaying:
                 self._resuming.leave(loop, how)
@@ -276,14 +279,17 @@ class Training(Driver):
             self._after_witness()
         self.saving.save_if_cut_short()
 
+    def settle(self) -> None:
+        self._settle()
+        self.write_posted()
+
     def stop(self) -> None:
         self._settle()
         if not self.replaying:  # A replay has stopped for this call before.
             self._stops.ask()
 
-    def log(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Writes one row, and keeps the state if the row is among the best. A replay's rows are there already."""
-        self._settle()
+    def write_row(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Keeps the state too, if the row is among the best. A replay's rows are there already."""
         if (row := self._row(values)) and self.phase is not Phase.STOPPING:
             if self.phase is Phase.TRAINING and not self.history.opened:
                 self._go_live(None)
@@ -296,13 +302,14 @@ class Training(Driver):
         return row
 
     def load_best(self) -> None:
-        self._settle()
+        self.settle()
         if self.phase is Phase.STOPPING:  # The best may be a row that was not written.
             self._signals.stop(self._signals.number)
         self._scores.load_best()
 
     def finish(self) -> None:
         self._settle(returned=True)
+        self.write_posted()
         if self._resuming and self.replaying:
             raise self._resuming.lost()
         for listener in self._listeners:

@@ -103,6 +103,27 @@ class Loader:
             if (batch := self._advance(self._running)) is not self._running:
                 return batch
 
+    # For an attached trainer, which begins each pass itself.
+
+    @property
+    def passes(self) -> int:
+        return self._passes
+
+    @property
+    def is_between_passes(self) -> bool:
+        return self._running is None or self._running.ended
+
+    def begin_pass(self, at_least: int = 0) -> None:
+        """That of `next`, with that number or a higher one. One that has given no batch yet is new enough."""
+        if self._running is None or self._running.ended or self._running.index or self._running.number < at_least:
+            self._passes = max(self._passes, at_least)
+            self._running = self._new_place()
+
+    def next_in_pass(self) -> Any:
+        if self._running is None or self._running.ended or (batch := self._advance(self._running)) is self._running:
+            raise StopIteration
+        return batch
+
     def _advance(self, place: _Place) -> Any:
         """The pass's next batch, or `place` itself when it has no more. A batch that raises is consumed."""
         began, usage = perf_counter(), self._usage

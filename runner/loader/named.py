@@ -49,6 +49,9 @@ class NamedLoaders:
         self.workers[name] = source.workers
         return self.loaders[name]
 
+    def born_at(self, name: str) -> Position | None:
+        return self._born.get(name)
+
     def read_alike(self) -> None:
         """In a run with microbatches, every rank reads all of each loader that has none."""
         self._alike = True

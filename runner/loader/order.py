@@ -55,9 +55,9 @@ def seeded_sampler(sampler: Any, seed: int, number: int, run_seed: int) -> Itera
         yield
 
 
-def is_distributed(options: Options) -> bool:
+def is_distributed(request: Request, options: Options) -> bool:
     """Such a sampler says what each rank reads, even if that is the same on all, as under tensor parallelism."""
-    return any(isinstance(part, DistributedSampler) for part in _nested(options.any_sampler))
+    return request.is_own_share or any(isinstance(part, DistributedSampler) for part in _nested(options.any_sampler))
 
 
 def _compact(keys: list[Any]) -> Any:
@@ -129,7 +129,7 @@ class Order:
             )
         else:
             self.keys, sizes, extra = drawn if isinstance(drawn, tuple) else (*draw(request, options, number), extra)
-            extra = 0 if is_distributed(options) else extra
+            extra = 0 if is_distributed(request, options) else extra
             storable = isinstance(self.keys, torch.Tensor) or _is_plain(self.keys)
             self.drawn = (self.keys, sizes, extra) if storable else None
         self._listed = self.keys if isinstance(self.keys, list) else self.keys.numpy()  # Quicker to slice.

@@ -28,6 +28,8 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)
     ranks: Ranks = field(default_factory=Ranks)
     """The way to the other ranks."""
+    is_own_share: bool = False
+    """Whether the sampler is known to give what this rank is to read."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a loop gives to its iterations."""
 
-from collections.abc import Mapping, MappingView, Sequence
+from collections.abc import Callable, Mapping, MappingView, Sequence
 from typing import Any, Protocol, cast
 
 from runner.errors import MisuseError
@@ -71,19 +71,67 @@ class Items:
         return Items(self.items[count:])
 
 
-class Numbered:
-    """Gives `(i, item)` for each item of another feed."""
+class Whole:
+    """A source that is gone through once."""
 
-    def __init__(self, feed: Source, start: int) -> None:
-        self._feed, self._start = feed, start
+    def __init__(self, feed: Source) -> None:
+        self._feed = feed
         self.length, self.has = feed.length, feed.has
         self.open, self.seek, self.close = feed.open, feed.seek, feed.close
+
+    def take(self, count: int) -> Any:
+        return self._feed.take(count)
+
+    def rest(self, count: int) -> Feed:
+        return _Spent(())
+
+
+class Numbered(Whole):
+    """Gives `(i, item)` for each item."""
+
+    def __init__(self, feed: Source, start: int) -> None:
+        super().__init__(feed)
+        self._start = start
 
     def take(self, count: int) -> tuple[int, Any]:
         return self._start + count, self._feed.take(count)
 
+
+class Turns:
+    """The iterations of an attached trainer. Only its state tells whether another follows, so `total` is an estimate.
+
+    They set no variable of the experiment's, so a resume need not run the last one again.
+    """
+
+    def __init__(self, total: int | None, has_more: Callable[[], bool], moved: Callable[[], None]) -> None:
+        """`moved` is called after each restore."""
+        self._total, self._has_more, self._moved = total, has_more, moved
+        self._known = -1, False
+
+    def length(self) -> int | None:
+        return self._total
+
+    def open(self) -> None:
+        pass
+
+    def seek(self, count: int) -> int:
+        self._known = -1, False
+        self._moved()
+        return count
+
+    def has(self, count: int) -> bool:
+        if self._known[0] != count:  # A trainer may say why it ends, each time that it is asked.
+            self._known = count, self._has_more()
+        return self._known[1]
+
+    def take(self, count: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
     def rest(self, count: int) -> Feed:
-        return _Spent(())
+        return self
 
 
 class _Spent(Items):

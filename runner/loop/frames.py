@@ -55,6 +55,11 @@ def is_for_statement(frame: FrameType) -> bool:
     return not is_generator and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "GET_ITER"
 
 
+def is_at_for(frame: FrameType) -> bool:
+    """Whether a `for` statement waits for its next item there, and not a call such as `next`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
     line, last_line, column, last_column = (each or 0 for each in instruction.positions or (0, 0, 0, 0))
     return (line, column), (last_line, last_column)

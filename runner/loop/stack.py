@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from runner.errors import MisuseError
-from runner.loop.feeds import Feed
+from runner.loop.feeds import Feed, Turns
 from runner.loop.frames import LoopCode, LoopCodes, frames_up_to, left_on_purpose, loop_frame
 from runner.position import Ended, Position, Way, plural
 
@@ -59,6 +59,10 @@ class Loop:
     @property
     def position(self) -> Position:
         return (*self.key, self.count)
+
+    @property
+    def is_trainers(self) -> bool:
+        return isinstance(self.feed, Turns)
 
     @property
     def expects_loops(self) -> bool:
@@ -201,7 +205,7 @@ class Stack:
             self.clock = self.open[-1].clock if self.open else 0
 
     def note_end(self, loop: Loop, how: Exit, trained: bool = True) -> None:
-        last = int(min(loop.count, loop.everywhere)) - 1
+        last = loop.count if loop.is_trainers else int(min(loop.count, loop.everywhere)) - 1
         self.ended[loop.key] = Ended(loop.unit, loop.count, last, how is not Exit.END, trained)
 
     def settle(self, returned: bool = False) -> None:

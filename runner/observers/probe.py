@@ -14,6 +14,9 @@ class Probe(Protocol):
     def limit(self, view: View, loop: "Loop") -> int:
         """How many of the loop's iterations to run."""
 
+    def longest_pass(self) -> int:
+        """How many iterations of each epoch an attached trainer does."""
+
     def batch(self, loader: str, batch: Any) -> None: ...
 
     def boundary(self, view: View, loop: "Loop") -> bool:

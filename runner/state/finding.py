@@ -70,7 +70,9 @@ def untracked(variables: Iterable[tuple[str, Any]], known: Iterable[Any]) -> lis
     reached = walk((((name,), each) for name, each in roots), set(), lambda _: False)
     found = [(address, inner_module(each)) for address, each in reached if is_model(each)]
     others = {id(each): each for each in map(inner_module, known)}
-    found = [(address, each) for address, each in found if id(each) not in others]
+    found = [
+        (at, each) for at, each in found if id(each) not in others and kind_of(type(each)).form is not Form.OUTSIDE
+    ]
     held: set[int] = set()
     for module in (each for each in (*others.values(), *(each for _, each in found)) if isinstance(each, nn.Module)):
         inner = list(nn.Module.modules(module)) if found else []

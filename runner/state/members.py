@@ -54,7 +54,7 @@ def _use_up_ddp_warning() -> None:
 
 
 class Wrappers(list[nn.parallel.DistributedDataParallel]):
-    """What `run.parallel` has made. Each knows whether its next forward pass broadcasts the buffers."""
+    """Of `run.parallel` and attached trainers. Each knows whether its next forward pass broadcasts the buffers."""
 
     wanted = False
     """Whether `run.parallel` was called, on any number of ranks."""
@@ -63,9 +63,11 @@ class Wrappers(list[nn.parallel.DistributedDataParallel]):
         """With `replaces`, a wrapper of the same model from an earlier phase is let go."""
         if not self and options.get("find_unused_parameters"):
             _use_up_ddp_warning()
-        self[:] = [wrapper for wrapper in self if not (replaces and wrapper.module is model)]
-        self.append(nn.parallel.DistributedDataParallel(model, **options))
-        return self[-1]
+        return self.add(nn.parallel.DistributedDataParallel(model, **options), replaces)
+
+    def add(self, new: nn.parallel.DistributedDataParallel, replaces: bool) -> nn.Module:
+        self[:] = [*(wrapper for wrapper in self if not (replaces and wrapper.module is new.module)), new]
+        return new
 
     def state_dict(self) -> list[bool]:
         return [model.require_forward_param_sync for model in self]

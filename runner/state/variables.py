@@ -1,16 +1,17 @@
 """The variables of the experiment's open frames: reading the live ones, and binding them anew."""
 
+import contextlib
 import ctypes
 import gc
 import inspect
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from runner.state import liveness
-from runner.state.graph import code, project
+from runner.state.graph import code, outside, project
 from runner.state.graph.kinds import Globals
 
 _LAUNCHERS = ("runner.launch.", "runner.front_ends.", "runner.cli.")
@@ -40,6 +41,7 @@ class Variables:
         self.heads: list[tuple[FrameType, int]] = []
         """Where each open loop begins. After a `break`, a longer run may go on from there."""
         self._maker = maker
+        self._lent: dict[str, Any] = {}
         self._keys: dict[int, tuple[str | None, CodeType]] = {}
         self._known: dict[tuple[int, ...], tuple[frozenset[str], CodeType]] = {}
         """The live variables at places in some code. Both tables go by its id, since hashing code is slow."""
@@ -68,9 +70,19 @@ class Variables:
     def enter(self, frame: FrameType) -> None:
         """When a loop begins in that frame."""
         if not self.heads:
-            project.include(frame.f_globals)
+            if not outside.is_outside_module(frame.f_globals.get("__name__")):
+                project.include(frame.f_globals)
             self._keys.clear()
         self.heads.append((frame, frame.f_lasti))
+
+    @contextlib.contextmanager
+    def lending(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """For a loop that is not in the project's code: these count as its variables, and are never bound anew."""
+        before, self._lent = self._lent, self._lent | {f"trainer:{name}": each for name, each in values.items()}
+        try:
+            yield
+        finally:
+            self._lent = before
 
     def _live(self, frame: FrameType) -> frozenset[str]:
         key = id(frame.f_code), frame.f_lasti, *[offset for each, offset in self.heads if each is frame]
@@ -86,7 +98,7 @@ class Variables:
 
     def read(self) -> dict[str, Any]:
         """Those that may be read again."""
-        found = {}
+        found = dict(self._lent)
         for key, frame in self.frames().items():
             if live := self._live(frame):
                 found.update({f"{key}:{name}": each for name, each in local_variables(frame).items() if name in live})

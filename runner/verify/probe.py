@@ -101,6 +101,8 @@ class Probe:
     def limit(self, view: View, loop: Loop) -> int:
         """By default a few epochs of a few batches, or enough steps to cross the end of a short pass."""
         self._view, reach = view, self._limits.reach.get(loop.key, 0)
+        if loop.is_trainers:
+            return (len(loop.key) == 1 and self._limits.outer) or 2 * self.longest_pass()
         if len(loop.key) > 1:
             return self._limits.inner or max(_INNER, reach)
         if self._limits.outer or loop.unit == "epoch":
@@ -108,6 +110,9 @@ class Probe:
         loaders = list(view.loaders.loaders.values())[:1] if loop.unit == "step" else []
         lengths = [len(loader) for loader in loaders if _has_length(loader.dataset)]
         return max([_STEPS, reach, *(length + _BEYOND for length in lengths if length <= _LONGEST_PASS)])
+
+    def longest_pass(self) -> int:
+        return self._limits.inner or _INNER
 
     def batch(self, loader: str, batch: Any) -> None:
         # Of a step's microbatches, rank 0 always has number 0. The others show in the state.

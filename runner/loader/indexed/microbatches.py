@@ -65,7 +65,7 @@ class IndexedMicrobatches(IndexedSource):
     _kind = MicrobatchOrder
 
     def __init__(self, request: Request, options: Options) -> None:
-        if is_distributed(options):
+        if is_distributed(request, options):
             raise _shared_twice(request.name)
         super().__init__(request, options)
 

@@ -77,7 +77,7 @@ class IndexedSource(BatchSource):
         """See `Order`."""
         self._first = draw(request, options, 0) if self._sampled else None
         self._shares: Shares | None = None
-        if request.ranks.world_size > 1 and not is_distributed(options):
+        if request.ranks.world_size > 1 and not is_distributed(request, options):
             keys, sizes = self._first or (None, None)
             batches = 0 if keys is None else len(bounds_of(request, options, len(keys), sizes)) - 1
             self._shares = Shares(request, keys, batches, options.drop_last)

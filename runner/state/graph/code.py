@@ -15,6 +15,8 @@ _COMPUTING = (
     *("math", "cmath", "statistics", "heapq", "_heapq", "bisect", "_bisect", "collections", "itertools", "fractions"),
     *("torch.nn", "torch._C._nn", "torch.optim", "torch.amp", "torch.distributions", "torch.functional"),
     *("torch._C._linalg", "torch._C._special", "torch._C._fft", "numpy.linalg", "numpy._core.fromnumeric"),
+    *("torchmetrics.metric", "torchmetrics.utilities.data"),
+    *(f"{each}.trainer.connectors.logger_connector.result" for each in outside.LIGHTNINGS),
 )
 _PYTHONS_DATA = {"builtins", "collections", "types", "argparse", "functools", "weakref", "random", "array", "time"}
 _PYTHONS_DATA |= {"queue", "fractions", "uuid", "statistics", "abc"}

@@ -156,6 +156,13 @@ def _of_method(method: Any) -> tuple[Any, ...]:
     return owner, name if function is None or getattr(usual, "__func__", usual) is function else function
 
 
+def _of_proxy(proxy: Any) -> tuple[Any]:
+    try:
+        return (getattr(proxy.__sizeof__, "__self__", None),)  # Only a bound method gives the object itself.
+    except ReferenceError:
+        return (None,)
+
+
 def itself(value: Any) -> Any:
     return value
 
@@ -165,6 +172,7 @@ _SPECIAL: dict[Any, Kind] = {
     types.CellType: Kind(Form.PLAIN, {ATTRIBUTES: _of_cell}, types.CellType),
     types.MethodType: Kind(Form.FIXED, {ITEMS: _of_method}, types.MethodType),
     types.BuiltinMethodType: Kind(Form.FIXED, {ITEMS: _of_method}, types.MethodType),
+    **dict.fromkeys(weakref.ProxyTypes, Kind(Form.FIXED, {ITEMS: _of_proxy}, weakref.ProxyType)),
     staticmethod: Kind(Form.OPAQUE, {ITEMS: lambda method: (method.__func__,)}),
     Globals: Kind(Form.PLAIN, {ATTRIBUTES: _of_globals}, Globals),
     ObjectArray: Kind(Form.PLAIN, {ITEMS: lambda array: array.reshape(-1)}, ObjectArray),
@@ -209,6 +217,8 @@ def _kind_of(kind: type) -> Kind:
         or _is_a(kind, "torch.distributed.optim", "ZeroRedundancyOptimizer")
     ):
         return Kind(Form.OPAQUE)  # These are restored from their state dicts.
+    if any(_is_a(kind, f"{each}.core.optimizer", "LightningOptimizer") for each in outside.LIGHTNINGS):
+        return Kind(Form.OUTSIDE)  # It only passes calls on, and its class is made anew for each optimizer.
     reader = _attribute_reader(kind)
     attributes = {ATTRIBUTES: reader} if reader else {}
     if issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:

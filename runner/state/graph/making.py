@@ -156,6 +156,8 @@ def _fixed(cls: Any, base: Any, items: list[Any], about: Any) -> Any:
         return code.method(*items)
     if base is weakref.ref:
         return weakref.ref.__new__(cls, set() if items[0] is None else items[0])
+    if base is weakref.ProxyType:
+        return weakref.proxy(set() if items[0] is None else items[0])
     if base is functools.partial:
         made = functools.partial.__new__(cls, items[0])
         functools.partial.__setstate__(made, (*items, None))  # type: ignore[attr-defined]

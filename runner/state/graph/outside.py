@@ -20,8 +20,18 @@ OTHER_PROCESSES = (
 RESOURCES = (*OTHER_PROCESSES, io.IOBase, threading.Thread, logging.Logger)
 """A library's object that owns one of these belongs to the outside too."""
 _CODE = (types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, property, classmethod, mmap.mmap)
+LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+TRAINERS = (*LIGHTNINGS, "lightning.fabric", "lightning_fabric", "accelerate", "transformers.trainer")
+"""Their objects hold a loop's state beside their loggers, so they are saved without what they own of the outside."""
+_LOGGERS = ("comet", "csv_logs", "litlogger", "mlflow", "neptune", "tensorboard", "wandb")
+_OF_LIGHTNING = [
+    f"{package}.{module}"
+    for package in LIGHTNINGS
+    for module in ("callbacks.progress", "profilers", *(f"loggers.{name}" for name in _LOGGERS))
+]
 _PACKAGES = (
     *("runner.run", "runner.loop", "runner.loader", "runner.microbatches", "runner.checkpoint", "runner.logger"),
+    *("runner.adapters", "fsspec", "accelerate.tracking", "transformers.integrations.integration_utils", *_OF_LIGHTNING),
     *("logging", "threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio", "os", "psutil"),
     *("tempfile", "zipfile", "tarfile", "_csv", "csv", "sqlite3", "h5py", "lmdb", "inspect", "typing", "_abc", "hydra"),
     *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "torch.utils.tensorboard"),

@@ -1,5 +1,6 @@
 """Finds the objects of libraries that own a file, a thread or the like, where the walk ends."""
 
+import functools
 from itertools import chain
 from typing import Any
 
@@ -28,7 +29,13 @@ def _resources_in(objects: list[Any]) -> set[type]:
 
 
 def _is_own(kind: type) -> bool:
-    return issubclass(kind, nn.Module | torch.optim.Optimizer) or project.owns_module(kind.__module__)
+    return _trains(kind) or project.owns_module(kind.__module__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _trains(kind: type) -> bool:
+    is_trainers = any(outside.is_from(base.__module__, outside.TRAINERS) for base in kind.__mro__)
+    return issubclass(kind, nn.Module | torch.optim.Optimizer) or (is_trainers and not outside.is_outside(kind))
 
 
 def owners_of_resources(kind: type, objects: list[Any]) -> dict[int, set[type]]:

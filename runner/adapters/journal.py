@@ -1,0 +1,65 @@
+"""Which files a trainer has written for this run. They outlast a kill, and so may be newer than the checkpoint."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from runner.directory.names import JOURNAL
+from runner.directory.store import RunStore
+from runner.drivers.base import Driver
+from runner.files import atomic_write, read_json
+from runner.inputs import audit
+
+_JOURNALS = weakref.WeakKeyDictionary[Driver, "Journal"]()
+
+
+def journal_of(driver: Driver) -> "Journal":
+    """One for all of a run's trainers."""
+    if driver not in _JOURNALS:
+        _JOURNALS[driver] = Journal(weakref.proxy(driver))
+    return _JOURNALS[driver]
+
+
+class Journal:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._path = driver, driver.setup.folder / JOURNAL
+        with audit.unheard():
+            self._known: dict[str, Any] = {"written": {}, "choices": {}} | (read_json(self._path) or {})
+        self._own: set[str] = set()
+        self._chosen: dict[str, int] = {}
+
+    def _name(self, path: Any) -> str:
+        """A run's folder may be moved."""
+        place, folder = os.path.realpath(path), os.path.realpath(self._driver.setup.folder)
+        return place.removeprefix(folder + os.sep)
+
+    def _keep(self) -> None:
+        if self._driver.trains and self._driver.ranks.rank == 0:
+            self._driver.context.ownership.check()
+            with audit.unheard():
+                RunStore(self._path.parent).keep(JOURNAL)
+                with atomic_write(self._path) as file:
+                    file.write(json.dumps(self._known).encode())
+
+    def before_write(self, path: Any) -> None:
+        self._own.add(name := self._name(path))
+        if name not in self._known["written"]:
+            self._known["written"][name] = self._driver.loops.step
+            self._keep()
+
+    def is_ahead(self, path: Any) -> bool:
+        """Whether only work that is now being done again has written it. An unstopped run would not find it here."""
+        name = self._name(path)
+        return name not in self._own and self._known["written"].get(name, -1) >= self._driver.loops.step
+
+    def first_choice(self, subject: str, choose: Callable[[], Any]) -> Any:
+        """What `choose` gave when the run first came here."""
+        here = f"{subject} at {self._driver.loops.here}"
+        self._chosen[here] = count = self._chosen.get(here, 0) + 1
+        choices = self._known["choices"]
+        if (key := f"{here} {count}") not in choices:
+            choices[key] = choose()
+            self._keep()
+        return choices[key]

@@ -1,0 +1,71 @@
+"""An attached trainer that is stopped ends as one that was not."""
+
+import pytest
+from attached import alone, attempt, beside, events, stop_and_compare, with_script
+from project import record, rows
+
+pytestmark = pytest.mark.slow
+LIBRARIES = ["lightning", "hugging_face", "accelerate"]
+BATCHES = 10
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_stop_at_every_batch_changes_nothing(project, library):
+    whole, killed = beside(with_script(project, library), "whole"), beside(project, "killed")
+    attempt(whole)
+    # A stop does one iteration more, for the witness, which a later stop would miss if it lay in an earlier one.
+    batches = [1, 3, 5, 6, 8, 10] if library == "hugging_face" else range(1, BATCHES + 1)
+    texts = stop_and_compare(project, [f"SIGTERM@{n}" for n in batches], whole=whole)
+    assert any("The resume is proved" in text for text in texts)
+    stop_and_compare(killed, [f"SIGKILL@{n}" for n in (*range(1, BATCHES + 1), "end")], whole=whole)
+    assert {"loss", "eval_loss"} <= {name.removesuffix("_step") for row in rows(whole.only_run()) for name in row}
+
+
+@pytest.mark.parametrize(("library", "batch", "again"), [("lightning", 6, "batch"), ("hugging_face", 6, "step")])
+def test_a_resume_calls_only_the_hooks_of_the_batch_that_it_does_again(project, library, batch, again):
+    stop_and_compare(with_script(project, library), [f"SIGTERM@{batch}"])
+    whole = beside(project, "unstopped")
+    attempt(whole)
+    more = events(project) - events(whole)
+    assert not events(whole) - events(project) and set(more.values()) <= {1}
+    assert not [name for name in more if "epoch_start" in name or "epoch_begin" in name], more
+
+
+@pytest.mark.parametrize(
+    ("library", "overrides", "stops"),
+    [
+        ("lightning", "form=manual", "SIGTERM@3 SIGKILL@8"),
+        ("lightning", "form=early epochs=9", "SIGTERM@4 SIGKILL@end"),
+        ("lightning", "form=combined", "SIGTERM@2 SIGTERM@3 SIGKILL@9"),
+        ("lightning", "form=reloaded epochs=3", "SIGTERM@7 SIGKILL@14"),
+        ("lightning", "form=folds", "SIGTERM@7 SIGTERM@end SIGTERM@2 SIGKILL@end"),
+        ("lightning", "stream=true max_steps=5", "SIGTERM@4 SIGTERM@5 SIGKILL@8 SIGKILL@end"),
+        ("hugging_face", "form=peft", "SIGTERM@3 SIGKILL@9"),
+        ("hugging_face", "form=early epochs=9", "SIGTERM@6 SIGKILL@end"),
+        ("hugging_face", "stream=true max_steps=7", "SIGTERM@3 SIGTERM@5 SIGKILL@9"),
+        ("accelerate", "form=zipped", "SIGTERM@3 SIGKILL@9"),
+        ("accelerate", "form=ours", "SIGTERM@3 SIGKILL@9"),
+        ("accelerate", "stream=true", "SIGTERM@3 SIGKILL@9"),
+    ],
+)
+def test_other_ways_to_train(project, library, overrides, stops):
+    stop_and_compare(with_script(project, library), stops.split(), *overrides.split())
+    if library == "accelerate":
+        assert record(project.only_run())["result"]["updates"] == 6
+
+
+def test_pytorch_lightning_is_taken_too(project):
+    stop_and_compare(with_script(project, "lightning"), ["SIGTERM@3"], PACKAGE="pytorch_lightning")
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_two_ranks(project, library):
+    stop_and_compare(with_script(project, library), ["SIGTERM@1", "SIGKILL@5"], ranks=2)
+    result = record(project.only_run())["result"]
+    assert library == "lightning" or result.get("samples", result.get("eval_samples")) == 7  # No padding is scored.
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_on_fixed_data_the_result_is_that_of_the_library_alone(project, library):
+    attempt(with_script(project, library), "augments=false")
+    assert record(project.only_run())["result"] == alone(project, "augments=false")
