@@ -82,6 +82,7 @@ class Run:
         self._artifacts = RunStore(self._driver.artifact_folders[0])
         (seeding or Exact()).apply(seed)
         stand_in_on(self.device)
+        self._kernels = torch.get_deterministic_debug_mode()
 
     def __enter__(self) -> Self:
         if self._owns_folder:
@@ -127,6 +128,9 @@ class Run:
     def attach(self, trainer: Trainer) -> Trainer:
         """Makes a Lightning `Trainer`, a Hugging Face `Trainer` or an `Accelerator` stop and resume exactly."""
         adapt(self._driver, trainer)
+        if self._kernels:  # A trainer sets these by its own config, which often only spells out a default.
+            torch.set_deterministic_debug_mode(max(self._kernels, torch.get_deterministic_debug_mode()))
+            torch.backends.cudnn.benchmark = False
         return trainer
 
     def track(self, /, **objects: Any) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import transformers.trainer
+from accelerate import skip_first_batches
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
@@ -17,7 +19,7 @@ from runner.adapters.loaders import is_empty
 from runner.drivers.base import Driver
 from runner.seeding import derive, seed_everything
 
-OLDEST, NEWEST = (5, 20), (5, 27)
+OLDEST, NEWEST = (5, 3), (5, 27)
 _TIMES = ("_runtime", "_samples_per_second", "_steps_per_second", "_tokens_per_second", "_model_preparation_time")
 """The endings of the trainer's own measures of speed. Each row has its time already."""
 _LOOP = ("_inner_training_loop", "_run_epoch")
@@ -33,6 +35,10 @@ class _RestOfPass:
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches
+
+
+def _skipping(loader: Any, batches: int) -> Any:
+    return loader if isinstance(loader, _RestOfPass) else skip_first_batches(loader, batches)
 
 
 class _Rows(TrainerCallback):
@@ -58,7 +64,8 @@ class Adapter(Attachment):
         trainer.get_eval_dataloader = functools.partial(self._eval_loader, trainer.get_eval_dataloader)
         trainer.get_batch_samples = functools.partial(self._batches, trainer.get_batch_samples)
         trainer.train = functools.partial(self._train, trainer.train)
-        trainer._run_epoch = self._run_epochs
+        trainer._run_epoch, trainer.get_resumed_dataloader = self._run_epochs, _skipping
+        transformers.trainer.skip_first_batches = _skipping  # Older versions have no hook for it.
         trainer._save_checkpoint = functools.partial(self._save, trainer._save_checkpoint)
         trainer.add_callback(_Rows(self.post))
 
@@ -138,7 +145,7 @@ class Adapter(Attachment):
         if not place.in_epoch:
             self._begin_epoch(place, given)
         batches, self._updates_left = loader.moved(loader.rest_of_pass()), 1
-        vars(trainer).update(get_resumed_dataloader=lambda each, _: each, _load_rng_state=id)
+        trainer._load_rng_state = id
         where = {"epoch": place.epoch, "epochs_trained": place.epoch, "resume_from_checkpoint": "here"}
         where["steps_trained_in_current_epoch"] = place.update * together
         where["num_update_steps_per_epoch"] = length = min(given["num_update_steps_per_epoch"], self.longest_pass)
@@ -155,7 +162,7 @@ class Adapter(Attachment):
                 place.epoch, place.update, place.in_epoch = place.epoch + 1, 0, False
         finally:
             batches.close()
-            del trainer.get_resumed_dataloader, trainer._load_rng_state, self._pass
+            del trainer._load_rng_state, self._pass
 
     def _begin_epoch(self, place: SimpleNamespace, given: dict[str, Any]) -> None:
         trainer, loader = self._trainer, given["train_dataloader"]

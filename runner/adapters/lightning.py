@@ -113,7 +113,7 @@ class Adapter(Attachment):
                 self._train_on_batch(place)
                 if not place.in_epoch and fit._should_reload_train_dl:
                     self.driver.wants_save = True  # A resume does the next batch again, to have its loaders.
-        if place.in_epoch and self.driver.trains:
+        if place.in_epoch and fit.epoch_loop.done and self.driver.trains:
             self._end_epoch(place)
         fit._restarting = False
         fit.on_run_end()

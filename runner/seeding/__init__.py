@@ -10,6 +10,7 @@ from typing import Protocol
 from runner.seeding.operations import OncePerOperation
 
 __all__ = ["Exact", "Fast", "Seeding", "Warn", "seed_everything"]
+_VECTOR_FUNCTIONS = "acos asin atan cos erf erfc erfinv exp log log10 log2 sin sqrt tan tanh trunc"
 
 
 def derive(*parts: object) -> int:
@@ -71,12 +72,24 @@ def _tell_libraries() -> None:
         compiler.deterministic = True  # type: ignore[attr-defined]
 
 
+def _call_vector_functions() -> None:
+    """MKL picks a kernel at a process's first call. If several threads make that call together, one of them now and
+    then gets a less exact kernel. A resume would meet this in the middle of a run, as in Adam's square root."""
+    import torch
+
+    for dtype in (torch.float32, torch.float64):
+        one = torch.full((1,), 0.5, dtype=dtype, device="cpu")
+        for name in _VECTOR_FUNCTIONS.split():
+            getattr(torch, name)(one)
+
+
 def _choose_kernels(mode: str) -> None:
     if wanted := mode != "default":
         _tell_libraries()
     import torch
     import torch.utils.deterministic
 
+    _call_vector_functions()
     # The same switch as `use_deterministic_algorithms`, which spends seconds importing the compiler.
     torch.set_deterministic_debug_mode(mode)
     # Filling every new tensor costs time, and helps only code that reads memory it never wrote.
