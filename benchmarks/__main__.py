@@ -5,6 +5,7 @@ import sys
 
 BENCHMARKS = [
     "step",
+    "attached",
     "nesting",
     "internals",
     "pause",

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from runner.adapters import adapt
+from runner.adapters.journal import Journal
 from runner.checkpoint import BestAndLatest, Checkpoints, SingleFile, Storage
 from runner.config.secrets import reveal
 from runner.directory.lock import Lock
@@ -80,6 +81,7 @@ class Run:
         self._driver = Training(setup, Context(uid=folder_uid(self.dir))) if _drive is None else _drive(setup)
         self.rank, self.world_size = self._driver.ranks.rank, self._driver.ranks.world_size
         self._artifacts = RunStore(self._driver.artifact_folders[0])
+        self._journal: Journal | None = None
         (seeding or Exact()).apply(seed)
         stand_in_on(self.device)
         self._kernels = torch.get_deterministic_debug_mode()
@@ -127,7 +129,8 @@ class Run:
 
     def attach(self, trainer: Trainer) -> Trainer:
         """Makes a Lightning `Trainer`, a Hugging Face `Trainer` or an `Accelerator` stop and resume exactly."""
-        adapt(self._driver, trainer)
+        self._journal = self._journal or Journal(self._driver, self.dir)
+        adapt(self._driver, self._journal, trainer)
         if self._kernels:  # A trainer sets these by its own config, which often only spells out a default.
             torch.set_deterministic_debug_mode(max(self._kernels, torch.get_deterministic_debug_mode()))
             torch.backends.cudnn.benchmark = False
@@ -238,5 +241,7 @@ class Run:
 def attach(trainer: Trainer) -> Trainer:
     """`run.attach`, for code that is too many calls away from the experiment's function to be handed the run."""
     if not _entered:
-        raise MisuseError("runner.attach found no run. Let the function under @runner.main take it: def main(cfg, run).")
+        raise MisuseError(
+            "runner.attach found no run. Let the function under @runner.main take it: def main(cfg, run)."
+        )
     return _entered[-1].attach(trainer)

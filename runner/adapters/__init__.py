@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any
 
+from runner.adapters.journal import Journal
 from runner.drivers.base import Driver
 from runner.errors import MisuseError
 from runner.state.graph import project
@@ -18,7 +19,7 @@ _ADAPTERS = {
 _MARK = "_attached_run"
 
 
-def adapt(driver: Driver, trainer: Any) -> None:
+def adapt(driver: Driver, journal: Journal, trainer: Any) -> None:
     classes = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__)
     package, name = next((each for each in classes if each in _ADAPTERS), (None, None))
     if package is None or name is None:
@@ -33,6 +34,6 @@ def adapt(driver: Driver, trainer: Any) -> None:
     project.include(caller.f_globals)
     if (before := vars(trainer).get(_MARK)) is None:
         adapter = importlib.import_module(f"{__name__}.{_ADAPTERS[package, name]}")
-        vars(trainer)[_MARK] = adapter.Adapter(driver, trainer, package)
+        vars(trainer)[_MARK] = adapter.Adapter(driver, journal, trainer, package)
     elif before.driver is not driver:
         raise MisuseError(f"This {name} is attached to another run. Make a new one for each run.")

@@ -13,6 +13,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
 from runner.adapters.base import Attachment
+from runner.adapters.journal import Journal
 from runner.adapters.loaders import TrainerLoader, is_empty, is_usual
 from runner.drivers.base import Driver
 from runner.errors import MisuseError
@@ -50,8 +51,7 @@ class Prepared(TrainerLoader):
             accelerator._dataloaders.remove(self._theirs)
         super().__init__(driver, name, _as_torchs(self._theirs, given, accelerator) if is_usual(given) else given)
         self._state, self._device = accelerator.gradient_state, getattr(self._theirs, "device", accelerator.device)
-        self._non_blocking, self._ranks = accelerator.non_blocking, accelerator.num_processes
-        self._splits = accelerator.split_batches
+        self._non_blocking = accelerator.non_blocking
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_theirs", "original"):
@@ -79,12 +79,25 @@ class Prepared(TrainerLoader):
         self._state._add_dataloader(self)
         try:
             for batch in batches:
-                yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+                yield self._on_device(batch)
         finally:
             self._state._remove_dataloader(self)
 
     def __iter__(self) -> Iterator[Any]:
         return self.moved(iter(self.for_a_pass()))
+
+    def next(self) -> Any:
+        """As a loader of the run does, for `run.steps`."""
+        if self.pass_ended:
+            self.set_epoch(self._loader.passes)
+            self.begin_pass()
+        if self._state.active_dataloader is not self:
+            self._state._remove_dataloader(self)
+            self._state._add_dataloader(self)
+        return self._on_device(self.next_in_pass())
+
+    def _on_device(self, batch: Any) -> Any:
+        return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
 
 
 class _InUsersLoop(Prepared):
@@ -97,8 +110,7 @@ class _InUsersLoop(Prepared):
         driver, frame = self._driver, loop_frame()
         driver.loops.settle()
         loader, inner = self.for_a_pass(), driver.loops.open[-1:]
-        if (dataset := getattr(self.original, "dataset", None)) is not None and not is_stream(dataset):
-            self.set_epoch(loader.passes)
+        self.set_epoch(loader.passes)
         if inner and not inner[0].is_trainers and inner[0].code.is_at_head(inner[0].frame):  # Zipped with that loop's.
             loader.begin_pass()
             yield from self.moved(self.rest_of_pass())
@@ -106,7 +118,7 @@ class _InUsersLoop(Prepared):
             yield from self.moved(iter(loader))
         else:
             driver.before_loop()
-            yield from self.moved(driver.loops.iterations("batch", Whole(Pass(loader)), id, is_wrapped))
+            yield from self.moved(driver.loops.iterations("batch", Whole(Pass(loader)), lambda _: None, is_wrapped))
 
 
 def take_place(attachment: Attachment, accelerator: Any, for_cpu: str) -> None:
@@ -127,7 +139,7 @@ def take_place(attachment: Attachment, accelerator: Any, for_cpu: str) -> None:
 
 
 class Adapter(Attachment):
-    def __init__(self, driver: Driver, accelerator: Any, package: str) -> None:
+    def __init__(self, driver: Driver, journal: Journal, accelerator: Any, package: str) -> None:
         super().__init__(driver, package, OLDEST, NEWEST)
         if accelerator._dataloaders or accelerator._models:
             raise MisuseError("run.attach came after accelerator.prepare. Call it right after making the Accelerator.")

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from runner.adapters import accelerate
 from runner.adapters.base import Attachment
-from runner.adapters.journal import journal_of
+from runner.adapters.journal import Journal
 from runner.adapters.loaders import is_empty
 from runner.drivers.base import Driver
 from runner.seeding import derive, seed_everything
@@ -50,14 +50,16 @@ class _Rows(TrainerCallback):
 
 
 class Adapter(Attachment):
-    def __init__(self, driver: Driver, trainer: Any, package: str) -> None:
+    def __init__(self, driver: Driver, journal: Journal, trainer: Any, package: str) -> None:
         super().__init__(driver, package, OLDEST, NEWEST)
-        self._trainer, self._journal, self._role = trainer, journal_of(driver), "other data"
+        self._trainer, self._journal, self._role = trainer, journal, "other data"
         self._evaluated: dict[Any, tuple[Any, Any]] = {}
         self._updates_left = 0
         self._check()
         self._take_place()
         self._take_seed()
+        if not driver.trains:  # `eval` scores the checkpoint that it was asked for, and deletes none of the trainer's.
+            trainer.args.load_best_model_at_end, trainer.args.save_total_limit = False, None
         accelerator = trainer.accelerator
         accelerator.prepare_data_loader = functools.partial(self._loader, accelerator.prepare_data_loader)
         trainer.get_train_dataloader = functools.partial(self._as, "train", trainer.get_train_dataloader)

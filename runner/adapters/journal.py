@@ -2,8 +2,8 @@
 
 import json
 import os
-import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from runner.directory.names import JOURNAL
@@ -12,19 +12,11 @@ from runner.drivers.base import Driver
 from runner.files import atomic_write, read_json
 from runner.inputs import audit
 
-_JOURNALS = weakref.WeakKeyDictionary[Driver, "Journal"]()
-
-
-def journal_of(driver: Driver) -> "Journal":
-    """One for all of a run's trainers."""
-    if driver not in _JOURNALS:
-        _JOURNALS[driver] = Journal(weakref.proxy(driver))
-    return _JOURNALS[driver]
-
 
 class Journal:
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._path = driver, driver.setup.folder / JOURNAL
+    def __init__(self, driver: Driver, folder: Path) -> None:
+        """`folder` is the run's, as the experiment knows it."""
+        self._driver, self._path, self._folder = driver, driver.setup.folder / JOURNAL, folder
         with audit.unheard():
             self._known: dict[str, Any] = {"written": {}, "choices": {}} | (read_json(self._path) or {})
         self._own: set[str] = set()
@@ -32,8 +24,10 @@ class Journal:
 
     def _name(self, path: Any) -> str:
         """A run's folder may be moved."""
-        place, folder = os.path.realpath(path), os.path.realpath(self._driver.setup.folder)
-        return place.removeprefix(folder + os.sep)
+        name = os.path.realpath(path)
+        for folder in (self._folder, self._path.parent):
+            name = name.removeprefix(os.path.realpath(folder) + os.sep)
+        return name
 
     def _keep(self) -> None:
         if self._driver.trains and self._driver.ranks.rank == 0:

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from runner.adapters.base import Attachment, numbered
-from runner.adapters.journal import journal_of
+from runner.adapters.journal import Journal
 from runner.adapters.loaders import TrainerLoader, is_empty
 from runner.drivers.base import Driver
 from runner.inputs import audit
@@ -37,10 +37,10 @@ class _TrainingLoader(TrainerLoader):
 
 
 class Adapter(Attachment):
-    def __init__(self, driver: Driver, trainer: Any, package: str) -> None:
+    def __init__(self, driver: Driver, journal: Journal, trainer: Any, package: str) -> None:
         super().__init__(driver, package, OLDEST, NEWEST)
         self._library = importlib.import_module("lightning.pytorch" if package == "lightning" else package)
-        self._trainer, self._journal = trainer, journal_of(driver)
+        self._trainer, self._journal = trainer, journal
         if getattr(trainer, "_val_check_time_interval", None) is not None:
             raise self.refuse("a val_check_interval that is a time", "Give it a number of batches")
         self._take_place()

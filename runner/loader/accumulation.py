@@ -20,8 +20,5 @@ def is_accumulating() -> bool:
 def lost_update(name: str) -> RunnerError:
     return RunnerError(
         f"A pass of loader {name!r} ended while Accelerate was accumulating gradients, so its last update is lost.\n"
-        "  accelerator.prepare cannot wrap a run's loader. Replace `with accelerator.accumulate(model)` by\n"
-        "    accelerator.sync_gradients = (i + 1) % accelerator.gradient_accumulation_steps == 0 or loader.pass_ended\n"
-        "  Or let updates run on into the next pass, with Accelerator(gradient_accumulation_plugin=\n"
-        "    accelerate.utils.GradientAccumulationPlugin(num_steps=N, sync_with_dataloader=False))"
+        "  Call run.attach(accelerator) before accelerator.prepare, and loop over the loader that it gives back."
     )

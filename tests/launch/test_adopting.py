@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from project import LOOPBACK, ROOT, Project, assert_same_run, free_port, record, run_ranks, wait_for
+from project import LOOPBACK, ROOT, TRAINERS, Project, assert_same_run, free_port, record, run_ranks, wait_for
 
 ADOPTED = ROOT / "tests/adopted"
 slow = pytest.mark.slow
@@ -282,12 +282,6 @@ def test_a_script_makes_its_own_process_group_under_torchrun(project):
     assert record(project.only_run())["result"] == 2
 
 
-def recipe(name):
-    """The code that the manual gives below a heading."""
-    text = (ROOT / "docs/adopting.md").read_text()
-    return re.search(rf"### {name}\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
-
-
 NOTING = """
 def note(step):
     print(step, file=open("steps", "a"), flush=True)
@@ -309,6 +303,16 @@ class Net(L.LightningModule):
 def make(cfg):
     return Net(), torch.utils.data.DataLoader(torch.ones(4, 1), 2)
 """
+LIGHTNING_RESUMES = """
+@runner.main(version_base="1.3", config_path="conf", config_name="config")
+def main(cfg, run):
+    model, loader = make(cfg)
+    saving = ModelCheckpoint(run.dir / "lightning", save_last=True)
+    last = run.dir / "lightning/last.ckpt"
+    devices = [run.device.index] if run.device.type == "cuda" else 1
+    trainer = L.Trainer(default_root_dir=run.dir, max_epochs=cfg.epochs, devices=devices, callbacks=[saving])
+    trainer.fit(model, loader, ckpt_path=last if last.exists() else None)
+"""
 HUGGING_FACE = """
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
@@ -317,14 +321,23 @@ def make(cfg):
     model.register_forward_hook(lambda *_: note("step"))
     model.register_forward_hook(lambda *_: note(5) if "WAIT" in os.environ and len(open("steps").read()) > 25 else None)
     return model, [{"input_ids": [1, 2], "labels": [1, 2]}] * 16
+@runner.main(version_base="1.3", config_path="conf", config_name="config")
+def main(cfg, run):
+    model, dataset = make(cfg)
+    arguments = TrainingArguments(
+        str(run.dir), num_train_epochs=cfg.epochs, save_strategy="epoch", seed=torch.initial_seed(), report_to=[]
+    )
+    trainer = Trainer(model, arguments, train_dataset=dataset)
+    return trainer.train(resume_from_checkpoint=get_last_checkpoint(run.dir)).training_loss
 """
 
 
 @slow
-@pytest.mark.parametrize(("name", "head"), [("Lightning", LIGHTNING), ("Hugging Face", HUGGING_FACE)], ids=["L", "HF"])
-def test_the_manuals_recipe_goes_on_from_the_trainers_checkpoint(project, name, head):
+@pytest.mark.parametrize("code", [LIGHTNING + LIGHTNING_RESUMES, HUGGING_FACE], ids=["L", "HF"])
+def test_a_trainer_that_is_not_attached_goes_on_from_its_own_checkpoint_and_is_marked(project, code):
     script(project, "", "epochs: 4")
-    project.write("train.py", f"import os, time, torch, runner\n{NOTING}{head}{recipe(name)}\nmain()\n")
+    project.write("train.py", f"import os, time, torch, runner\n{NOTING}{code}\nmain()\n")
+    project.libraries = TRAINERS
     steps = project.dir / "steps"
     process = project.start(env={"WAIT": 5})
     wait_for(lambda: process.code is not None or (steps.exists() and "5" in steps.read_text()))

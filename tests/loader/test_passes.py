@@ -159,7 +159,7 @@ def accelerate():
 
 
 @pytest.mark.parametrize("loop", ["run.enumerate", "enumerate"])
-def test_a_pass_that_would_lose_accelerates_last_update_is_refused_and_the_remedy_works(tmp_path, accelerate, loop):
+def test_a_pass_that_would_lose_accelerates_last_update_is_refused(tmp_path, accelerate, loop):
     def updates(folder, batches, remedy=False, **kw):
         plugin, model = accelerate.utils.GradientAccumulationPlugin(num_steps=4, **kw), torch.nn.Linear(1, 1)
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
@@ -177,7 +177,7 @@ def test_a_pass_that_would_lose_accelerates_last_update_is_refused_and_the_remed
                     list(valid)
         return optimizer.state[model.weight]["step"]
 
-    with pytest.raises(RunnerError, match=r"its last update is lost(.|\n)*loader.pass_ended"):
+    with pytest.raises(RunnerError, match=r"its last update is lost(.|\n)*run.attach"):
         updates("lost", 10)
     assert updates("remedy", 10, remedy=True) == 6
     assert updates("even", 8) == 4

@@ -31,7 +31,13 @@ _OF_LIGHTNING = [
 ]
 _PACKAGES = (
     *("runner.run", "runner.loop", "runner.loader", "runner.microbatches", "runner.checkpoint", "runner.logger"),
-    *("runner.adapters", "fsspec", "accelerate.tracking", "transformers.integrations.integration_utils", *_OF_LIGHTNING),
+    *(
+        "runner.adapters",
+        "fsspec",
+        "accelerate.tracking",
+        "transformers.integrations.integration_utils",
+        *_OF_LIGHTNING,
+    ),
     *("logging", "threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio", "os", "psutil"),
     *("tempfile", "zipfile", "tarfile", "_csv", "csv", "sqlite3", "h5py", "lmdb", "inspect", "typing", "_abc", "hydra"),
     *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "torch.utils.tensorboard"),

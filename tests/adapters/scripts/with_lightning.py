@@ -109,7 +109,7 @@ def fit(cfg, run):
     maybe_stop("end")
     weights = total(model)
     (tested,) = trainer.test(model, Data(cfg), ckpt_path="best", verbose=False)
-    files = sorted(os.listdir(saving.dirpath))
+    files = sorted(os.listdir(os.path.dirname(saving.best_model_path)))
     return {"weights": weights, "waited": stopping.wait_count, **counting.calls, **tested, "files": " ".join(files)}
 
 
