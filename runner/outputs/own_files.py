@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from runner.directory import foreign
-from runner.directory.names import KEPT
+from runner.directory.names import JOURNAL, KEPT
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
-from runner.files import PARTIAL
+from runner.files import PARTIAL, read_json
 
 log = logging.getLogger("runner")
 _OUTSIDE = f"{KEPT}-outside"
@@ -40,13 +40,19 @@ def _copy(folder: Path, names: Iterable[str], place: Path) -> None:
             ) from None
 
 
+def _trainers(folder: Path) -> tuple[str, ...]:
+    """The checkpoints of an attached trainer, each with a slash. They are large, so each is copied only if need be."""
+    return tuple(f"{name}/" for name in (read_json(folder / JOURNAL) or {}).get("written", ()))
+
+
 def keep(folder: Path) -> None:
     """Copies them aside, unless a replay that did not arrive has done so."""
     draft = folder / f"{KEPT}{PARTIAL}"
     if not (folder / KEPT).exists():
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            _copy(folder, foreign.files(folder), draft)
+            later = _trainers(folder)
+            _copy(folder, (name for name in foreign.files(folder) if not f"{name}/".startswith(later)), draft)
             if draft.exists():
                 draft.rename(folder / KEPT)
         finally:
@@ -59,10 +65,10 @@ def keep_artifact(folder: Path, name: str) -> None:
 
 
 def keep_file(folder: Path, path: str, inside: bool) -> None:
-    """One anywhere, by its absolute path. One in the folder counts only with `inside`."""
+    """One anywhere, by its absolute path. One in the folder counts only with `inside`, or if `keep` has left it."""
     if not Path(path).is_relative_to(folder.absolute()):
         keep_artifact(folder, _OUTSIDE + path)
-    elif inside:
+    elif inside or f"{os.path.relpath(path, folder)}/".startswith(_trainers(folder)):
         keep_artifact(folder, os.path.relpath(path, folder))
 
 

@@ -8,6 +8,9 @@ import torch
 from stops import assert_resumes_everywhere, attempt
 from torch.utils.data import IterableDataset
 
+from runner import RunnerError
+from runner.loader import seeded_loader
+
 
 @pytest.fixture(autouse=True)
 def no_alarm(caplog):
@@ -149,3 +152,16 @@ def test_a_lane_that_holds_the_global_generator_draws_from_the_seeded_one(tmp_pa
 def test_streams_can_be_chained(tmp_path, options):
     seen = attempt(tmp_path, reading(lambda: Offset() + Offset(), **options))
     assert torch.tensor(seen[:8])[:, :2].flatten().tolist() == [*range(1, 9)] * 2
+
+
+class Refilling(IterableDataset):
+    def __iter__(self):
+        buffer = torch.zeros(1)
+        return (buffer.fill_(number) for number in range(4))
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_stream_that_fills_one_buffer_again_is_right_with_lanes_and_refused_without(batch_size):
+    assert [each.item() for each in seeded_loader(Refilling(), batch_size, lanes=1, num_workers=0)] == [0, 1, 2, 3]
+    with pytest.raises(RunnerError, match="writes over a row"):
+        list(seeded_loader(Refilling(), batch_size))

@@ -30,6 +30,12 @@ EXACT = {
     "best so far": script("best = 9.0", "if loss < best:\n    best = loss.item()", result="best"),
     "history": script("losses = []", "losses.append(loss.item())", result="sum(losses)"),
     "meter": script("meter = Meter()", "meter.update(loss.item()); run.log(mean=meter.average)"),
+    "weak proxies": script(
+        module="import weakref",
+        above="meter = Meter(); seen = [weakref.proxy(meter)]",
+        inside="seen.append(weakref.proxy(meter := Meter()) if epoch == 1 else seen[-1]); seen[-1].update(epoch)",
+        result="meter.average",
+    ),
     "scheduler": script("plan = torch.optim.lr_scheduler.StepLR(optimizer, 2)", "plan.step()"),
     "moving average": script(
         "ema = copy.deepcopy(model)", "ema.bias.data.lerp_(model.bias.data, 0.1)", result="ema(x).sum()"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from runner.errors import RunnerError
 from runner.loader import rereading
 from runner.loader.encode import from_stored, to_stored
 from runner.loader.source import Failed, attempt
@@ -94,7 +95,14 @@ class _InPlaceRows(Rows):
         return rows
 
     def read(self, seeded_as: int | None = None) -> list[Any] | Failed:
-        self._latest = super().read(seeded_as)
+        """The chunk before still waits for the loop. A buffer that the stream fills anew shows in its last row."""
+        waiting = self._latest[-1:] if isinstance(self._latest, list) else []
+        before, self._latest = digest(waiting), super().read(seeded_as)
+        if digest(waiting) != before:
+            raise RunnerError(
+                f"The stream of loader {self._recipe.name!r} writes over a row that it has given, and the loader\n"
+                "  reads one batch ahead. Yield a copy, as with tensor.clone(), or give the loader lanes=1."
+            )
         return self._latest
 
     def agrees_with(self, check: int) -> bool:

@@ -22,6 +22,7 @@ from runner.loader.streams.shared_generators import OwnStates, shared_by_copies
 from runner.loader.workers import WorkerInfo, like_a_worker, swap_worker_info
 from runner.seeding import derive
 from runner.state.graph.parts import has_state
+from runner.tensors import map_tensors
 
 _CHECKED_ROWS = 6
 _ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
@@ -199,4 +200,6 @@ class CopiedRows(Rows):
         return check == self.check
 
     def batch(self, number: int, rows: list[Any]) -> Any:
-        return collated(self._recipe, self._recipe.derive(self._lane, number, "collate"), rows, self.info)
+        batch = collated(self._recipe, self._recipe.derive(self._lane, number, "collate"), rows, self.info)
+        # A row that is a batch has not been copied, and the stream may fill it anew before the loop takes it.
+        return batch if self._recipe.batch_size or self._recipe.buffer else map_tensors(torch.clone, batch)
