@@ -8,7 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import torch
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, default_collate
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.rounds import compare
-from benchmarks.workload import BATCH, STEPS, Rows, learner, tensors
+from benchmarks.workload import BATCH, Rows, learner, tensors
 from runner import Run
 from runner.drivers.context import Context
 from runner.drivers.training import Training
@@ -28,11 +28,29 @@ Attach = Callable[[Any], Any]
 Tick = Callable[[], None]
 
 
-def with_lightning(data: Rows, folder: str, attach: Attach, tick: Tick) -> None:
+class Work(NamedTuple):
+    name: str
+    data: Rows
+    learner: Callable[[], tuple[torch.nn.Module, torch.optim.Optimizer]]
+
+    @property
+    def steps(self) -> int:
+        return len(self.data) // BATCH
+
+
+def transformer() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    """It reads a sample as 16 tokens."""
+    nn = torch.nn
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
+    model = nn.Sequential(nn.Unflatten(1, (16, 4)), nn.Linear(4, 64), layers, nn.Flatten(), nn.Linear(1024, 10))
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def with_lightning(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model, self.optimizer = learner()
+            self.model, self.optimizer = work.learner()
 
         def training_step(self, batch: Any) -> torch.Tensor:
             self.log("loss", loss := cross_entropy(self.model(batch[0]), batch[1]))
@@ -45,10 +63,10 @@ def with_lightning(data: Rows, folder: str, attach: Attach, tick: Tick) -> None:
             tick()
 
     trainer = lightning.Trainer(max_epochs=EPOCHS, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    attach(trainer).fit(Module(), DataLoader(data, BATCH, shuffle=True))
+    attach(trainer).fit(Module(), DataLoader(work.data, BATCH, shuffle=True))
 
 
-def with_hugging_face(data: Rows, folder: str, attach: Attach, tick: Tick) -> None:
+def with_hugging_face(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
     class Ticking(TrainerCallback):
         def on_epoch_end(self, *_: Any, **__: Any) -> None:
             tick()
@@ -62,24 +80,24 @@ def with_hugging_face(data: Rows, folder: str, attach: Attach, tick: Tick) -> No
 
     settings = {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False, "report_to": []}
     arguments = TrainingArguments(folder, BATCH, EPOCHS, use_cpu=True, **settings)
-    model, optimizer = learner()
-    attach(Scoring(model, arguments, collate, data, optimizers=(optimizer, None), callbacks=[Ticking()])).train()
+    model, optimizer = work.learner()
+    attach(Scoring(model, arguments, collate, work.data, optimizers=(optimizer, None), callbacks=[Ticking()])).train()
 
 
-def with_accelerate(data: Rows, folder: str, attach: Attach, tick: Tick) -> None:
+def with_accelerate(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
     accelerator = attach(Accelerator(cpu=True))
-    model, optimizer, batches = accelerator.prepare(*learner(), DataLoader(data, BATCH, shuffle=True))
+    model, optimizer, batches = accelerator.prepare(*work.learner(), DataLoader(work.data, BATCH, shuffle=True))
     for _ in range(EPOCHS):
         for number, (x, y) in enumerate(batches, 1):
             with accelerator.accumulate(model):
                 accelerator.backward(cross_entropy(model(x), y))
                 optimizer.step()
                 optimizer.zero_grad()
-            if number == STEPS:
+            if number == work.steps:
                 tick()
 
 
-def microseconds(train: Callable[..., None], data: Rows, is_attached: bool) -> float:
+def microseconds(train: Callable[..., None], work: Work, is_attached: bool) -> float:
     torch.set_num_threads(1)
     torch.set_deterministic_debug_mode("default")  # A run of ours switches it on for the process.
     ticks: list[float] = []
@@ -90,19 +108,24 @@ def microseconds(train: Callable[..., None], data: Rows, is_attached: bool) -> f
     ):
         drive = functools.partial(Training, context=Context(sample_every=5))  # With the sampler, as the launcher's has.
         attach = stack.enter_context(Run(folder, _drive=drive)).attach if is_attached else lambda trainer: trainer
-        train(data, folder, attach, lambda: ticks.append(time.perf_counter()))
-    return (ticks[-1] - ticks[-2]) / STEPS * 1e6
+        train(work, folder, attach, lambda: ticks.append(time.perf_counter()))
+    return (ticks[-1] - ticks[-2]) / work.steps * 1e6
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    data = Rows(*tensors())
-    for train in (with_lightning, with_hugging_face, with_accelerate):
-        timed = {
-            name: functools.partial(microseconds, train, data, name == "attached") for name in ("alone", "attached")
-        }
-        compare(train.__name__.replace("_", " ").capitalize(), timed, 21, "µs")
+    x, y = tensors()
+    few = 16 * BATCH
+    for work in (
+        Work("A small transformer", Rows(x[:few], y[:few]), transformer),
+        Work("The MLP", Rows(x, y), learner),
+    ):
+        for train in (with_lightning, with_hugging_face, with_accelerate):
+            timed = {
+                name: functools.partial(microseconds, train, work, name != "alone") for name in ("alone", "attached")
+            }
+            compare(f"{work.name} {train.__name__.replace('_', ' ')}", timed, 15, "µs")
 
 
 if __name__ == "__main__":

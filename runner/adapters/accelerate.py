@@ -2,123 +2,26 @@
 
 import functools
 import os
-import sys
-from collections.abc import Callable, Generator, Iterator
+import shutil
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import DistributedDataParallelKwargs, DistributedType, PartialState
-from accelerate.data_loader import IterableDatasetShard
-from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader
 
 from runner.adapters.base import Attachment
 from runner.adapters.journal import Journal
-from runner.adapters.loaders import TrainerLoader, is_empty, is_usual
+from runner.adapters.loaders import is_empty
+from runner.adapters.prepared import InUsersLoop, Prepared, Skipping
+from runner.directory.names import CHECKPOINTS
 from runner.drivers.base import Driver
-from runner.errors import MisuseError
-from runner.loader.cursor import Loader, Pass
-from runner.loader.options import is_stream
-from runner.loop.feeds import Whole
-from runner.loop.frames import is_at_for, is_for_statement, loop_frame
+from runner.errors import MisuseError, RunnerError
+from runner.loader.cursor import Loader
+from runner.spelling import KEY
 
 OLDEST, NEWEST = (1, 12), (1, 16)
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
-
-
-def _as_torchs(prepared: Any, given: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
-    """A usual `DataLoader` of the share that Accelerate would give this rank."""
-    if not is_stream(given.dataset):
-        if (shard := prepared.batch_sampler) is not None and hasattr(shard, "batch_sampler"):
-            shard.sampler = shard.batch_sampler  # Where a loader of the run looks for a sampler to seed.
-        return prepared.base_dataloader  # type: ignore[no-any-return]
-    count, splits, size = accelerator.num_processes, accelerator.split_batches, given.batch_size
-    if count == 1:
-        return given
-    share = IterableDatasetShard(given.dataset, size or 1, given.drop_last, count, accelerator.process_index, splits)
-    size = size and size // (count if splits else 1)
-    return DataLoader(share, size, collate_fn=given.collate_fn, drop_last=given.drop_last)
-
-
-class Prepared(TrainerLoader):
-    """It tells Accelerate where a pass ends, as its own loaders do, for accumulation and `gather_for_metrics`."""
-
-    _is_accelerate_prepared = True
-
-    def __init__(self, driver: Driver, name: str, given: Any, accelerator: Any, prepare: Callable[..., Any]) -> None:
-        self._theirs = prepare(given)
-        if is_usual(given):
-            accelerator._dataloaders.remove(self._theirs)
-        super().__init__(driver, name, _as_torchs(self._theirs, given, accelerator) if is_usual(given) else given)
-        self._state, self._device = accelerator.gradient_state, getattr(self._theirs, "device", accelerator.device)
-        self._non_blocking = accelerator.non_blocking
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_theirs", "original"):
-            raise AttributeError(name)
-        return getattr(self._theirs, name)
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self._loader.pass_ended
-
-    @property
-    def remainder(self) -> int:
-        """The samples of the last round of batches that are no padding, or -1."""
-        try:
-            return -1 if self._theirs._drop_last else len(self._theirs.dataset) % int(self._theirs.total_batch_size)
-        except (AttributeError, TypeError):
-            return -1
-
-    def set_epoch(self, epoch: int) -> None:
-        """The run's loader gives each pass its number too, to a sampler and to a stream."""
-        if hasattr(dataset := getattr(self.original, "dataset", None), "set_epoch") and not is_stream(dataset):
-            dataset.set_epoch(epoch)  # type: ignore[union-attr]
-
-    def moved(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
-        self._state._add_dataloader(self)
-        try:
-            for batch in batches:
-                yield self._on_device(batch)
-        finally:
-            self._state._remove_dataloader(self)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.moved(iter(self.for_a_pass()))
-
-    def next(self) -> Any:
-        """As a loader of the run does, for `run.steps`."""
-        if self.pass_ended:
-            self.set_epoch(self._loader.passes)
-            self.begin_pass()
-        if self._state.active_dataloader is not self:
-            self._state._remove_dataloader(self)
-            self._state._add_dataloader(self)
-        return self._on_device(self.next_in_pass())
-
-    def _on_device(self, batch: Any) -> Any:
-        return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
-
-
-class _InUsersLoop(Prepared):
-    trains: Callable[[], bool]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._pass(is_wrapped=not is_for_statement(sys._getframe(1)))
-
-    def _pass(self, is_wrapped: bool) -> Iterator[Any]:
-        driver, frame = self._driver, loop_frame()
-        driver.loops.settle()
-        loader, inner = self.for_a_pass(), driver.loops.open[-1:]
-        self.set_epoch(loader.passes)
-        if inner and not inner[0].is_trainers and inner[0].code.is_at_head(inner[0].frame):  # Zipped with that loop's.
-            loader.begin_pass()
-            yield from self.moved(self.rest_of_pass())
-        elif not is_at_for(frame) or not self.trains():
-            yield from self.moved(iter(loader))
-        else:
-            driver.before_loop()
-            yield from self.moved(driver.loops.iterations("batch", Whole(Pass(loader)), lambda _: None, is_wrapped))
 
 
 def take_place(attachment: Attachment, accelerator: Any, for_cpu: str) -> None:
@@ -144,11 +47,20 @@ class Adapter(Attachment):
         if accelerator._dataloaders or accelerator._models:
             raise MisuseError("run.attach came after accelerator.prepare. Call it right after making the Accelerator.")
         take_place(self, accelerator, "cpu=True")
-        self._accelerator, self._first = accelerator, list[Prepared]()
+        self._accelerator, self._journal, self._first = accelerator, journal, list[Prepared]()
         accelerator.prepare_data_loader = functools.partial(self._loader, accelerator.prepare_data_loader)
         accelerator.prepare_model = functools.partial(self._model, accelerator.prepare_model)
         accelerator.prepare = functools.partial(self._prepare, accelerator.prepare)
         accelerator.log = functools.partial(self._log, accelerator.log)
+        accelerator.skip_first_batches = functools.partial(self._skip, accelerator.skip_first_batches)
+        accelerator.save_state = functools.partial(self._save, accelerator.save_state)
+        accelerator.load_state = functools.partial(self._load, accelerator.load_state)
+        if (folder := self._numbered_in()) and Path(folder).resolve() == (driver.setup.folder / CHECKPOINTS).resolve():
+            raise MisuseError(
+                f"With automatic_checkpoint_naming, Accelerate would delete in {folder}, which is the run's.\n"
+                '  Give it project_dir=run.dir / "accelerate".'
+            )
+        journal.hide_ahead()  # A script that finds one of them would begin at a later epoch.
 
     def _prepare(self, prepare: Callable[..., Any], *given: Any, **options: Any) -> Any:
         """`prepare` gives back as it is what it does not know, such as a loader of the run."""
@@ -160,7 +72,7 @@ class Adapter(Attachment):
         loops = self.driver.loops
         loops.settle()
         name = "data" if not loops.phases else f"later data{'+' * len(loops.open)}"
-        made = _InUsersLoop(self.driver, name, given, self._accelerator, lambda x: prepare(x, *arguments, **options))
+        made = InUsersLoop(self.driver, name, given, self._accelerator, lambda x: prepare(x, *arguments, **options))
         self._first = self._first or [made]
         made.trains = functools.partial(self._trains, made is self._first[0])
         return made
@@ -177,3 +89,35 @@ class Adapter(Attachment):
         self.post(values)
         if not self.driver.repeating:
             log(values, *arguments, **options)
+
+    def _skip(self, skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+        return Skipping(dataloader, num_batches) if type(dataloader) is InUsersLoop else skip(dataloader, num_batches)
+
+    # Accelerate's own checkpoints.
+
+    def _numbered_in(self) -> str | None:
+        settings = self._accelerator.project_configuration
+        return os.path.join(settings.project_dir, "checkpoints") if settings.automatic_checkpoint_naming else None
+
+    def _save(self, save: Callable[..., Any], output_dir: Any = None, *arguments: Any, **options: Any) -> Any:
+        accelerator, path = self._accelerator, output_dir
+        if folder := self._numbered_in():  # It refuses to write one of these twice.
+            path = os.path.join(folder, f"checkpoint_{accelerator.save_iteration}")
+            if self.driver.repeating:
+                accelerator.project_configuration.iteration += 1
+                return Path(path)
+            if accelerator.is_main_process and self._journal.is_ahead(path):
+                shutil.rmtree(path, ignore_errors=True)
+            if self.driver.ranks.world_size > 1:
+                accelerator.wait_for_everyone()
+        if not (folder and os.path.exists(path)):
+            self._journal.before_write(path)
+        return save(output_dir, *arguments, **options)
+
+    def _load(self, load: Callable[..., Any], input_dir: Any = None, *arguments: Any, **options: Any) -> Any:
+        if input_dir is not None and self.driver.trains and self._journal.is_ahead(input_dir):
+            raise RunnerError(
+                f"The script goes on from {input_dir}, which it wrote before the stop, and so would skip what a\n"
+                f"  resume has to pass. Look for checkpoints only below run.attach, and add {KEY}code=current."
+            )
+        return load(input_dir, *arguments, **options)

@@ -12,10 +12,11 @@ from accelerate import skip_first_batches
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from runner.adapters import accelerate
+from runner.adapters.accelerate import take_place
 from runner.adapters.base import Attachment
 from runner.adapters.journal import Journal
 from runner.adapters.loaders import is_empty
+from runner.adapters.prepared import Prepared
 from runner.drivers.base import Driver
 from runner.seeding import derive, seed_everything
 
@@ -54,7 +55,8 @@ class Adapter(Attachment):
         super().__init__(driver, package, OLDEST, NEWEST)
         self._trainer, self._journal, self._role = trainer, journal, "other data"
         self._evaluated: dict[Any, tuple[Any, Any]] = {}
-        self._updates_left = 0
+        self._pass: Prepared | None = None
+        self._has_updated = False
         self._check()
         self._take_place()
         self._take_seed()
@@ -84,7 +86,7 @@ class Adapter(Attachment):
 
     def _take_place(self) -> None:
         trainer, args, device = self._trainer, self._trainer.args, self.driver.device
-        accelerate.take_place(self, trainer.accelerator, "use_cpu=True")
+        take_place(self, trainer.accelerator, "use_cpu=True")
         if device.type == "cuda" and not trainer.is_model_parallel:  # It has chosen cuda:0, or all cards.
             vars(args).update(_setup_devices=device, _n_gpu=1)
             trainer._train_batch_size = args.train_batch_size
@@ -104,6 +106,8 @@ class Adapter(Attachment):
 
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *given: Any, **named: Any) -> Any:
         trainer, start = self._trainer, resume_from_checkpoint
+        if named.get("trial", given[0] if given else None) is not None:
+            raise self.refuse("hyperparameter_search", "Sweep with -m, which makes each trial a run")
         if start is True:
             start = get_last_checkpoint(trainer.args.output_dir) if os.path.isdir(trainer.args.output_dir) else None
         handler = trainer.callback_handler
@@ -116,7 +120,7 @@ class Adapter(Attachment):
     def _run_epochs(self, **given: Any) -> None:
         """It is called for the first epoch, and does them all."""
         trainer, loader = self._trainer, given["train_dataloader"]
-        if not isinstance(loader, accelerate.Prepared):
+        if not isinstance(loader, Prepared):
             given["train_dataloader"] = loader = self._as("train", self._loader, lambda each: each, loader)
         del trainer.callback_handler.on_epoch_begin
         self.note_wrapper(given["model"])
@@ -146,12 +150,11 @@ class Adapter(Attachment):
         trainer.control.should_training_stop = False  # The run that this one makes longer has left it set.
         if not place.in_epoch:
             self._begin_epoch(place, given)
-        batches, self._updates_left = loader.moved(loader.rest_of_pass()), 1
+        batches, self._pass, self._has_updated = loader.moved(loader.rest_of_pass()), loader, False
         trainer._load_rng_state = id
         where = {"epoch": place.epoch, "epochs_trained": place.epoch, "resume_from_checkpoint": "here"}
         where["steps_trained_in_current_epoch"] = place.update * together
         where["num_update_steps_per_epoch"] = length = min(given["num_update_steps_per_epoch"], self.longest_pass)
-        self._pass = loader
         try:
             Trainer._run_epoch(trainer, **given | where | {"train_dataloader": _RestOfPass(batches)})
         except _NextUpdate:
@@ -164,7 +167,8 @@ class Adapter(Attachment):
                 place.epoch, place.update, place.in_epoch = place.epoch + 1, 0, False
         finally:
             batches.close()
-            del trainer._load_rng_state, self._pass
+            del trainer._load_rng_state
+            self._pass = None
 
     def _begin_epoch(self, place: SimpleNamespace, given: dict[str, Any]) -> None:
         trainer, loader = self._trainer, given["train_dataloader"]
@@ -178,10 +182,9 @@ class Adapter(Attachment):
             trainer._load_rng_state(given["resume_from_checkpoint"])
 
     def _batches(self, get: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        if hasattr(self, "_pass") and not self._pass.pass_ended:
-            if not self._updates_left:
-                raise _NextUpdate
-            self._updates_left -= 1
+        if self._pass is not None and self._has_updated and not self._pass.pass_ended:
+            raise _NextUpdate
+        self._has_updated = True
         return get(*given, **named)
 
     def _reset_bars(self) -> None:
@@ -199,10 +202,10 @@ class Adapter(Attachment):
             self._role = before
 
     def _loader(self, prepare: Callable[..., Any], given: Any, **options: Any) -> Any:
-        if isinstance(given, accelerate.Prepared) or is_empty(given):
+        if isinstance(given, Prepared) or is_empty(given):
             return given
         accelerator = self._trainer.accelerator
-        return accelerate.Prepared(self.driver, self._role, given, accelerator, lambda each: prepare(each, **options))
+        return Prepared(self.driver, self._role, given, accelerator, lambda each: prepare(each, **options))
 
     def _make_eval_loaders(self) -> None:
         """One that is made inside the loop would cost a resume a replay."""

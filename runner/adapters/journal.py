@@ -1,5 +1,6 @@
 """Which files a trainer has written for this run. They outlast a kill, and so may be newer than the checkpoint."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -47,6 +48,22 @@ class Journal:
         """Whether only work that is now being done again has written it. An unstopped run would not find it here."""
         name = self._name(path)
         return name not in self._own and self._known["written"].get(name, -1) >= self._driver.loops.step
+
+    def hide_ahead(self) -> None:
+        """Until the next loop begins, those have other names, so the code above it finds what it did the first time."""
+        if self._driver.trains and not self._driver.loops.open:
+            self._driver.undo_above_loop.append(functools.partial(self._rename, False))
+            self._rename(True)
+            self._driver.ranks.most("run.attach")
+
+    def _rename(self, hides: bool) -> None:
+        for name in self._known["written"] if self._driver.ranks.rank == 0 else ():
+            shown = self._path.parent / name
+            hidden = shown.with_name(f".hidden-{shown.name}")
+            source, target = (shown, hidden) if hides and self.is_ahead(shown) else (hidden, shown)
+            if source.exists() and not target.exists():
+                with audit.unheard():
+                    source.rename(target)
 
     def first_choice(self, subject: str, choose: Callable[[], Any]) -> Any:
         """What `choose` gave when the run first came here."""

@@ -90,6 +90,8 @@ class Driver(abc.ABC):
             setup.folder / CHECKPOINTS, setup.policy, storage, writes, context.ownership, self.ranks
         )
         self.loaded = Loaded(setup.folder)
+        self.undo_above_loop: list[Callable[[], None]] = []
+        """Called when the next loop is made, or else when the run ends."""
         self.wants_save = False
         """Whether an attached trainer needs a checkpoint at the next boundary."""
         self._posted: list[dict[str, Any]] | None = None
@@ -171,12 +173,17 @@ class Driver(abc.ABC):
     def before_loop(self) -> None:
         """Weights of `init_from` that no tracked module has taken go to the modules that the variables lead to."""
         self.write_posted()
+        self._undo()
         if self.initial.is_waiting:
             self.state.changes.look(self.loops.here)
             registry = self.state.registry
             lists = [list(weight_copies.held(each)) for each in weight_copies.containers(registry).values()]
             registry.filled |= self.initial.fill(dict(registry.found), lists)
         self.initial.check_used()
+
+    def _undo(self) -> None:
+        while self.undo_above_loop:
+            self.undo_above_loop.pop()()
 
     def _enter_state(self, loop: Loop) -> list[str]:
         return self.state.changes.enter(loop.frame, loop.key, thorough=self.stepping.used)
@@ -247,6 +254,7 @@ class Driver(abc.ABC):
         """Once the run is known to have finished."""
 
     def close(self, status: str) -> None:
+        self._undo()
         self.loops.abandon()
         self.checkpoints.close()
         self.loaders.close()

@@ -267,22 +267,26 @@ class _Iterator:
 class Pass:
     """One pass of a loader, as the feed of `run.enumerate`. Its place is part of the loader's state."""
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._depth = loader, 0
+    def __init__(self, loader: Loader, skipped: int = 0) -> None:
+        self._loader, self._depth, self._skipped = loader, 0, skipped
 
     def length(self) -> int | None:
         try:
-            return len(self._loader)
+            return len(self._loader) - self._skipped
         except TypeError:
             return None
 
     def open(self) -> None:
         self._depth = len(self._loader._looped)
-        self._loader._looped.append(self._loader._new_place())
+        self._loader._looped.append(place := self._loader._new_place())
+        if self._skipped and not is_stream(self._loader.dataset) and self._skipped < len(self._loader):
+            place.index = self._skipped
+        while place.index < self._skipped and not place.ended:
+            self._loader._advance(place)
 
     def seek(self, count: int) -> int:
         place = self._loader._looped[self._depth]
-        return count if place.ended else place.index
+        return count if place.ended else place.index - self._skipped
 
     def has(self, count: int) -> bool:
         if (place := self._loader._looped[self._depth]).ended:

@@ -66,7 +66,11 @@ def keep_artifact(folder: Path, name: str) -> None:
 
 def keep_file(folder: Path, path: str, inside: bool) -> None:
     """One anywhere, by its absolute path. One in the folder counts only with `inside`, or if `keep` has left it."""
-    if not Path(path).is_relative_to(folder.absolute()):
+    if os.path.isdir(path):  # It is about to be removed.
+        for place, _, names in os.walk(path):
+            for name in names:
+                keep_file(folder, os.path.join(place, name), inside)
+    elif not Path(path).is_relative_to(folder.absolute()):
         keep_artifact(folder, _OUTSIDE + path)
     elif inside or f"{os.path.relpath(path, folder)}/".startswith(_trainers(folder)):
         keep_artifact(folder, os.path.relpath(path, folder))

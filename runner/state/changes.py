@@ -53,6 +53,8 @@ class Changes:
         self.entered: list[dict[str, Any]] = []
         """The live variables when each open loop began."""
         self._hooks, self._needed = contextlib.ExitStack(), set[str]()
+        self.rounds: dict[str, int] = {}
+        """The counts of the plain loops around the top-level one. A resume cannot move those, and must meet them."""
         self.modules_before: set[str] = set()
         """Those that had been imported when the top-level loop began."""
 
@@ -81,7 +83,7 @@ class Changes:
             assumed |= own if name in registry.tracked or name in registry.filled or own & trained.keys() else set()
         roots = named | self.entered[0] | self.other_roots()
         hidden = registry.ignored.keys_of if registry.ignored.names else None
-        self.modules_before = set(sys.modules)
+        self.modules_before, self.rounds = set(sys.modules), registry.variables.rounds()
         self.baseline = Baseline(roots, named, hidden, self._sealed(), assumed, registry.variables.modules())
         self.caches = FunctionCaches(self.baseline)
 
@@ -150,6 +152,7 @@ class Changes:
             "frames": list(registry.variables.frames()),
             "names": sorted(registry.variables.names()),
             "late": list(late),
+            "rounds": self.rounds,
             "reset": [key for key in same if key not in stable],
             "stable": stable if len(self.entered) > 1 else [],
             "lost": unreduced,

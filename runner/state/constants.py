@@ -1,5 +1,6 @@
 """The arrays that the loop only reads. A resume builds them again, and must get the same values."""
 
+import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from typing import Any
@@ -23,7 +24,10 @@ def _rows(baseline: Baseline) -> Iterator[tuple[Name, Group, range]]:
     for group in (each for each in baseline.arrays() if not each.is_pinned and not each.in_set):
         every = range(len(group.states))
         for rows in [every] if len(every) > _MOST_NAMED else (every[row : row + 1] for row in every):
-            seen[path := baseline.spell(group.first + rows[0])] += 1
+            path = baseline.spell(group.first + rows[0])
+            seen[
+                path := re.sub(r"\[(\d+)]", lambda key: "[id]" if int(key[1]) in baseline.index else key[0], path)
+            ] += 1
             yield (path, seen[path]), group, rows
 
 

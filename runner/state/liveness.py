@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -91,6 +92,17 @@ def live_at(code: CodeType, offset: int) -> frozenset[str]:
     """The variables that may be read, with the values that they have while the instruction at `offset` runs."""
     after = _analysed(code)
     return (after[max(each for each in after if each <= offset)] | _shared(code)) & assigned(code)
+
+
+@functools.lru_cache(maxsize=1024)
+def counted_around(code: CodeType, offset: int) -> frozenset[str]:
+    """The variables of the `for` statements whose bodies hold an instruction."""
+    steps, found = list(dis.get_instructions(code)), set[str]()
+    heads = [n for n, each in enumerate(steps) if each.opname == "FOR_ITER" and each.offset < offset < each.argval]
+    for head in heads:
+        for step in itertools.takewhile(lambda each: each.opname.startswith(("STORE", "UNPACK")), steps[head + 1 :]):
+            found.update(name for action, name in accesses(step) if action == "STORE")
+    return frozenset(found)
 
 
 def left_empty(code: CodeType) -> set[str]:

@@ -140,6 +140,12 @@ class Restoring:
         missed = self._changes.unexcused([*decoder.missed, *gone])
         faults = [f"{name} changed in the loop, and could not be put back" for name in dict.fromkeys(missed)]
         faults += [f"The checkpoint lacks {name}" for name in value["about"]["lost"]]
+        for key, was in value["about"].get("rounds", {}).items() if same_code else ():
+            if (now := self._changes.rounds.get(key, was)) != was:
+                faults.append(
+                    f"{key.rpartition(':')[2]} was {was} in this round of the loop around the run's, and is {now} now. "
+                    "Take out any code that resumes by itself"
+                )
         texts = decoder.made[decoder.patch.listed("secrets")].tolist()
         if texts and digest_of_secrets(texts) != value["about"]["secret"]:
             faults.append("The loop has kept text that held a secret, and that secret has another value now")

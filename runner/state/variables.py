@@ -104,6 +104,15 @@ class Variables:
                 found.update({f"{key}:{name}": each for name, each in local_variables(frame).items() if name in live})
         return found
 
+    def rounds(self) -> dict[str, int]:
+        """How far the plain loops around this place have counted."""
+        found = {}
+        for key, frame in self.frames().items():
+            if names := liveness.counted_around(frame.f_code, frame.f_lasti):
+                own = local_variables(frame)
+                found.update({f"{key}:{name}": own[name] for name in names if type(own.get(name)) is int})
+        return found
+
     def names(self) -> set[str]:
         """Of all that the open functions set, live or not."""
         return set[str]().union(*(liveness.assigned(each.f_code) for each in self.frames().values()))

@@ -125,3 +125,54 @@ def test_accelerate_ends_an_accumulation_with_a_pass_of_next(tmp_path):
             return made
 
     assert updates(stop=3) is None and updates() == [1, 2, 1, 2]
+
+
+class Curriculum(torch.utils.data.Sampler):
+    epoch = 0
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter([self.epoch - 1])
+
+
+def test_a_sampler_is_drawn_once_for_each_epoch(tmp_path):
+    with Run(tmp_path) as run:
+        train, seen = run.attach(Accelerator(cpu=True)).prepare(DataLoader(torch.arange(9), sampler=Curriculum())), []
+        for _ in run.epochs(3):
+            for batch in train:
+                seen.append(batch.item())
+    assert seen == [0, 1, 2]
+
+
+def test_training_by_next_outside_any_loop_is_named_at_once(tmp_path, caplog):
+    with Run(tmp_path) as run:
+        batches = iter(run.attach(Accelerator(cpu=True)).prepare(DataLoader(torch.arange(9))))
+        next(batches)
+        assert "would lose all progress" not in caplog.text
+        next(batches), next(batches)
+        assert "would lose all progress" in caplog.text
+
+
+def test_a_hugging_face_subclass_may_make_its_own_loader(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    class Own(Trainer):
+        def get_train_dataloader(self):
+            return DataLoader([{"x": x} for x in torch.arange(6.0)[:, None]], 2, shuffle=True)
+
+        def compute_loss(self, model, inputs, **_):
+            self.stop(self.state.global_step)
+            return model(inputs["x"]).square().mean()
+
+    def train(name, stop=None):
+        with Run(tmp_path / name) as run:
+            trainer = run.attach(Own(torch.nn.Linear(1, 1), TrainingArguments(run.dir / "own", use_cpu=True)))
+            trainer.stop = lambda step: step == stop and run.stop()
+            with pytest.raises(RunnerError, match="hyperparameter_search"):
+                trainer.train(trial={})
+            return trainer.train().training_loss
+
+    assert train("stopped", stop=3) is None and train("stopped") == train("whole")

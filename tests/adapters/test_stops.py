@@ -44,6 +44,8 @@ def test_a_resume_calls_only_the_hooks_of_the_batch_that_it_does_again(project, 
         ("hugging_face", "form=early epochs=9", "SIGTERM@6 SIGKILL@end"),
         ("hugging_face", "stream=true max_steps=7", "SIGTERM@3 SIGTERM@5 SIGKILL@9"),
         ("accelerate", "form=zipped", "SIGTERM@3 SIGKILL@9"),
+        ("accelerate", "max_steps=5", "SIGTERM@7 SIGTERM@9 SIGKILL@end"),
+        ("accelerate", "form=skipping", "SIGTERM@1 SIGKILL@6"),
         ("accelerate", "form=ours", "SIGTERM@3 SIGKILL@9"),
         ("accelerate", "stream=true", "SIGTERM@3 SIGKILL@9"),
     ],
@@ -51,7 +53,9 @@ def test_a_resume_calls_only_the_hooks_of_the_batch_that_it_does_again(project, 
 def test_other_ways_to_train(project, library, overrides, stops):
     stop_and_compare(with_script(project, library), stops.split(), *overrides.split())
     if library == "accelerate":
-        assert record(project.only_run())["result"]["updates"] == 6
+        assert record(project.only_run())["result"]["updates"] == (
+            5 if overrides in ("max_steps=5", "form=skipping") else 6
+        )
 
 
 def test_pytorch_lightning_is_taken_too(project):
@@ -69,3 +73,20 @@ def test_two_ranks(project, library):
 def test_on_fixed_data_the_result_is_that_of_the_library_alone(project, library):
     attempt(with_script(project, library), "augments=false")
     assert record(project.only_run())["result"] == alone(project, "augments=false")
+
+
+@pytest.mark.parametrize("form", ["latest", "numbered"])
+def test_accelerates_own_checkpoints_neither_disturb_a_resume_nor_get_lost(project, form):
+    stop_and_compare(
+        with_script(project, "accelerate"), ["SIGTERM@7", "SIGKILL@11", "SIGKILL@end"], f"form={form}", "epochs=3"
+    )
+    ours, theirs = (
+        sorted(str(file.relative_to(top)) for file in top.rglob("optimizer.bin"))
+        for top in (project.dir, project.dir.parent / "whole/project")
+    )
+    assert ours == theirs and len(ours) == (3 if form == "latest" else 2)
+
+
+def test_a_script_that_also_resumes_by_hand_is_refused(project):
+    attempt(with_script(project, "accelerate"), "form=by_hand", "epochs=4", STOP="SIGTERM@7", code=143)
+    assert "epoch was 0 in this round" in attempt(project, "form=by_hand", "epochs=4", code=2).err

@@ -45,6 +45,8 @@ class Loading:
         self._sent: dict[str, Any] = {}
         self._reach: Reach | None = None
         self.generators: dict[str, Any] = {}
+        self._new, self._remade = set[str](), set[str]()
+        """The paths of the generators that were made last, and of those that are made anew for every batch."""
 
     def look(self, thorough: bool = True) -> Reach:
         """Finds the generators. Unless `thorough`, long containers are taken to hold the same classes as before."""
@@ -59,7 +61,8 @@ class Loading:
             return False
         before = self.generators
         self.look(thorough=False)
-        return not self.generators.keys() <= before.keys()
+        self._new = {path for path, each in self.generators.items() if before.get(path) is not each}
+        return not self._new <= self._remade
 
     def load(self, seed: int, keys: list[Any]) -> Any:
         """The batch, or a `Failed`."""
@@ -67,7 +70,10 @@ class Loading:
             self._has_new_generators()
             batch = self._with_generators(seed, keys) if self.generators else like_a_worker(seed, self._collate, keys)
             # One that is made on first use has given this batch its first draws, as it would each worker's first.
-            return self._with_generators(seed, keys) if self._has_new_generators() else batch
+            if self._has_new_generators():
+                batch = self._with_generators(seed, keys)
+                self._remade |= self._new if self._has_new_generators() else set()
+            return batch
         except Exception as error:
             return Failed(error)
 

@@ -75,7 +75,14 @@ class IndexedSource(BatchSource):
         self._length = 0
         self._extra: int | None = None
         """See `Order`."""
-        self._first = draw(request, options, 0) if self._sampled else None
+        self._first = None
+        if request.is_own_share and hasattr(options.any_sampler, "__len__"):  # A draw would count as one of its epochs.
+            count = len(options.any_sampler)
+            self._length = (
+                count if options.batch_sampler is not None else len(bounds_of(request, options, count, None)) - 1
+            )
+        elif self._sampled:
+            self._first = draw(request, options, 0)
         self._shares: Shares | None = None
         if request.ranks.world_size > 1 and not is_distributed(request, options):
             keys, sizes = self._first or (None, None)

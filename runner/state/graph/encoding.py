@@ -206,7 +206,8 @@ class Encoder:
         return self._places[node]
 
     def _step(self, holder: int, section: int, key: Any, position: int) -> int:
-        step = -1 if holder < 0 else self._place(holder), section, key if type(key) in (str, int) else None, position
+        is_lasting = type(key) is str or (type(key) is int and key not in self._baseline.index)  # An `id` is not.
+        step = -1 if holder < 0 else self._place(holder), section, key if is_lasting else None, position
         self._steps.append(step)
         return len(self._steps) - 1
 

@@ -1,11 +1,15 @@
+import os
+
 import torch
 from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
 from common import BATCH, Data, loader, maybe_stop, net, start, total
 from tqdm import tqdm
 
 
 def train(cfg, run):
-    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), net()
+    naming = ProjectConfiguration("saved", automatic_checkpoint_naming=cfg.form == "numbered", total_limit=2)
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2, project_config=naming), net()
     if run:
         run.attach(accelerator)
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -14,11 +18,17 @@ def train(cfg, run):
     model, optimizer, scheduler, batches, valid, extra = accelerator.prepare(
         model, optimizer, scheduler, batches, loader(cfg, False), loader(cfg, True)
     )
-    seen = updates = 0
-    for epoch in run.epochs(cfg.epochs) if cfg.form == "ours" else range(cfg.epochs):
+    seen = updates = first = 0
+    if cfg.form == "latest" and (saved := sorted(name for name in os.listdir() if name.startswith("epoch-"))):
+        accelerator.load_state(saved[-1])
+        first = int(saved[-1][6:]) + 1
+    if cfg.form == "by_hand":
+        first = sum(name.startswith("done-") for name in os.listdir())
+    for epoch in run.epochs(cfg.epochs) if cfg.form == "ours" else range(first, cfg.epochs):
         model.train()
         summed = 0.0
         both = zip(batches, extra, strict=True) if cfg.form == "zipped" else tqdm(batches, disable=None)
+        both = accelerator.skip_first_batches(batches, 2) if cfg.form == "skipping" and not epoch else both
         for index, batch in enumerate(both):
             seen += 1
             maybe_stop(seen)
@@ -32,6 +42,8 @@ def train(cfg, run):
             summed, updates = summed + loss.item() * index, updates + accelerator.sync_gradients
             if accelerator.is_main_process:
                 accelerator.log({"loss": loss, "step": updates, "note": object()})
+            if updates == cfg.max_steps:
+                break
         model.eval()
         losses = []
         for batch in valid:
@@ -39,6 +51,10 @@ def train(cfg, run):
                 own = torch.nn.functional.cross_entropy(model(batch["x"]), batch["labels"], reduction="none")
             losses.append(accelerator.gather_for_metrics(own))
         accelerator.log({"eval_loss": torch.cat(losses).mean(), "train": {"sum": summed, "epoch": epoch}})
+        if cfg.form in ("latest", "numbered"):
+            accelerator.save_state(f"epoch-{epoch}")
+        if cfg.form == "by_hand":
+            open(f"done-{epoch}", "w").close()
     maybe_stop("end")
     return {"weights": total(model), "updates": updates, "samples": len(torch.cat(losses))}
 
