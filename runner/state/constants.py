@@ -25,9 +25,8 @@ def _rows(baseline: Baseline) -> Iterator[tuple[Name, Group, range]]:
         every = range(len(group.states))
         for rows in [every] if len(every) > _MOST_NAMED else (every[row : row + 1] for row in every):
             path = baseline.spell(group.first + rows[0])
-            seen[
-                path := re.sub(r"\[(\d+)]", lambda key: "[id]" if int(key[1]) in baseline.index else key[0], path)
-            ] += 1
+            path = re.sub(r"\[(\d+)]", lambda key: "[id]" if int(key[1]) in baseline.index else key[0], path)
+            seen[path] += 1
             yield (path, seen[path]), group, rows
 
 

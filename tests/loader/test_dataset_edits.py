@@ -68,6 +68,12 @@ def on_first_use(self, _):
     return self.held.random()
 
 
+def in_each_process(self, _):
+    if self.held[0] != os.getpid():
+        self.held = os.getpid(), np.random.default_rng(0)
+    return self.held[1].random()
+
+
 def give_generator(_):
     data.get_worker_info().dataset.held = np.random.default_rng()
 
@@ -89,6 +95,7 @@ DRAWING = {
     "global": lambda: Data(lambda *_: RNG.random()),
     "class attribute": lambda: Data(lambda self, _: self.held.amount, Jitter()),
     "made on first use": lambda: Data(on_first_use),
+    "made again in each process": lambda: Data(in_each_process, (0, np.random.default_rng(0))),
     "in one of many datasets": lambda: data.Subset(
         data.ConcatDataset([Data(on_first_use) for _ in range(70)]), range(0, 120, 10)
     ),

@@ -77,10 +77,9 @@ class IndexedSource(BatchSource):
         """See `Order`."""
         self._first = None
         if request.is_own_share and hasattr(options.any_sampler, "__len__"):  # A draw would count as one of its epochs.
-            count = len(options.any_sampler)
-            self._length = (
-                count if options.batch_sampler is not None else len(bounds_of(request, options, count, None)) - 1
-            )
+            self._length = len(options.any_sampler)
+            if options.batch_sampler is None:
+                self._length = len(bounds_of(request, options, self._length, None)) - 1
         elif self._sampled:
             self._first = draw(request, options, 0)
         self._shares: Shares | None = None
