@@ -24,7 +24,6 @@ from runner.drivers.context import Context
 from runner.drivers.training import Training
 
 EPOCHS = 3
-Attach = Callable[[Any], Any]
 Tick = Callable[[], None]
 
 
@@ -46,7 +45,11 @@ def transformer() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.AdamW(model.parameters())
 
 
-def with_lightning(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
+def attach(run: Run | None, trainer: Any) -> Any:
+    return run.attach(trainer) if run else trainer
+
+
+def with_lightning(work: Work, folder: str, run: Run | None, tick: Tick) -> None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -63,10 +66,10 @@ def with_lightning(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
             tick()
 
     trainer = lightning.Trainer(max_epochs=EPOCHS, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    attach(trainer).fit(Module(), DataLoader(work.data, BATCH, shuffle=True))
+    attach(run, trainer).fit(Module(), DataLoader(work.data, BATCH, shuffle=True))
 
 
-def with_hugging_face(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
+def with_hugging_face(work: Work, folder: str, run: Run | None, tick: Tick) -> None:
     class Ticking(TrainerCallback):
         def on_epoch_end(self, *_: Any, **__: Any) -> None:
             tick()
@@ -81,13 +84,15 @@ def with_hugging_face(work: Work, folder: str, attach: Attach, tick: Tick) -> No
     settings = {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False, "report_to": []}
     arguments = TrainingArguments(folder, BATCH, EPOCHS, use_cpu=True, **settings)
     model, optimizer = work.learner()
-    attach(Scoring(model, arguments, collate, work.data, optimizers=(optimizer, None), callbacks=[Ticking()])).train()
+    attach(
+        run, Scoring(model, arguments, collate, work.data, optimizers=(optimizer, None), callbacks=[Ticking()])
+    ).train()
 
 
-def with_accelerate(work: Work, folder: str, attach: Attach, tick: Tick) -> None:
-    accelerator = attach(Accelerator(cpu=True))
+def with_accelerate(work: Work, folder: str, run: Run | None, tick: Tick) -> None:
+    accelerator = attach(run, Accelerator(cpu=True))
     model, optimizer, batches = accelerator.prepare(*work.learner(), DataLoader(work.data, BATCH, shuffle=True))
-    for _ in range(EPOCHS):
+    for _ in run.epochs(EPOCHS) if run else range(EPOCHS):
         for number, (x, y) in enumerate(batches, 1):
             with accelerator.accumulate(model):
                 accelerator.backward(cross_entropy(model(x), y))
@@ -107,8 +112,8 @@ def microseconds(train: Callable[..., None], work: Work, is_attached: bool) -> f
         contextlib.ExitStack() as stack,
     ):
         drive = functools.partial(Training, context=Context(sample_every=5))  # With the sampler, as the launcher's has.
-        attach = stack.enter_context(Run(folder, _drive=drive)).attach if is_attached else lambda trainer: trainer
-        train(work, folder, attach, lambda: ticks.append(time.perf_counter()))
+        run = stack.enter_context(Run(folder, _drive=drive)) if is_attached else None
+        train(work, folder, run, lambda: ticks.append(time.perf_counter()))
     return (ticks[-1] - ticks[-2]) / work.steps * 1e6
 
 
@@ -116,7 +121,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     x, y = tensors()
-    few = 16 * BATCH
+    few = 12 * BATCH
     for work in (
         Work("A small transformer", Rows(x[:few], y[:few]), transformer),
         Work("The MLP", Rows(x, y), learner),
@@ -125,7 +130,7 @@ def main() -> None:
             timed = {
                 name: functools.partial(microseconds, train, work, name != "alone") for name in ("alone", "attached")
             }
-            compare(f"{work.name} {train.__name__.replace('_', ' ')}", timed, 15, "µs")
+            compare(f"{work.name} {train.__name__.replace('_', ' ')}", timed, 21, "µs")
 
 
 if __name__ == "__main__":
