@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable, Generator, Iterator
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
@@ -18,12 +19,29 @@ from runner.loop.feeds import Whole
 from runner.loop.frames import is_at_for, is_for_statement, loop_frame
 
 
-def _as_torchs(prepared: Any, given: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
-    """A usual `DataLoader` of the share that Accelerate would give this rank."""
+class _Dispatched:
+    """The batches that rank 0 reads and deals out, as a stream. It is read ahead, so it must not tell of its end."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        dispatcher.gradient_state = SimpleNamespace(_add_dataloader=id, _remove_dataloader=id)
+        dispatcher.base_dataloader.num_workers = 0
+        self._begin, self._count, self.set_epoch = dispatcher.__iter__, dispatcher.__len__, dispatcher.set_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin()  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return int(self._count())
+
+
+def _as_torchs(prepared: Any, given: DataLoader[Any], accelerator: Any) -> Any:
+    """The share that Accelerate would give this rank, as a usual `DataLoader` where that can be."""
+    if isinstance(prepared, DataLoaderDispatcher) and accelerator.num_processes > 1:
+        return _Dispatched(prepared)
     if not is_stream(given.dataset):
         if isinstance(shard := prepared.batch_sampler, BatchSamplerShard):
             shard.sampler = shard.batch_sampler  # Where a loader of the run looks for a sampler to seed.
-        return prepared.base_dataloader  # type: ignore[no-any-return]
+        return prepared.base_dataloader
     count, splits, size = accelerator.num_processes, accelerator.split_batches, given.batch_size
     if count == 1:
         return given
@@ -62,6 +80,8 @@ class Prepared(TrainerLoader):
     @property
     def remainder(self) -> int:
         """The samples of the last round of batches that are no padding, or -1."""
+        if isinstance(self.original, _Dispatched):
+            return int(self._theirs.remainder)
         try:
             return -1 if self._theirs._drop_last else len(self._theirs.dataset) % int(self._theirs.total_batch_size)
         except (AttributeError, TypeError):

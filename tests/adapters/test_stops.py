@@ -62,9 +62,9 @@ def test_pytorch_lightning_is_taken_too(project):
     stop_and_compare(with_script(project, "lightning"), ["SIGTERM@3"], PACKAGE="pytorch_lightning")
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-def test_two_ranks(project, library):
-    stop_and_compare(with_script(project, library), ["SIGTERM@1", "SIGKILL@5"], ranks=2)
+@pytest.mark.parametrize(("library", "stream"), [*((each, False) for each in LIBRARIES), ("accelerate", True)])
+def test_two_ranks(project, library, stream):
+    stop_and_compare(with_script(project, library), ["SIGTERM@1", "SIGKILL@5"], f"stream={stream}", ranks=2)
     result = record(project.only_run())["result"]
     assert library == "lightning" or result.get("samples", result.get("eval_samples")) == 7  # No padding is scored.
 

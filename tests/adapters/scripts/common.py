@@ -50,15 +50,15 @@ class Data(torch.utils.data.Dataset):
 
 
 class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, augments):
-        self.data = Data(augments)
+    def __init__(self, augments, size=SAMPLES):
+        self.data = Data(augments, size)
 
     def __iter__(self):
         return (self.data[index] for index in range(len(self.data)))
 
 
 def loader(cfg, trains):
-    data = (Stream(cfg.augments) if cfg.stream else Data(cfg.augments)) if trains else Data(cfg.augments, 7)
+    data = (Stream if cfg.stream else Data)(cfg.augments, SAMPLES if trains else 7)
     shuffle = trains and cfg.augments and not cfg.stream
     return torch.utils.data.DataLoader(data, BATCH, shuffle=shuffle, num_workers=workers() * (not cfg.stream))
 

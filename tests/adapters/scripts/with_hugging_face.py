@@ -89,7 +89,7 @@ def train(cfg, run):
         arguments,
         tokens if is_peft else None,
         (Stream if cfg.stream else Data)(cfg.augments),
-        Data(cfg.augments, 7),
+        (Stream if cfg.stream else Data)(cfg.augments, 7),
         compute_metrics=lambda scored: {"samples": len(scored.label_ids)},
         callbacks=[counting, stopping],
     )
