@@ -51,6 +51,7 @@ class Checks:
             "models, in CUDA graphs": zoo("compile=reduce-overhead", "only=[GPT,segmentation]"),
             "models, autotuned": zoo("compile=max-autotune-no-cudagraphs", "only=[GPT]"),
             "graphs, batches, cards and NCCL": functools.partial(self._tests, "device/test_gpu.py", "-n2"),
+            "attached trainers": functools.partial(self._tests, "adapters/test_attach.py", "-kcuda or card"),
             "saves beside training": functools.partial(self._tests, "checkpoint/test_gpu_saves.py"),
             "stand-ins against torch's kernels": functools.partial(self._tests, "kernels/test_stand_ins.py", "-kcuda"),
             "models, float32": zoo("precision=float32"),

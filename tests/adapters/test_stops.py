@@ -21,11 +21,10 @@ def test_a_stop_at_every_batch_changes_nothing(project, library):
     assert {"loss", "eval_loss"} <= {name.removesuffix("_step") for row in rows(whole.only_run()) for name in row}
 
 
-@pytest.mark.parametrize(("library", "batch", "again"), [("lightning", 6, "batch"), ("hugging_face", 6, "step")])
-def test_a_resume_calls_only_the_hooks_of_the_batch_that_it_does_again(project, library, batch, again):
-    stop_and_compare(with_script(project, library), [f"SIGTERM@{batch}"])
-    whole = beside(project, "unstopped")
-    attempt(whole)
+@pytest.mark.parametrize(("library", "batch"), [("lightning", 6), ("hugging_face", 6)])
+def test_a_resume_calls_only_the_hooks_of_the_batch_that_it_does_again(project, library, batch):
+    attempt(whole := beside(with_script(project, library), "whole"))
+    stop_and_compare(project, [f"SIGTERM@{batch}"], whole=whole)
     more = events(project) - events(whole)
     assert not events(whole) - events(project) and set(more.values()) <= {1}
     assert not [name for name in more if "epoch_start" in name or "epoch_begin" in name], more
