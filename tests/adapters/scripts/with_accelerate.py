@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 def train(cfg, run):
     naming = ProjectConfiguration("saved", automatic_checkpoint_naming=cfg.form == "numbered", total_limit=2)
-    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2, project_config=naming), net()
+    options = {"cpu": not cfg.card, "mixed_precision": cfg.mixed, "project_config": naming}
+    accelerator, model = Accelerator(gradient_accumulation_steps=2, **options), net()
     if run:
         run.attach(accelerator)
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)

@@ -63,7 +63,9 @@ def train(cfg, run):
     home = str(run.dir / "trainer") if run else "alone"
     arguments = TrainingArguments(
         home,
-        use_cpu=True,
+        use_cpu=not cfg.card,
+        bf16=cfg.mixed == "bf16",
+        fp16=cfg.mixed == "fp16",
         num_train_epochs=cfg.epochs,
         max_steps=cfg.max_steps,
         per_device_train_batch_size=BATCH,

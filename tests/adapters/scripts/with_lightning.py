@@ -92,7 +92,8 @@ def fit(cfg, run):
     stopping = L.callbacks.EarlyStopping("eval_loss", min_delta=9, patience=2 if cfg.form == "early" else 99)
     saving = L.callbacks.ModelCheckpoint(monitor="eval_loss", save_last=True)
     trainer = L.Trainer(
-        accelerator="cpu",
+        accelerator="auto" if cfg.card else "cpu",
+        precision={"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(cfg.mixed),
         devices=int(os.environ.get("WORLD_SIZE", 1)),
         max_epochs=cfg.epochs,
         max_steps=cfg.max_steps,
