@@ -4,7 +4,7 @@ ARGS ?= +exp=foo
 # On two cores a third worker runs while the others wait for a disk, a signal or a clock.
 WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
-CORE := run nesting passes tracking automatic object_graphs witness resume releases verify stand_ins rank_devices
+CORE := compiled run nesting passes tracking automatic object_graphs witness resume releases verify stand_ins rank_devices
 OLDEST_TORCH := 2.10
 
 .PHONY: run test test-all test-python313 test-gpu test-slurm lint bench

@@ -6,6 +6,7 @@ import signal
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.gpu import zoo
 from runner import Run
@@ -31,7 +32,7 @@ def main(run: Run) -> dict[str, str]:
     together = nn.ModuleList(models.values())
     optimizers = [torch.optim.AdamW([p for p in m.parameters() if p.requires_grad], fused=True) for m in together]
     scaler = torch.amp.GradScaler(kind, 2.0**4, enabled=cfg.precision == "float16")
-    average = torch.optim.swa_utils.AveragedModel(together, use_buffers=True)
+    average = AveragedModel(together, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
     streams = torch.get_device_module(kind)
     side = streams.Stream()
     train = run.loader("train", Images(), 8, shuffle=True, num_workers=int(os.environ.get("WORKERS", 0)))

@@ -48,7 +48,7 @@ class CheckpointMeta:
     outer_at: list[int] = field(default_factory=list)
     ended: dict[Position, Ended] = field(default_factory=dict)
     births: list[Position] = field(default_factory=list)
-    """Where tracked objects and loaders were made inside a loop."""
+    """Where tracked objects, loaders and compiled code were made inside a loop."""
     trains: bool = True
     catalog: Catalog = field(default_factory=dict)
 

@@ -36,6 +36,7 @@ from runner.position import Position, Way, way_to
 from runner.seeding import generators
 from runner.spelling import KEY
 from runner.state import weight_copies
+from runner.state.compilations import Compilations
 from runner.state.entries import Tracked
 from runner.state.registry import NAMESPACE, Registry
 from runner.state.run_state import RunState
@@ -81,6 +82,7 @@ class Driver(abc.ABC):
         self.loaders = NamedLoaders(setup.loader, usage)
         self.history = History(setup.folder, setup.loggers if writes else (), writes, context.ownership)
         members: Any = {"loaders": self.loaders, "microbatches": self.stepping, "rounded_scale": self.stepping.rounded}
+        members["compilations"] = self.compilations = Compilations(lambda: self.loops.here, self.ranks)
         self.state = RunState(registry, setup.device, self.ranks, self.history, skips, context.secrets, **members)
         self.state.here = lambda: self.loops.here
         self.state.changes.other_roots, self.state.changes.streams = self.loaders.data, self.loaders.streams
@@ -205,7 +207,7 @@ class Driver(abc.ABC):
         if self.state.parallel.wanted:
             raise MisuseError(BOTH_WAYS)
         if not self.stepping.used:
-            self.stepping.begin()
+            self.stepping.used = True
             self.context.use_one_thread()
             if self.ranks.world_size > 1:
                 self.loaders.read_alike()
@@ -214,8 +216,9 @@ class Driver(abc.ABC):
                 generators.set_global_states(first, self.device)
 
     def births(self) -> list[Position]:
-        """Where tracked objects and loaders were made inside a loop. A resume has to pass there."""
-        return sorted(birth for birth in {*self.state.registry.births(), *self.loaders.births()} if len(birth) > 1)
+        """Where tracked objects, loaders and compiled code were made inside a loop. A resume has to pass there."""
+        made = {*self.state.registry.births(), *self.loaders.births(), *self.compilations.places}
+        return sorted(birth for birth in made if len(birth) > 1)
 
     def way(self) -> Way:
         """Where a resume would have to stand, on its way here."""

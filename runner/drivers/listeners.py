@@ -29,13 +29,14 @@ class Reseeding(Listener):
 
 
 class Births(Listener):
-    """Lets go of the tracked objects and loaders that were made for one iteration."""
+    """Notes what is compiled, and lets go of the tracked objects and loaders that were made for one iteration."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._mistakes = driver, Mistakes()
 
     def enter(self, loop: Loop, new: list[str]) -> None:
         self._mistakes.enter(loop)
+        self._driver.compilations.listen()
 
     def iterated(self, loop: Loop) -> None:
         registry, loaders = self._driver.state.registry, self._driver.loaders
@@ -46,7 +47,11 @@ class Births(Listener):
         if loaders.born_inside:
             loaders.end_iteration(loop.position, loop.clock)
         if loop.inner and loop.more:
+            self._driver.compilations.share()
             self._driver.loops.forget_all_but(self._driver.way())
+
+    def close(self) -> None:
+        self._driver.compilations.close()
 
 
 class Inheritance(Listener):

@@ -157,6 +157,7 @@ class Saving(Listener):
         driver, loops = self._driver, self._loops.place()
         began, self._has_copied, driver.wants_save = monotonic(), True, False
         self._check()
+        driver.compilations.share()
         tracked, shares, split = driver.state.capture()
         self.cost = monotonic() - began
         self._say(tracked)
@@ -167,7 +168,7 @@ class Saving(Listener):
         self._anchor_here()
         if driver.ranks.rank and not split:
             return
-        elastic = driver.stepping.used and not driver.agreement.state_differs(shares)
+        elastic = driver.stepping.used and not driver.agreement.state_differs(shares, driver.compilations)
         meta = CheckpointMeta(
             id=driver.context.id,
             code=driver.context.code,

@@ -23,6 +23,8 @@ class StandIn(NamedTuple):
     """Takes the operator's arguments. Gives `NotImplemented` for those that torch's kernel is deterministic for."""
     example: Callable[[Ones], tuple[Any, ...]] | None
     """Arguments that make torch's kernel raise if it is not deterministic. None for one that fails to say so."""
+    meta: Callable[..., Any] | None = None
+    """For an operator whose meta kernel raises too, as the compiler traces it."""
 
 
 def _laid_out(operator: Any, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -97,7 +99,7 @@ STAND_INS = [
         sums.nll_loss2d,
         lambda ones: (ones(1, 2, 1, 1), ones(1, 1, 1, dtype=torch.long), None, 1, -100),
     ),
-    StandIn(aten.histc, sums.histc, lambda ones: (ones(1), 2, 0, 2)),
+    StandIn(aten.histc, sums.histc, lambda ones: (ones(1), 2, 0, 2), sums.planned_histc),
     StandIn(aten.bincount, sums.bincount, lambda ones: (ones(1, dtype=torch.long), ones(1))),
 ]
 _registered: list[torch.library.Library] = []
@@ -144,10 +146,12 @@ def register(stand_ins: Iterable[StandIn], key: str) -> torch.library.Library:
     """They stand for as long as the result is kept, and act only in deterministic mode."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
-        for operator, function, _ in stand_ins:
+        for operator, function, _, meta in stand_ins:
             if torch._C._dispatch_has_kernel_for_dispatch_key(operator.default.name(), key):
                 kernel = _kernel(function, torch.library.get_kernel(operator.default, key), key.lower())
                 library.impl(operator.default, kernel, key, with_keyset=True)
+            if meta and key == "CUDA":
+                library.impl(operator.default, meta, "Meta", allow_override=True)
     return library
 
 

@@ -34,8 +34,14 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
     values = x.flatten().to(torch.float64 if overflows else exact_enough(x.dtype))
     # Dividing by a number would multiply by its inverse, and move the values that lie on an edge.
     places = (values - low).mul_(bins).div_(values.new_full((), high - low)).clamp_(max=bins - 1).int()
-    places = torch.where((values >= low) & (values <= high), places, bins)
-    return torch.bincount(places, minlength=bins)[:bins].to(x.dtype)
+    places = torch.where((values >= low) & (values <= high), places, -1)
+    if x.is_cuda:  # This kernel counts whole numbers, and unlike `bincount` it does not wait for the card.
+        return torch.histc(places.long(), bins, 0, bins).to(x.dtype)
+    return torch.bincount(places + 1, minlength=bins + 1)[1:].to(x.dtype)
+
+
+def planned_histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    return x.new_empty(bins)
 
 
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from runner.seeding.generators import GENERATORS
 from runner.state.graph import outside, parts, paths, project
-from runner.state.graph.kinds import MEMBERS, PAIRS, Form, ObjectArray, class_of, is_dunder, kind_of
+from runner.state.graph.kinds import MEMBERS, PAIRS, Form, ObjectArray, class_of, is_dunder, kind_of, variables_of
 from runner.state.liveness import codes_in
 
 _LONG = 64
@@ -208,7 +208,7 @@ class Reach:
         self.names |= names.attributes
         takes_all = not _ANY_GLOBAL.isdisjoint(names.variables) or {"sys", "modules"} <= names.attributes
         self.names |= _ANY_ATTRIBUTE if takes_all else set()
-        for name in sorted(scope) if takes_all else names.variables:
+        for name in sorted(variables_of(scope)) if takes_all else names.variables:
             if not is_dunder(name):
                 self._follow(f"{_module_name(scope)}.{name}", scope, name)
         for name in names.imports:
@@ -221,7 +221,7 @@ class Reach:
         takes_all = not _ANY_ATTRIBUTE.isdisjoint(self.names) or not all(map(project.owns_module, bases))
         module = {"__name__": owner.__module__} if is_class else own
         prefix = _module_name(module) + (f".{owner.__qualname__}" if is_class else "")
-        for name in sorted(own):
+        for name in sorted(own if is_class else variables_of(own)):
             is_method = is_class and hasattr(type(own[name]), "__get__")
             if name in _CONSTRUCTORS and not is_held and self.names.isdisjoint({"type", "__class__", "replace", name}):
                 continue

@@ -1,6 +1,7 @@
 """A run's loops over microbatches: their seeds, and what becomes of their gradients, buffers and means."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -70,13 +71,13 @@ class Stepping:
         self._synced: list[nn.SyncBatchNorm] = []
         self._found_among: tuple[Any, int] = None, 0
         self._plans: dict[tuple[str, int], ExchangePlan] = defaultdict(ExchangePlan)
-        self._is_ignored, self._buffers, self._group = is_ignored, Buffers([], is_ignored), None
+        self._is_ignored, self._buffers = is_ignored, Buffers([], is_ignored)
         self.rounded, self._loops = RoundedScale(), 0
 
-    def begin(self) -> None:
-        self.used = True
-        if self._ranks.world_size > 1:
-            self._group = self._ranks.group_for(self._device.type)
+    @functools.cached_property
+    def _group(self) -> Any:
+        """Made at the first batch, by when a script has made its own default group."""
+        return self._ranks.group_for(self._device.type) if self._ranks.world_size > 1 else None
 
     def check_is_closed(self, what: str) -> None:
         if self.open is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.errors import RunnerError
+from runner.state.compilations import Compilations
 from runner.state.entries import PATCH
 from runner.state.ignoring import is_ignored
 
@@ -35,7 +36,7 @@ class RankAgreement:
                 f"  If it may differ, as a time does: run.ignore({names[0]!r})"
             )
 
-    def state_differs(self, shares: list[dict[str, Any]]) -> bool:
+    def state_differs(self, shares: list[dict[str, Any]], compilations: Compilations) -> bool:
         """Each rank's state is saved, so the same number of them goes on exactly. Any other is refused."""
         found = self._that_matter(key[0] for share in shares for key in share["differences"] if key[0] != PATCH)
         if new := sorted(found - self._said):
@@ -46,4 +47,10 @@ class RankAgreement:
                 "  with run.average. If it does not matter, name it in run.ignore.",
                 ", ".join(new),
             )
-        return bool(found)
+        if compilations.follow_history and "torch.compile" not in self._said:
+            self._said.add("torch.compile")
+            log.warning(
+                "torch.compile's kernels follow the shapes that each rank has met, so the run can go on only with this\n"
+                "  number of ranks. For any number, give it dynamic=False, and pad the microbatches to a few shapes."
+            )
+        return bool(found) or compilations.follow_history

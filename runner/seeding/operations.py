@@ -31,7 +31,7 @@ Frames = Iterable[tuple[FrameType, int]]
 def operation_in(message: str) -> str | None:
     """The kernel that one of torch's errors or warnings calls nondeterministic."""
     match = _COMPLAINT.search(message)
-    return match and (match[1] or match[2]).rpartition("Error: ")[2]
+    return match and re.split(r"""Error(?:: |\(["'])""", match[1] or match[2])[-1]
 
 
 def _place(frames: Frames) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.state.graph import project
 from runner.state.graph.baseline import Baseline
-from runner.state.graph.kinds import Form, class_of, is_dunder, kind_of
+from runner.state.graph.kinds import Form, class_of, kind_of, variables_of
 
 
 def _is_data(value: Any) -> bool:
@@ -35,8 +35,8 @@ def _is_projects(package: str) -> bool:
 def variables(earlier: Collection[str], baseline: Baseline) -> dict[str, dict[str, Any]]:
     """By the name of each module that is not among `earlier`."""
     late = [name for name in list(sys.modules) if name not in earlier and project.owns_module(name)]
-    tables = ((name, vars(sys.modules[name]).items()) for name in _own(late, baseline))
-    return {name: {key: each for key, each in own if not is_dunder(key) and _is_data(each)} for name, own in tables}
+    tables = ((name, variables_of(vars(sys.modules[name])).items()) for name in _own(late, baseline))
+    return {name: {key: each for key, each in own if _is_data(each)} for name, own in tables}
 
 
 def import_again(names: Collection[str], baseline: Baseline) -> dict[str, ModuleType]:

@@ -297,3 +297,23 @@ def test_a_long_cumsum_has_the_same_bits_each_time_also_when_compiled(project):
     project.experiment("x", RUNNING_SUM)
     project.run("+exp=x", "device=cuda", fresh=True)
     assert record(project.only_run())["status"] == "finished"
+
+
+COUNTING = """
+    import torch
+
+    def main(run):
+        x, graph = torch.randn(999, device=run.device), torch.cuda.CUDAGraph()
+        count = lambda: torch.histc(x, 7, -1, 2)
+        compiled = torch.compile(count, fullgraph=True, backend="aot_eager")()
+        with torch.cuda.graph(graph):
+            captured = count()
+        graph.replay()
+        assert compiled.tolist() == captured.tolist() == torch.histc(x.cpu(), 7, -1, 2).tolist()
+"""
+
+
+def test_histc_can_be_compiled_and_captured(project):
+    project.experiment("x", COUNTING)
+    project.run("+exp=x", "device=cuda")
+    assert record(project.only_run())["status"] == "finished"

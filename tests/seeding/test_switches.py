@@ -51,3 +51,18 @@ def test_warn_gives_one_warning_for_each_operation_and_is_a_run_of_its_own(proje
     assert record(project.only_run())["inexact"][0].startswith("put_ is not deterministic")
     project.run("+exp=x", "seeding=fast")
     assert len(project.runs()) == 2
+
+
+def test_the_operation_is_named_in_the_compilers_error_too(project):
+    wrapped = """
+        import torch
+
+        def main(run):
+            try:
+                torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+            except RuntimeError as error:
+                message = f"Dynamo failed to run FX node with fake tensors: got {error!r}"
+            raise RuntimeError(message)
+    """
+    project.experiment("x", wrapped)
+    assert "torch cannot run put_ deterministically" in project.run("+exp=x", code=1).err

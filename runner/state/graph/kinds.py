@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.state.graph import atoms, outside, project
+from runner.state.graph import atoms, compiler, outside, project
 from runner.state.graph.raw import Raw, raw_of
 
 
@@ -143,8 +143,10 @@ def _of_class(kind: type) -> dict[str, Any]:
     return {key: each for key, each in vars(kind).items() if not is_dunder(key) or type(each) is types.FunctionType}
 
 
-def _of_globals(scope: Globals) -> dict[str, Any]:
-    return {key: each for key, each in scope.names.copy().items() if not is_dunder(key) and key not in scope.hidden}
+def variables_of(names: dict[str, Any], hidden: Collection[str] = ()) -> dict[str, Any]:
+    """Of a module, given its globals."""
+    left_out = compiler.globals_in(names).union(hidden)
+    return {key: each for key, each in names.copy().items() if not is_dunder(key) and key not in left_out}
 
 
 def _of_method(method: Any) -> tuple[Any, ...]:
@@ -174,7 +176,7 @@ _SPECIAL: dict[Any, Kind] = {
     types.BuiltinMethodType: Kind(Form.FIXED, {ITEMS: _of_method}, types.MethodType),
     **dict.fromkeys(weakref.ProxyTypes, Kind(Form.FIXED, {ITEMS: _of_proxy}, weakref.ProxyType)),
     staticmethod: Kind(Form.OPAQUE, {ITEMS: lambda method: (method.__func__,)}),
-    Globals: Kind(Form.PLAIN, {ATTRIBUTES: _of_globals}, Globals),
+    Globals: Kind(Form.PLAIN, {ATTRIBUTES: lambda scope: variables_of(scope.names, scope.hidden)}, Globals),
     ObjectArray: Kind(Form.PLAIN, {ITEMS: lambda array: array.reshape(-1)}, ObjectArray),
     object: Kind(Form.OUTSIDE),
 }
