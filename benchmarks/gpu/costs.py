@@ -1,6 +1,5 @@
 """What the runner costs a model of real size: in each step, and for each save."""
 
-import contextlib
 import functools
 import statistics
 import tempfile
@@ -90,7 +89,7 @@ class Asked(BestAndLatest):
         return wanted
 
 
-def saves(device: torch.device, model: nn.Module, side: int, batch: int, count: int) -> Iterator[Row]:
+def saves(device: torch.device, model: nn.Module, side: int, batch: int, count: int) -> Row:
     """Some steps with a save after the second, beside as many with none. The file is written meanwhile."""
     optimizer, policy = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=True), Asked(keep_last=1)
     images = torch.randint(255, (batch, 3, side, side), dtype=torch.uint8, device=device)
@@ -99,46 +98,26 @@ def saves(device: torch.device, model: nn.Module, side: int, batch: int, count: 
         run.track(model=model, optimizer=optimizer)
         loop = run.steps(10**6)
 
-        def steps(saving: bool, reading: bool) -> None:
+        def steps(saving: bool) -> None:
             for number in range(count):
                 policy.wanted = saving and number == 2
                 next(loop)
-                loss = update(model, optimizer, images)
-                if reading:
-                    loss.item()
+                update(model, optimizer, images)
 
-        ways = {"": False, ", reading each loss": True, ", on a full card": False}
-        for way, reading in ways.items():
-            with full(device, lambda: steps(False, False)) if "full" in way else contextlib.nullcontext():
-                turns = (functools.partial(steps, saving, reading) for saving in (False, True))
-                baseline, own = in_turns(device, turns, 1, rounds=3)
-            yield f"{count} steps with a save of {size}{way}", baseline, own
+        baseline, own = in_turns(device, (functools.partial(steps, saving) for saving in (False, True)), 1, rounds=3)
         run.stop()
         next(loop)
-
-
-@contextlib.contextmanager
-def full(device: torch.device, work: Callable[[], None]) -> Iterator[None]:
-    """Leaves a card the memory that `work` needs, and 2 GiB."""
-    taken = []
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        work()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            taken.append(torch.empty(max(torch.cuda.mem_get_info()[0] - 2**31, 0), dtype=torch.uint8, device=device))
-    yield
+    return f"{count} steps with a save of {size}", baseline, own
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     if small:
         yield step("a small GPT", device, zoo.Gpt(1, 64, 100, 16), 8, 2, 0, 2)
-        yield from saves(device, zoo.Gpt(1, 64, 100, 16), 8, 2, 3)
+        yield saves(device, zoo.Gpt(1, 64, 100, 16), 8, 2, 3)
         return
     memory = torch.cuda.get_device_properties(device).total_memory / 2**30
     batch = max(int(16 * min(memory / 48, 1)), 1)
     yield step("GPT-2", device, zoo.Gpt(), 20, batch, 0, 15)
     resnet = zoo.resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     yield step("ResNet-50", device, resnet, 224, 8 * batch, 4, 25)
-    with device:
-        medium = zoo.Gpt(24, 1024) if memory > 20 else zoo.Gpt(6)
-    yield from saves(device, medium, 20, batch, 6)
+    yield saves(device, zoo.Gpt(), 20, batch, 6)

@@ -55,6 +55,7 @@ class Checks:
             "attached trainers": functools.partial(self._tests, "adapters", "-kcuda or card", "-n2"),
             "saves beside training": functools.partial(self._tests, "checkpoint/test_gpu_saves.py"),
             "stand-ins against torch's kernels": functools.partial(self._tests, "kernels/test_stand_ins.py", "-kcuda"),
+            "operations repeat or raise": functools.partial(self._tests, "kernels/test_repeats.py"),
             "models, float32": zoo("precision=float32"),
             "models, float16": zoo("precision=float16"),
         }

@@ -23,8 +23,6 @@ class StandIn(NamedTuple):
     """Takes the operator's arguments. Gives `NotImplemented` for those that torch's kernel is deterministic for."""
     example: Callable[[Ones], tuple[Any, ...]] | None
     """Arguments that make torch's kernel raise if it is not deterministic. None for one that fails to say so."""
-    meta: Callable[..., Any] | None = None
-    """For an operator whose meta kernel raises too, as the compiler traces it."""
 
 
 def _laid_out(operator: Any, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -53,9 +51,11 @@ def _average(operator: Any, axes: int) -> StandIn:
 
 
 def _maximum(operator: Any, axes: int) -> StandIn:
-    small, large = (1, 1, *[2] * axes), (1, 1, *[3] * axes)
+    def example(ones: Ones) -> tuple[Any, ...]:
+        return ones(1, 1, 2, 2), ones(1, 1, 3, 3), ones(1, 1, 2, 2, dtype=torch.long)
+
     function = _laid_out(operator, functools.partial(pooling.max_backward, axes))
-    return StandIn(operator, function, lambda ones: (ones(*small), ones(*large), ones(*small, dtype=torch.long)))
+    return StandIn(operator, function, example if axes == 2 else None)
 
 
 def _reflection(operator: Any, axes: int) -> StandIn:
@@ -99,7 +99,7 @@ STAND_INS = [
         sums.nll_loss2d,
         lambda ones: (ones(1, 2, 1, 1), ones(1, 1, 1, dtype=torch.long), None, 1, -100),
     ),
-    StandIn(aten.histc, sums.histc, lambda ones: (ones(1), 2, 0, 2), sums.planned_histc),
+    StandIn(aten.histc, sums.histc, lambda ones: (ones(1), 2, 0, 2)),
     StandIn(aten.bincount, sums.bincount, lambda ones: (ones(1, dtype=torch.long), ones(1))),
 ]
 _registered: list[torch.library.Library] = []
@@ -109,8 +109,17 @@ def stand_in_on(device: torch.device) -> None:
     """In deterministic mode, registers those that this torch needs, for the rest of the process."""
     if device.type == "cuda" and torch.are_deterministic_algorithms_enabled() and not _registered:
         _registered.append(register(needed_on(device), "CUDA"))
+        let_the_compiler_trace_histc()
         if torch.__version__ < "2.14":
             keep_cumsum_from_the_compiler()
+
+
+def let_the_compiler_trace_histc() -> None:
+    """Its meta kernel raises for torch's CUDA kernel, which does not run."""
+    from torch import _prims_common as common
+
+    alert = common.alert_not_deterministic
+    common.alert_not_deterministic = lambda caller: None if caller.startswith("_histc_cuda") else alert(caller)
 
 
 def keep_cumsum_from_the_compiler() -> None:
@@ -146,12 +155,10 @@ def register(stand_ins: Iterable[StandIn], key: str) -> torch.library.Library:
     """They stand for as long as the result is kept, and act only in deterministic mode."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
-        for operator, function, _, meta in stand_ins:
+        for operator, function, _ in stand_ins:
             if torch._C._dispatch_has_kernel_for_dispatch_key(operator.default.name(), key):
                 kernel = _kernel(function, torch.library.get_kernel(operator.default, key), key.lower())
                 library.impl(operator.default, kernel, key, with_keyset=True)
-            if meta and key == "CUDA":
-                library.impl(operator.default, meta, "Meta", allow_override=True)
     return library
 
 

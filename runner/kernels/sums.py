@@ -40,10 +40,6 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
     return torch.bincount(places + 1, minlength=bins + 1)[1:].to(x.dtype)
 
 
-def planned_histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
-    return x.new_empty(bins)
-
-
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     if weights is None or weights.shape != x.shape:
         return NotImplemented

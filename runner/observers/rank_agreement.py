@@ -50,7 +50,7 @@ class RankAgreement:
         if compilations.follow_history and "torch.compile" not in self._said:
             self._said.add("torch.compile")
             log.warning(
-                "torch.compile's kernels follow the shapes that each rank has met, so the run can go on only with this\n"
-                "  number of ranks. For any number, give it dynamic=False, and pad the microbatches to a few shapes."
+                "torch.compile's kernels follow the shapes that each rank has met, so the run can go on only with\n"
+                "  this number of ranks. For any number, give it dynamic=False, and pad the samples to a few shapes."
             )
         return bool(found) or compilations.follow_history
