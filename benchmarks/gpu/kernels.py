@@ -56,6 +56,11 @@ def cases(device: torch.device, small: bool) -> Iterator[Case]:
     targets = torch.randint(1, classes, (batch, frames // 5), device=device)
     lengths: list[Any] = [[frames - n % 5 for n in range(batch)], [frames // 5] * batch]
     yield "CTC, 500 frames", lambda x: functional.ctc_loss(x.log_softmax(2), targets, *lengths), [scores]
+    yield "cumprod, a row of 100,000", lambda x: (1 + x / 999).cumprod(0), [normal(100_000)]
+    nodes = normal(100_000, 64)
+    edges = torch.randint(len(nodes), (2, 20 * len(nodes)), device=device)
+    graph = torch.sparse_coo_tensor(edges, edges[0] / len(nodes), (len(nodes),) * 2, check_invariants=True).coalesce()
+    yield "sparse product, 2 million edges", lambda x: graph @ x, [nodes]
     values = normal(2**22).detach()
     yield "histc, 4 million", lambda: torch.histc(values), []
     bins = torch.randint(1000, values.shape, device=device)

@@ -1,32 +1,29 @@
 """Which files a trainer has written for this run. They outlast a kill, and so may be newer than the checkpoint."""
 
 import functools
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.directory.names import JOURNAL
-from runner.directory.store import RunStore
+from runner.directory import journal
 from runner.drivers.base import Driver
-from runner.files import atomic_write, read_json
 from runner.inputs import audit
 
 
 class Journal:
     def __init__(self, driver: Driver, folder: Path) -> None:
         """`folder` is the run's, as the experiment knows it."""
-        self._driver, self._path, self._folder = driver, driver.setup.folder / JOURNAL, folder
+        self._driver, self._home, self._folder = driver, driver.setup.folder, folder
         with audit.unheard():
-            self._known: dict[str, Any] = {"written": {}, "choices": {}} | (read_json(self._path) or {})
+            self._known = journal.read(self._home)
         self._own: set[str] = set()
         self._chosen: dict[str, int] = {}
 
     def _name(self, path: Any) -> str:
         """A run's folder may be moved."""
         name = os.path.realpath(path)
-        for folder in (self._folder, self._path.parent):
+        for folder in (self._folder, self._home):
             name = name.removeprefix(os.path.realpath(folder) + os.sep)
         return name
 
@@ -34,9 +31,7 @@ class Journal:
         if self._driver.trains and self._driver.ranks.rank == 0:
             self._driver.context.ownership.check()
             with audit.unheard():
-                RunStore(self._path.parent).keep(JOURNAL)
-                with atomic_write(self._path) as file:
-                    file.write(json.dumps(self._known).encode())
+                journal.write(self._home, self._known)
 
     def before_write(self, path: Any) -> None:
         self._own.add(name := self._name(path))
@@ -58,7 +53,7 @@ class Journal:
 
     def _rename(self, hides: bool) -> None:
         for name in self._known["written"] if self._driver.ranks.rank == 0 else ():
-            shown = self._path.parent / name
+            shown = self._home / name
             hidden = shown.with_name(f".hidden-{shown.name}")
             source, target = (shown, hidden) if hides and self.is_ahead(shown) else (hidden, shown)
             if source.exists() and not target.exists():

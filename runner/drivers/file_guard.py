@@ -30,21 +30,24 @@ class FileGuard:
         loops = self._driver.loops
         return loops.phases > 0 and not loops.open and self._driver.ranks.world_size == 1
 
-    def before_change(self, path: str, only_adds: bool) -> None:
+    def before_change(self, path: str, only_adds: bool, with_contents: bool) -> None:
+        """`with_contents` is for a folder that is removed."""
         if self.interrupt is not None:
             self.interrupt()
         if not only_adds and (links := self._read.pop(path, None)) and os.path.isfile(path):
             self._driver.context.ownership.check()
             self._driver.loaded.keep(links, Path(path))
         if self.keeps_outside and not only_adds and path not in self._replaced:  # Other runs may add to a file too.
-            own_files.keep_file(self._folder, path, inside=False)
+            tree = os.walk(path) if with_contents and not os.path.islink(path) else ()
+            contents = (os.path.join(place, name) for place, _, names in tree for name in names)
+            own_files.keep_files(self._folder, [path, *contents], inside=False)
         self._replaced.add(path)
 
     def before_read(self, path: str) -> None:
         name = os.path.relpath(path, self._folder)
         link = self._driver.loaded.link(f"file {name}", self._driver.loops.here)
         if link.exists() and self._driver.repeating:
-            own_files.keep_file(self._folder, path, inside=True)
+            own_files.keep_files(self._folder, [path], inside=True)
             shutil.copyfile(link, path)
         else:
             link.unlink(missing_ok=True)

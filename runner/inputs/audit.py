@@ -25,7 +25,7 @@ class Listener(Protocol):
 class Guard(Protocol):
     def hears(self, path: str, is_change: bool) -> bool: ...
     def before_read(self, path: str) -> None: ...
-    def before_change(self, path: str, only_adds: bool) -> None: ...
+    def before_change(self, path: str, only_adds: bool, with_contents: bool) -> None: ...
 
 
 _IMPORT_SYSTEM = ("importlib._bootstrap_external", "_frozen_importlib_external")
@@ -107,9 +107,13 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _announce(guard: Guard, listener: Listener, event: str, path: str, arguments: tuple[Any, ...]) -> None:
     flags = arguments[2] if event == "open" else os.O_TRUNC * (event in _CHANGES)
-    is_change = bool(flags & _WRITES) and not (event == "os.mkdir" and os.path.isdir(path))
+    # `tempfile` tells of opening its folder for writing.
+    is_change = bool(flags & _WRITES) and not (event in ("open", "os.mkdir") and os.path.isdir(path))
     if (is_change or event == "open") and guard.hears(path, is_change) and listener.is_experiments(path):
-        guard.before_change(path, bool(flags & os.O_APPEND)) if is_change else guard.before_read(path)
+        if is_change:
+            guard.before_change(path, bool(flags & os.O_APPEND), with_contents=event == "shutil.rmtree")
+        elif not flags & _WRITES:
+            guard.before_read(path)
 
 
 def _is_importing() -> bool:

@@ -1,4 +1,4 @@
-"""Deterministic stand-ins for the CUDA kernels that torch refuses to run in deterministic mode.
+"""Deterministic stand-ins for the CUDA kernels that torch refuses to run in deterministic mode, or should.
 
 Each is registered under torch's own operator, so models, autograd and the compiler reach it unchanged. They are plain
 torch code, and keep no tensor between calls: a CUDA graph would outlive it, or find it in its own memory.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.kernels import ctc, grids, pooling, resizing, sums
+from runner.kernels import ctc, grids, pooling, resizing, sparse, sums
 
 aten = torch.ops.aten
 Ones = Callable[..., torch.Tensor]
@@ -23,6 +23,8 @@ class StandIn(NamedTuple):
     """Takes the operator's arguments. Gives `NotImplemented` for those that torch's kernel is deterministic for."""
     example: Callable[[Ones], tuple[Any, ...]] | None
     """Arguments that make torch's kernel raise if it is not deterministic. None for one that fails to say so."""
+    layouts: tuple[str, ...] = ("",)
+    """How its dispatch keys begin."""
 
 
 def _laid_out(operator: Any, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -101,6 +103,11 @@ STAND_INS = [
     ),
     StandIn(aten.histc, sums.histc, lambda ones: (ones(1), 2, 0, 2)),
     StandIn(aten.bincount, sums.bincount, lambda ones: (ones(1, dtype=torch.long), ones(1))),
+    StandIn(aten.cumprod, functools.partial(sums.scan, aten.cumprod), None),
+    StandIn(aten._logcumsumexp, functools.partial(sums.scan, aten._logcumsumexp), None),
+    StandIn(aten.mm, sparse.mm, None, ("Sparse", "SparseCsr")),
+    StandIn(aten.mv, sparse.mv, None, ("Sparse", "SparseCsr")),
+    StandIn(aten.addmm, sparse.addmm, None, ("Sparse", "SparseCsr")),
 ]
 _registered: list[torch.library.Library] = []
 
@@ -110,8 +117,7 @@ def stand_in_on(device: torch.device) -> None:
     if device.type == "cuda" and torch.are_deterministic_algorithms_enabled() and not _registered:
         _registered.append(register(needed_on(device), "CUDA"))
         let_the_compiler_trace_histc()
-        if torch.__version__ < "2.14":
-            keep_cumsum_from_the_compiler()
+        keep_scans_from_the_compiler()
 
 
 def let_the_compiler_trace_histc() -> None:
@@ -122,11 +128,14 @@ def let_the_compiler_trace_histc() -> None:
     common.alert_not_deterministic = lambda caller: None if caller.startswith("_histc_cuda") else alert(caller)
 
 
-def keep_cumsum_from_the_compiler() -> None:
-    """torch's own kernel is deterministic. The compiler's splits a long row among blocks that add up as they finish."""
+def keep_scans_from_the_compiler() -> None:
+    """The compiler's kernels split a long row among blocks that add up as they finish."""
     from torch._inductor import lowering  # Now, since `torch.compiler.reset` would drop a callback that waited.
 
-    lowering.lowerings[aten.cumsum.default] = lowering.fallback_cumsum
+    lowering.lowerings[aten.cumprod.default] = lowering.fallback_cumprod
+    lowering.lowerings[aten.logcumsumexp.default] = lowering.fallback_logcumsumexp
+    if torch.__version__ < "2.14":
+        lowering.lowerings[aten.cumsum.default] = lowering.fallback_cumsum
 
 
 def needed_on(device: torch.device) -> list[StandIn]:
@@ -155,10 +164,11 @@ def register(stand_ins: Iterable[StandIn], key: str) -> torch.library.Library:
     """They stand for as long as the result is kept, and act only in deterministic mode."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
-        for operator, function, _ in stand_ins:
-            if torch._C._dispatch_has_kernel_for_dispatch_key(operator.default.name(), key):
-                kernel = _kernel(function, torch.library.get_kernel(operator.default, key), key.lower())
-                library.impl(operator.default, kernel, key, with_keyset=True)
+        for operator, function, _, layouts in stand_ins:
+            for own in (layout + key for layout in layouts):
+                if torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.default.name(), own):
+                    kernel = _kernel(function, torch.library.get_kernel(operator.default, own), key.lower())
+                    library.impl(operator.default, kernel, own, with_keyset=True)
     return library
 
 

@@ -1,4 +1,4 @@
-"""Losses and histograms that torch adds up with atomic operations."""
+"""Losses, histograms and running totals that torch adds up in no fixed order."""
 
 import math
 from typing import Any
@@ -9,6 +9,8 @@ from torch import Tensor
 from runner.kernels.spreading import exact_enough
 
 _NONE, _MEAN, _SUM = range(3)
+_ONE_BLOCK = 1024
+"""Up to this length, no block of a scan has more than one before it."""
 
 
 def nll_loss2d(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
@@ -52,3 +54,10 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> An
         weights.dtype if weights.dtype == torch.float32 else torch.float64
     )
     return torch.segment_reduce(ordered, "sum", lengths=counts, unsafe=True)
+
+
+def scan(operator: Any, x: Tensor, dim: int, **keywords: Any) -> Any:
+    """One long row goes to blocks that add up as they finish. Each of two rows goes to one block."""
+    if x.numel() <= _ONE_BLOCK or x.numel() != x.shape[dim]:
+        return NotImplemented
+    return operator(x.reshape(1, -1).expand(2, -1), 1, **keywords)[0].clone().view(x.shape)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from runner.directory import foreign
-from runner.directory.names import JOURNAL, KEPT
+from runner.directory import foreign, journal
+from runner.directory.names import KEPT
 from runner.directory.store import RunStore
 from runner.errors import RunnerError
-from runner.files import PARTIAL, read_json
+from runner.files import PARTIAL
 
 log = logging.getLogger("runner")
 _OUTSIDE = f"{KEPT}-outside"
@@ -42,7 +42,7 @@ def _copy(folder: Path, names: Iterable[str], place: Path) -> None:
 
 def _trainers(folder: Path) -> tuple[str, ...]:
     """The checkpoints of an attached trainer, each with a slash. They are large, so each is copied only if need be."""
-    return tuple(f"{name}/" for name in (read_json(folder / JOURNAL) or {}).get("written", ()))
+    return tuple(f"{name}/" for name in journal.read(folder)["written"])
 
 
 def keep(folder: Path) -> None:
@@ -64,16 +64,14 @@ def keep_artifact(folder: Path, name: str) -> None:
         _copy(folder, [name], folder / KEPT)
 
 
-def keep_file(folder: Path, path: str, inside: bool) -> None:
-    """One anywhere, by its absolute path. One in the folder counts only with `inside`, or if `keep` has left it."""
-    if os.path.isdir(path):  # It is about to be removed.
-        for place, _, names in os.walk(path):
-            for name in names:
-                keep_file(folder, os.path.join(place, name), inside)
-    elif not Path(path).is_relative_to(folder.absolute()):
-        keep_artifact(folder, _OUTSIDE + path)
-    elif inside or f"{os.path.relpath(path, folder)}/".startswith(_trainers(folder)):
-        keep_artifact(folder, os.path.relpath(path, folder))
+def keep_files(folder: Path, paths: Iterable[str], inside: bool) -> None:
+    """Anywhere, by their absolute paths. One in the folder counts only with `inside`, or if `keep` has left it."""
+    later = _trainers(folder)
+    for path in paths:
+        if not Path(path).is_relative_to(folder.absolute()):
+            keep_artifact(folder, _OUTSIDE + path)
+        elif inside or f"{os.path.relpath(path, folder)}/".startswith(later):
+            keep_artifact(folder, os.path.relpath(path, folder))
 
 
 def _changed(folder: Path) -> list[str]:

@@ -288,12 +288,15 @@ RUNNING_SUM = """
     def main(run):
         torch.compiler.reset()
         x = torch.randn(2**24, device=run.device)
-        for summed in (torch.cumsum, torch.compile(lambda x, dim: x.cumsum(dim))):
-            assert all(torch.equal(summed(x, 0), x.cumsum(0)) for _ in range(20))
+        scans = lambda x, y: (x.cumsum(0), y.cumprod(0), y.logcumsumexp(0))
+        given = x, 1 + x[: 2**19] / 1e4
+        first = scans(*given)
+        for each in (scans, torch.compile(scans)):
+            assert all(all(map(torch.equal, each(*given), first)) for _ in range(20))
 """
 
 
-def test_a_long_cumsum_has_the_same_bits_each_time_also_when_compiled(project):
+def test_a_long_scan_has_the_same_bits_each_time_also_when_compiled(project):
     project.experiment("x", RUNNING_SUM)
     project.run("+exp=x", "device=cuda", fresh=True)
     assert record(project.only_run())["status"] == "finished"

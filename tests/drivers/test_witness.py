@@ -201,6 +201,37 @@ def test_a_replay_does_not_leave_an_old_version_of_a_file_outside_the_run(projec
     assert "result: 1" in project.run("+exp=x").out
 
 
+NEIGHBOURS = """
+    import contextlib, os, subprocess, tempfile
+    def main(run):
+        for epoch in run.epochs(2):
+            {touch}
+            if "RESUMED" in os.environ:
+                subprocess.run("echo new > shared/theirs", shell=True, check=True)
+        for step in run.steps(3):
+            if step == 0 and "RESUMED" not in os.environ:
+                run.stop()
+"""
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        'tempfile.NamedTemporaryFile(dir="shared").close()',
+        'tempfile.TemporaryFile(dir="shared").close()',
+        'os.remove("link"), os.symlink("shared", "link")',
+        'with contextlib.suppress(FileExistsError): os.symlink("elsewhere", "link")',
+    ],
+)
+def test_a_replay_leaves_alone_what_others_write_in_a_folder_that_it_uses(project, touch):
+    project.experiment("x", NEIGHBOURS.format(touch=touch), "checkpoint: {every_steps: 1}")
+    theirs = project.write("shared/theirs", "old")
+    (project.dir / "link").symlink_to("shared")
+    project.run("+exp=x", code=75)
+    project.run("+exp=x", env={"RESUMED": 1})
+    assert theirs.read_text() == "new\n" == (project.dir / "link/theirs").read_text()
+
+
 BETWEEN = """
     import os, torch
     def main(run):

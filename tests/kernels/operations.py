@@ -76,6 +76,9 @@ def cases():
     sparse = torch.sparse_coo_tensor(edges, torch.randn(len(few)), check_invariants=True).coalesce()
     yield "sparse COO product", lambda x: sparse @ x, rows
     yield "sparse CSR product", lambda x: sparse.to_sparse_csr() @ x, rows
+    yield "torch.sparse.mm", lambda x: torch.sparse.mm(sparse, x) + (x.T @ sparse.t()).T, rows
+    yield "sparse COO and a vector", lambda x: sparse @ x[:, 0], rows
+    yield "sparse CSR and a vector", lambda x: sparse.to_sparse_csr() @ x[:, 0], rows
     for dtype in (torch.float32, torch.bfloat16):
         for keys in ({"is_causal": True}, {"dropout_p": 0.1}, {"attn_mask": torch.randn(2048, 2048) > -1}):
             x = normal(3, 2, 4, 2048, 64)

@@ -37,8 +37,8 @@ def standing_in(device):
     answered = []
 
     def noting(stand_in):
-        def function(*arguments):
-            if (result := stand_in.function(*arguments)) is not NotImplemented:
+        def function(*arguments, **keywords):
+            if (result := stand_in.function(*arguments, **keywords)) is not NotImplemented:
                 answered.append(stand_in.operator)
             return result
 
@@ -263,7 +263,7 @@ def test_outside_deterministic_mode_torch_keeps_its_own_kernels(device):
 
 
 def test_only_a_kernel_that_refuses_is_replaced(device):
-    needed = {each.operator for each in kernels.needed_on(torch.device(device))} - {aten.cudnn_grid_sampler_backward}
+    needed = {each.operator for each in kernels.needed_on(torch.device(device)) if each.example}
     assert aten._ctc_loss_backward in needed if device == "cuda" else not needed
 
 
@@ -280,3 +280,41 @@ def test_a_backward_pass_under_autocast_keeps_its_precision(device):
 def test_histc_counts_values_whose_range_float32_cannot_hold(device, values, counts):
     with standing_in(device):
         assert torch.histc(torch.tensor(values, device=device), 4).tolist() == counts
+
+
+@pytest.mark.parametrize("scan", [torch.cumprod, torch.logcumsumexp])
+@pytest.mark.parametrize(("shape", "dim"), [((3000,), 0), ((1, 3000, 1), -2)])
+def test_a_scan_of_one_long_row(device, scan, shape, dim):
+    def results():
+        x = (1 + random(device, torch.float64, *shape) / 99).requires_grad_()
+        return [found := scan(x, dim), *torch.autograd.grad(found.square().sum(), x)]
+
+    with mode("default"):
+        expected = results()
+    with standing_in(device) as answered:
+        torch.testing.assert_close(results(), expected)
+    assert answered
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda matrix, x: matrix @ x,
+        lambda matrix, x: x.T @ matrix.t(),
+        lambda matrix, x: matrix @ x[:, 0],
+        lambda matrix, x: torch.addmm(x[:7], matrix, x, beta=0.5, alpha=3),
+    ],
+    ids=["left", "right", "vector", "addmm"],
+)
+def test_a_sparse_product(device, layout, product):
+    matrix, x = random(device, torch.float64, 7, 9).relu(), random(device, torch.float64, 9, 4).requires_grad_()
+    matrix[[0, 3, 6]] = 0
+
+    def results(matrix):
+        return [found := product(matrix, x), *torch.autograd.grad(found.square().sum(), x)]
+
+    with standing_in(device) as answered:
+        torch.testing.assert_close(results(matrix.to_sparse(layout=layout)), results(matrix))
+    assert len(answered) == 2

@@ -1,0 +1,19 @@
+"""The record of an attached trainer: the files that it has written, each with its step, and its choices."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from runner.directory.names import JOURNAL
+from runner.directory.store import RunStore
+from runner.files import atomic_write, read_json
+
+
+def read(folder: Path) -> dict[str, dict[str, Any]]:
+    return {"written": {}, "choices": {}} | (read_json(folder / JOURNAL) or {})
+
+
+def write(folder: Path, record: dict[str, dict[str, Any]]) -> None:
+    RunStore(folder).keep(JOURNAL)
+    with atomic_write(folder / JOURNAL) as file:
+        file.write(json.dumps(record).encode())
