@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,8 @@ class Summation:
         """For each bucket that has gone, the gradients that it was made of, with their versions."""
         self._hooks = contextlib.ExitStack()
         self._writes = Counter[int]()
+        self._sending = threading.Lock()
+        """A backward pass has a thread for each device."""
 
     def _take(self) -> Gradients:
         found = {number: p.grad for number, p in enumerate(self._parameters) if p.grad is not None}
@@ -97,11 +100,12 @@ class Summation:
                     self._hooks.callback(self._parameters[each].register_post_accumulate_grad_hook(hook).remove)
 
     def _written(self, index: int, number: int, parameter: Tensor) -> None:
-        self._writes[number] += 1
-        self._awaited[index] -= 1
-        while self._plan.writes and len(self._sent) < len(self._awaited) and self._awaited[len(self._sent)] <= 0:
-            numbers = self._plan.buckets[len(self._sent)].numbers
-            self._send({each: grad for each in numbers if (grad := self._parameters[each].grad) is not None})
+        with self._sending:
+            self._writes[number] += 1
+            self._awaited[index] -= 1
+            while self._plan.writes and len(self._sent) < len(self._awaited) and self._awaited[len(self._sent)] <= 0:
+                numbers = self._plan.buckets[len(self._sent)].numbers
+                self._send({each: grad for each in numbers if (grad := self._parameters[each].grad) is not None})
 
     def _sums(self, last: Gradients) -> list[tuple[Node, Gradients]]:
         own = [] if self._last is None else [((self._last, self._last + 1), self._weighted(self._last, last))]
