@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,17 @@ from runner.adapters.base import Attachment
 from runner.adapters.journal import Journal
 from runner.adapters.loaders import is_empty
 from runner.adapters.prepared import InUsersLoop, Prepared, Skipping
+from runner.diagnostics.hints import warn_once
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.base import Driver
 from runner.errors import MisuseError, RunnerError
 from runner.loader.cursor import Loader
-from runner.spelling import KEY
+from runner.spelling import GROUP, KEY
 
 OLDEST, NEWEST = (1, 12), (1, 16)
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+_WARM_UP = 20
+"""The backward passes that may come outside the run's loops."""
 
 
 def take_place(attachment: Attachment, accelerator: Any, for_cpu: str) -> None:
@@ -47,7 +51,10 @@ class Adapter(Attachment):
         if accelerator._dataloaders or accelerator._models:
             raise MisuseError("run.attach came after accelerator.prepare. Call it right after making the Accelerator.")
         take_place(self, accelerator, "cpu=True")
-        self._accelerator, self._journal, self._first = accelerator, journal, list[Prepared]()
+        self._accelerator, self._journal, self._has_loader = accelerator, journal, False
+        self._unsaved = Counter[int]()
+        """The backward passes outside the run's loops, by the number of loops before them."""
+        accelerator.backward = functools.partial(self._backward, accelerator.backward)
         accelerator.prepare_data_loader = functools.partial(self._loader, accelerator.prepare_data_loader)
         accelerator.prepare_model = functools.partial(self._model, accelerator.prepare_model)
         accelerator.prepare = functools.partial(self._prepare, accelerator.prepare)
@@ -73,13 +80,26 @@ class Adapter(Attachment):
         loops.settle()
         name = "data" if not loops.phases else f"later data{'+' * len(loops.open)}"
         made = InUsersLoop(self.driver, name, given, self._accelerator, lambda x: prepare(x, *arguments, **options))
-        self._first = self._first or [made]
-        made.trains = functools.partial(self._trains, made is self._first[0])
+        made.trains, self._has_loader = functools.partial(self._trains, not self._has_loader), True
         return made
 
     def _trains(self, is_first: bool) -> bool:
         """A pass that only scores is part of the code around it. It is exact either way, but is then not saved."""
         return torch.is_grad_enabled() and (is_first or any(each.training for each in self._accelerator._models))
+
+    def _backward(self, backward: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        driver, loops = self.driver, self.driver.loops
+        if not loops.open and driver.trains and driver.policy.keep_last:
+            self._unsaved[loops.phases] += 1
+            if self._unsaved[loops.phases] > _WARM_UP:
+                problem = (
+                    "The script trains outside any `for` over a prepared loader, where a stop cannot save.\n"
+                    "  Write `for step in run.steps(n)`, and take each batch with train.next()."
+                )
+                if not loops.phases:
+                    raise MisuseError(f"{problem}\n  To train with no saves, add {GROUP}checkpoint=none.")
+                warn_once(problem)  # A refusal here would end a run that has done its training.
+        backward(*arguments, **options)
 
     def _model(self, prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self.note_wrapper(model := prepare(*arguments, **options))

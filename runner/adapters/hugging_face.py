@@ -155,12 +155,12 @@ class Adapter(Attachment):
         where = {"epoch": place.epoch, "epochs_trained": place.epoch, "resume_from_checkpoint": "here"}
         where["steps_trained_in_current_epoch"] = place.update * together
         where["num_update_steps_per_epoch"] = length = min(given["num_update_steps_per_epoch"], self.longest_pass)
+        place.update += 1
         try:
             Trainer._run_epoch(trainer, **given | where | {"train_dataloader": _RestOfPass(batches)})
         except _NextUpdate:
-            place.update += 1
+            pass
         else:
-            place.update += 1
             is_at_end = trainer.state.global_step >= trainer.state.max_steps
             place.is_stopped = trainer.control.should_training_stop and not is_at_end
             if not is_at_end or loader.pass_ended or place.update >= length:  # Else a longer run goes on with it.

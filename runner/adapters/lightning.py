@@ -66,8 +66,8 @@ class Adapter(Attachment):
                 f"Lightning's {f'ddp_{name}' if name else type(strategy).__name__}",
                 'Use one device, or strategy="ddp" under torchrun',
             )
-        cards = strategy.accelerator.auto_device_count()
-        if is_ddp and ranks.world_size == 1 and device.type == "cuda" and trainer.world_size == cards > 1:
+        is_alone_on_a_card = is_ddp and ranks.world_size == 1 and device.type == "cuda"
+        if is_alone_on_a_card and (cards := trainer.world_size) == strategy.accelerator.auto_device_count() > 1:
             log.warning("Lightning would take all %d cards, and gets %s. For several, use torchrun.", cards, device)
             parts = strategy.accelerator, strategy.checkpoint_io, strategy.precision_plugin
             trainer._accelerator_connector.strategy = strategy = kinds.SingleDeviceStrategy(device, *parts)

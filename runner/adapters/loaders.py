@@ -13,12 +13,9 @@ from runner.drivers.base import Driver
 from runner.errors import MisuseError
 from runner.loader.cursor import Loader, whole
 from runner.loader.options import is_stream
+from runner.state.graph.kinds import itself
 
 _AS_THEY_ARE = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
 
 
 def is_usual(loader: Any) -> bool:
@@ -65,11 +62,11 @@ class TrainerLoader:
     """
 
     def __init__(self, driver: Driver, name: str, original: Any) -> None:
-        self.original, self._driver, self._role, self._settings = original, driver, name, _settings(original)
+        self.original, self._driver, self._role = original, driver, name
         self._name, self._loader = self._make()
 
     def _make(self) -> tuple[str, Loader]:
-        driver, original = self._driver, self.original
+        driver, original, self._settings = self._driver, self.original, _settings(self.original)
         if isinstance(original, Loader):
             return "", original
         names = itertools.chain([self._role], (f"{self._role} {number}" for number in itertools.count(2)))
@@ -79,17 +76,19 @@ class TrainerLoader:
             options |= _order(original, driver.ranks.world_size == 1)
             options["multiprocessing_context"] = original.multiprocessing_context
         else:
-            data, options = original, {"batch_size": None, "collate_fn": _as_it_is, "num_workers": 0}
+            data, options = original, {"batch_size": None, "collate_fn": itself, "num_workers": 0}
         size, shuffle = options.pop("batch_size"), options.pop("shuffle", False)
         request = driver.request(name, data, size, shuffle, options | {"to_device": False})
         is_sampled = "sampler" in options or "batch_sampler" in options
         return name, driver.loader(replace(request, is_own_share=True) if is_sampled else whole(request))
 
+    def _is_replaced(self) -> bool:
+        """Whether another loader has its name now."""
+        return bool(self._name) and self._driver.loaders.loaders[self._name] is not self._loader
+
     def for_a_pass(self) -> Loader:
         original = self.original
-        if _settings(original) != self._settings:
-            self._settings, (self._name, self._loader) = _settings(original), self._make()
-        elif self._name and self._driver.loaders.loaders[self._name] is not self._loader:  # Another has its name now.
+        if _settings(original) != self._settings or self._is_replaced():
             self._name, self._loader = self._make()
         if isinstance(original, DataLoader):  # torch draws a seed here, and dropout follows on from that.
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=original.generator)
@@ -125,7 +124,7 @@ class TrainerLoader:
                 yield self.next_in_pass()
 
     def next_in_pass(self) -> Any:
-        if self._name and self._driver.loaders.loaders[self._name] is not self._loader:
+        if self._is_replaced():
             raise MisuseError(
                 "An attached trainer has trained in the middle of another's pass, which a resume could not put back.\n"
                 "  Attach only the outer one."

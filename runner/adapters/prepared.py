@@ -11,9 +11,8 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
 from runner.adapters.loaders import TrainerLoader
-from runner.diagnostics.hints import warn_once
 from runner.drivers.base import Driver
-from runner.loader.cursor import Loader, Pass
+from runner.loader.cursor import Pass
 from runner.loader.options import is_stream
 from runner.loop.feeds import Whole
 from runner.loop.frames import is_at_for, is_for_statement, loop_frame
@@ -137,17 +136,8 @@ class InUsersLoop(Prepared):
             driver.before_loop()
             batches = driver.loops.iterations("batch", Whole(Pass(loader, skipped)), lambda _: None, is_wrapped)
         else:
-            batches = islice(self._unsaved(loader) if not inner and self.trains() else loader, skipped, None)
+            batches = islice(loader, skipped, None)
         yield from self.moved(batches)
-
-    def _unsaved(self, loader: Loader) -> Iterator[Any]:
-        for count, batch in enumerate(loader):
-            if count == 2:  # One or two are a look at the data.
-                warn_once(
-                    "Batches are taken with next() outside any loop of the run, so a stop would lose all progress.\n"
-                    "  Write `for step in run.steps(n)`, and take each with train.next()."
-                )
-            yield batch
 
 
 class Skipping:

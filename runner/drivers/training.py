@@ -309,7 +309,6 @@ class Training(Driver):
 
     def finish(self) -> None:
         self._settle(returned=True)
-        self.write_posted()
         if self._resuming and self.replaying:
             raise self._resuming.lost()
         for listener in self._listeners:

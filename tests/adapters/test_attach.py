@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import runner
 from runner import Run, RunnerError
+from runner.checkpoint import Nothing
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -147,13 +148,41 @@ def test_a_sampler_is_drawn_once_for_each_epoch(tmp_path):
     assert seen == [0, 1, 2]
 
 
-def test_training_by_next_outside_any_loop_is_named_at_once(tmp_path, caplog):
+def train_by_hand(accelerator, take, steps):
+    weight = torch.ones(1, requires_grad=True)
+    for _ in range(steps):
+        accelerator.backward((weight * take()).sum())
+    return weight.grad.item()
+
+
+def cycle(loader):
+    while True:
+        yield from loader
+
+
+@pytest.mark.parametrize(
+    "taking",
+    [lambda train: iter(train).__next__, lambda train: cycle(train).__next__, lambda train: lambda: 1],
+    ids=["next", "cycle", "no loader"],
+)
+def test_training_where_no_stop_can_save_is_refused_after_a_warm_up(tmp_path, taking):
     with Run(tmp_path) as run:
-        batches = iter(run.attach(Accelerator(cpu=True)).prepare(DataLoader(torch.arange(9))))
-        next(batches)
-        assert "would lose all progress" not in caplog.text
-        next(batches), next(batches)
-        assert "would lose all progress" in caplog.text
+        accelerator = run.attach(Accelerator(cpu=True))
+        take = taking(accelerator.prepare(DataLoader(torch.ones(30))))
+        assert train_by_hand(accelerator, take, 20) == 20
+        with pytest.raises(RunnerError, match=r"run.steps\(n\)"):
+            train_by_hand(accelerator, take, 1)
+
+
+def test_it_is_not_refused_without_checkpoints_or_below_the_training(tmp_path, caplog):
+    with Run(tmp_path / "none", checkpoint=Nothing()) as run:
+        assert train_by_hand(run.attach(Accelerator(cpu=True)), lambda: 1, 30) == 30
+    with Run(tmp_path / "below") as run:
+        accelerator = run.attach(Accelerator(cpu=True))
+        for batch in accelerator.prepare(DataLoader(torch.ones(30))):
+            train_by_hand(accelerator, batch.item, 1)
+        assert "cannot save" not in caplog.text
+        assert train_by_hand(accelerator, lambda: 1, 30) == 30 and "cannot save" in caplog.text
 
 
 def test_a_hugging_face_subclass_may_make_its_own_loader(tmp_path):

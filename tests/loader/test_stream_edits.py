@@ -165,3 +165,15 @@ def test_a_stream_that_fills_one_buffer_again_is_right_with_lanes_and_refused_wi
     assert [each.item() for each in seeded_loader(Refilling(), batch_size, lanes=1, num_workers=0)] == [0, 1, 2, 3]
     with pytest.raises(RunnerError, match="writes over a row"):
         list(seeded_loader(Refilling(), batch_size))
+
+
+class Ring(IterableDataset):
+    def __iter__(self):
+        slots = torch.zeros(5)
+        return (slots[number % 5].fill_(number) for number in range(9))
+
+
+def test_a_ring_that_is_shorter_than_two_batches_is_refused():
+    assert torch.cat(list(seeded_loader(Ring(), 2))).tolist() == list(range(9))
+    with pytest.raises(RunnerError, match="writes over a row"):
+        list(seeded_loader(Ring(), 3))
