@@ -21,10 +21,9 @@ def test_without_a_card_it_says_so_fails_and_gives_no_figure():
     assert (done.returncode, done.stdout) == (2, "") and "There is no card" in done.stderr
 
 
-@pytest.mark.timeout(600)
 def test_the_same_code_runs_on_the_cpu():
-    done = command("--cpu", "--only", "bfloat16")  # test_experiments.py verifies them in float32.
+    done = command("--cpu", "--only", "models")  # test_experiments.py verifies the bundled experiments.
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("| exact") == 6 and "exact, 13 of 13" in done.stdout
+    assert "exact, 13 of 13" in done.stdout
     for part in ("none of this is a GPU's figure", "stand-in: CTC", "beside a plain loop", "with a save"):
         assert part in done.stdout

@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from project import assert_same_run, record
+from project import TRAINERS, assert_same_run, record
 
 COUNT = """
     import os, signal, torch
@@ -155,6 +155,7 @@ WRAPPED = """
 
 @pytest.mark.slow
 def test_init_from_gives_a_hugging_face_folder_to_a_peft_model(project):
+    project.libraries = TRAINERS
     project.experiment("wrapped", WRAPPED)
     (project.dir / "old").mkdir()
     project.run("+exp=wrapped", "name=first")

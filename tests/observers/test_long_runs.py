@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 import torch
-from project import assert_same, assert_same_run, record, rows, run_ranks
+from project import TRAINERS, assert_same, assert_same_run, record, rows, run_ranks
 from safetensors.torch import load_file
 
 slow = pytest.mark.slow
@@ -262,6 +262,7 @@ LORA = """
 
 @slow
 def test_a_lora_model_resumes_exactly_from_a_small_checkpoint(project):
+    project.libraries = TRAINERS
     project.experiment("lora", LORA, "words: 8000\nsteps: 4\ncheckpoint: {monitor: loss}")
     run_ranks(project, 2, "+exp=lora", "name=whole")
     run_ranks(project, 2, "+exp=lora", "checkpoint.frozen=skip", env={"STOP": 1}, codes=75)

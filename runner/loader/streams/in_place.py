@@ -95,7 +95,7 @@ class _InPlaceRows(Rows):
         return rows
 
     def read(self, seeded_as: int | None = None) -> list[Any] | Failed:
-        """The chunk before still waits for the loop. A buffer or a ring that is filled anew shows at one of its ends."""
+        """The chunk before still waits for the loop. A buffer or ring that is filled anew shows at one of its ends."""
         waiting = [*self._latest[:1], *self._latest[1:][-1:]] if isinstance(self._latest, list) else []
         before, self._latest = digest(waiting), super().read(seeded_as)
         if digest(waiting) != before:
