@@ -226,6 +226,8 @@ class Adapter(Attachment):
         return self._evaluated[name][1]
 
     def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+        if self.driver.passing:  # It would count as the newest, and a later one would be deleted for it.
+            return
         trainer = self._trainer
         name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         self._journal.before_write(os.path.join(trainer._get_output_dir(trial), name))

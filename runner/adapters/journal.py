@@ -35,7 +35,7 @@ class Journal:
 
     def before_write(self, path: Any) -> None:
         self._own.add(name := self._name(path))
-        if name not in self._known["written"]:
+        if self._known["written"].get(name, journal.EARLIER) == journal.EARLIER:
             self._known["written"][name] = self._driver.loops.step
             self._keep()
 

@@ -101,6 +101,9 @@ class Adapter(Attachment):
         for each in trainer.checkpoint_callbacks:
             if hasattr(each, "file_exists") and "file_exists" not in vars(each):
                 each.file_exists = functools.partial(self._exists, each.file_exists)
+                each._should_skip_saving_checkpoint = functools.partial(
+                    self._skips, each._should_skip_saving_checkpoint
+                )
         place = SimpleNamespace(in_epoch=False)
         variables = {
             "model": trainer.lightning_module,
@@ -192,6 +195,10 @@ class Adapter(Attachment):
     def _save(self, save: Callable[..., None], checkpoint: Any, filepath: Any, **options: Any) -> None:
         self._journal.before_write(filepath)
         save(checkpoint, filepath, **options)
+
+    def _skips(self, skips: Callable[[Any], bool], trainer: Any) -> bool:
+        """A resume that passes an early epoch must not bring back a checkpoint that a better one has replaced."""
+        return self.driver.passing or skips(trainer)
 
     def _exists(self, file_exists: Callable[..., bool], path: Any, trainer: Any) -> bool:
         """Lightning would write `last-v1.ckpt` beside a `last.ckpt` that a kill has left."""

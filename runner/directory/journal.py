@@ -8,6 +8,9 @@ from runner.directory.names import JOURNAL
 from runner.directory.store import RunStore
 from runner.files import atomic_write, read_json
 
+EARLIER = 2**62
+"""The step of a file that an overwritten run has left. It lies ahead of every other, so no trainer goes on from it."""
+
 
 def read(folder: Path) -> dict[str, dict[str, Any]]:
     return {"written": {}, "choices": {}} | (read_json(folder / JOURNAL) or {})

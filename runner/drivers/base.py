@@ -126,6 +126,11 @@ class Driver(abc.ABC):
         return False
 
     @property
+    def passing(self) -> bool:
+        """Whether a resume runs this iteration on its way, and will restore a later one of the same loop."""
+        return False
+
+    @property
     def repeating(self) -> bool:
         """Whether the code that runs has run before, and what it wrote may have been written over since."""
         return False

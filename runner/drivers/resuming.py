@@ -104,6 +104,10 @@ class Resuming:
             f"  Loop over run.epochs or run.steps, or start again with {KEY}overwrite=true."
         )
 
+    def restores(self, loop: Loop) -> bool:
+        """An inner loop that had ended may have no checkpoint."""
+        return len(loop.key) == 1 or self._replay.is_open(loop.key)
+
     def begin(self) -> None:
         if self._driver.ranks.rank == 0:
             own_files.keep(self._driver.setup.folder)

@@ -246,6 +246,11 @@ class Training(Driver):
         return self.phase is Phase.REPLAYING
 
     @property
+    def passing(self) -> bool:
+        loops = self.loops.open
+        return bool(self._resuming and self.replaying and loops and self._resuming.restores(loops[-1]))
+
+    @property
     def _is_resuming(self) -> bool:
         return self.phase in (Phase.REPLAYING, Phase.PROVING)
 

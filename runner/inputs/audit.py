@@ -67,7 +67,7 @@ def is_bookkeeping(is_library: Callable[[str], bool], keepers: tuple[str, ...] =
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = f"{frame.f_globals.get('__name__')}."
-        passes_on = module.startswith(("runner.inputs.", "runner.files."))
+        passes_on = module.startswith(("runner.inputs.", "runner.files.", "runner.adapters."))
         if module.startswith(keepers) and not passes_on:
             return True
         if not passes_on and (module.startswith("runner.") or not is_library(frame.f_code.co_filename)):

@@ -14,7 +14,7 @@ from runner.config.keys import COMMAND_KEYS, with_ours
 from runner.config.resolving import place
 from runner.config.sameness import PROJECT_DIR, portable, spelt
 from runner.config.template import literal
-from runner.directory import foreign
+from runner.directory import foreign, journal
 from runner.directory.folder import Folder, check_is_ours
 from runner.directory.names import (
     CHECKPOINTS,
@@ -132,7 +132,10 @@ def _start_again(plan: Plan, folder: Folder, earlier: RunRecord | None, saved_co
     finished = earlier is not None and earlier.status == "finished"
     folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
     theirs = (METRICS,) if same and not same.takes_run else ()
+    written = journal.read(path)["written"]
     folder.clear(everything=overwrite, spare=((CODE, IMPORTS) if keep_code else ()) + theirs)
+    if overwrite and written:
+        journal.write(path, {"written": dict.fromkeys(written, journal.EARLIER)})
     folder.store.keep(*_CHANGING)
     if not keep_code:
         note_imports(folder.store)

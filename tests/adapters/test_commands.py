@@ -56,3 +56,22 @@ def test_the_runs_seed_reaches_the_hugging_face_trainer(project):
     for seed in (1, 2):
         attempt(project, f"seed={seed}", "augments=false", "epochs=1")
     assert len({record(folder)["result"]["weights"] for folder in project.runs()}) == 2
+
+
+@pytest.mark.parametrize("library", ["lightning", "hugging_face", "accelerate"])
+def test_overwrite_starts_again_in_a_script_that_looks_for_its_latest_checkpoint(project, library):
+    attempt(with_script(project, library), "form=latest")
+    first = record(folder := project.only_run())["result"], rows(folder)
+    attempt(project, "form=latest", "runner.overwrite=true", STOP="SIGTERM@3", code=143)
+    attempt(project, "form=latest")
+    assert (record(folder)["result"], rows(folder)) == first and not record(folder).get("inexact")
+
+
+@pytest.mark.parametrize("library", ["lightning", "hugging_face"])
+def test_a_compiled_model_resumes_and_leaves_the_trainers_checkpoints_as_they_were(project, library):
+    stop_and_compare(with_script(project, library), ["SIGTERM@18"], "epochs=4", COMPILED=1)
+    folders = project.only_run(), next((project.dir.parent / "whole").rglob("origin.json")).parent
+    ours, theirs = (
+        sorted(path.name for kind in ("*.ckpt", "checkpoint-*") for path in each.rglob(kind)) for each in folders
+    )
+    assert ours == theirs != []

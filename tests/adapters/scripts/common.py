@@ -63,9 +63,17 @@ def loader(cfg, trains):
     return torch.utils.data.DataLoader(data, BATCH, shuffle=shuffle, num_workers=workers() * (not cfg.stream))
 
 
+class Net(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
 def net():
     nn = torch.nn
-    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.3), nn.Linear(8, 2))
+    made = Net(nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.3), nn.Linear(8, 2))
+    if "COMPILED" in os.environ:
+        made.compile(backend="eager")
+    return made
 
 
 def total(model):

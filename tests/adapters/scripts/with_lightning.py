@@ -90,7 +90,9 @@ for name in HOOKS:
 def fit(cfg, run):
     model, counting, home = Module(cfg.form), Counting(), run.dir if run else "alone"
     stopping = L.callbacks.EarlyStopping("eval_loss", min_delta=9, patience=2 if cfg.form == "early" else 99)
-    saving = L.callbacks.ModelCheckpoint(monitor="eval_loss", save_last=True)
+    saving = L.callbacks.ModelCheckpoint(
+        f"{home}/own" if cfg.form == "latest" else None, monitor="eval_loss", save_last=True
+    )
     trainer = L.Trainer(
         accelerator="auto" if cfg.card else "cpu",
         precision={"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(cfg.mixed),
@@ -106,7 +108,7 @@ def fit(cfg, run):
     )
     if run:
         run.attach(trainer)
-    trainer.fit(model, Data(cfg), ckpt_path="last" if cfg.form == "early" else None)
+    trainer.fit(model, Data(cfg), ckpt_path="last" if cfg.form in ("early", "latest") else None)
     maybe_stop("end")
     weights = total(model)
     (tested,) = trainer.test(model, Data(cfg), ckpt_path="best", verbose=False)
