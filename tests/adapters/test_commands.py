@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("library", ["lightning", "hugging_face", "accelerate"])
-def test_verify_export_eval_and_compare(project, library):
+def test_verify_export_eval_compare_and_report(project, library):
     assert "Exact:" in with_script(project, library).run("verify", "--steps", 3, "--inner", 2, "epochs=1").out
     attempt(project)
     folder = project.only_run()
@@ -19,6 +19,8 @@ def test_verify_export_eval_and_compare(project, library):
     assert_same(torch.load(project.dir / "weights.pt"), tracked(folder / "checkpoints/best.pt")["model"])
     last = [row["eval_loss"] for row in rows(folder) if "eval_loss" in row][-1]
     assert f"{last:.5g}" in project.run("compare", "--metric", "eval_loss").out
+    project.run("report", "-o", "report.html")
+    assert "eval_loss" in (project.dir / "report.html").read_text()
     if library != "accelerate":  # Its script reads below the loop what only the loop sets.
         before = project.files()
         project.run("eval", folder)
