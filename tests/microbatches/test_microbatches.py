@@ -325,3 +325,29 @@ def test_16_bit_parameters_get_the_same_bits_on_any_number_of_ranks(project):
 def test_a_value_from_one_ranks_microbatches_is_refused(project, leak, message):
     project.experiment("small", SMALL, f"leak: {leak}")
     assert message in run_ranks(project, 2, "+exp=small", codes=2)[0].err
+
+
+THREADS = """
+    import torch
+    from concurrent.futures import ThreadPoolExecutor
+
+    def main(run):
+        # Each kind has a bucket. On a card, torch itself has a thread for each device.
+        weights = [torch.ones(2**20, dtype=kind, requires_grad=True) for kind in (torch.float32, torch.float64)]
+        train, sums = run.loader("train", torch.arange(24.0), 2, microbatches=2), []
+        run.track(weights=weights)
+        with ThreadPoolExecutor(2) as pool:
+            for _, batch in run.enumerate(train):
+                for x in batch:
+                    list(pool.map(torch.Tensor.backward, [(each * x).sum() for each in weights]))
+                sums.append([each.grad.unique().item() for each in weights])
+                for each in weights:
+                    each.grad = None
+        return sums
+"""
+
+
+def test_gradients_may_come_from_several_threads_at_once(project):
+    project.experiment("x", THREADS)
+    run_ranks(project, 2, "+exp=x")
+    assert record(project.only_run())["result"] == [[2 * step + 0.5] * 2 for step in range(12)]
