@@ -1,12 +1,11 @@
 """The record of an attached trainer: the files that it has written, each with its step, and its choices."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from runner.directory.names import JOURNAL
 from runner.directory.store import RunStore
-from runner.files import atomic_write, read_json
+from runner.files import read_json, write_json
 
 EARLIER = 2**62
 """The step of a file that an overwritten run has left. It lies ahead of every other, so no trainer goes on from it."""
@@ -18,5 +17,4 @@ def read(folder: Path) -> dict[str, dict[str, Any]]:
 
 def write(folder: Path, record: dict[str, dict[str, Any]]) -> None:
     RunStore(folder).keep(JOURNAL)
-    with atomic_write(folder / JOURNAL) as file:
-        file.write(json.dumps(record).encode())
+    write_json(folder / JOURNAL, record)

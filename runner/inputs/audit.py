@@ -107,13 +107,13 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _announce(guard: Guard, listener: Listener, event: str, path: str, arguments: tuple[Any, ...]) -> None:
     flags = arguments[2] if event == "open" else os.O_TRUNC * (event in _CHANGES)
-    # `tempfile` tells of opening its folder for writing.
-    is_change = bool(flags & _WRITES) and not (event in ("open", "os.mkdir") and os.path.isdir(path))
-    if (is_change or event == "open") and guard.hears(path, is_change) and listener.is_experiments(path):
-        if is_change:
-            guard.before_change(path, bool(flags & os.O_APPEND), with_contents=event == "shutil.rmtree")
-        elif not flags & _WRITES:
-            guard.before_read(path)
+    is_change = bool(flags & _WRITES)
+    if not ((is_change or event == "open") and guard.hears(path, is_change) and listener.is_experiments(path)):
+        return
+    if not is_change:
+        guard.before_read(path)
+    elif not (event in ("open", "os.mkdir") and os.path.isdir(path)):  # `tempfile` tells of opening its folder.
+        guard.before_change(path, bool(flags & os.O_APPEND), with_contents=event == "shutil.rmtree")
 
 
 def _is_importing() -> bool:

@@ -132,9 +132,9 @@ def _start_again(plan: Plan, folder: Folder, earlier: RunRecord | None, saved_co
     finished = earlier is not None and earlier.status == "finished"
     folder.replaces_work = overwrite and (finished or bool(saved_steps(path / CHECKPOINTS)))
     theirs = (METRICS,) if same and not same.takes_run else ()
-    written = journal.read(path)["written"]
+    written = journal.read(path)["written"] if overwrite else {}
     folder.clear(everything=overwrite, spare=((CODE, IMPORTS) if keep_code else ()) + theirs)
-    if overwrite and written:
+    if written:
         journal.write(path, {"written": dict.fromkeys(written, journal.EARLIER)})
     folder.store.keep(*_CHANGING)
     if not keep_code:
