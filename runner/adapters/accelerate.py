@@ -15,7 +15,6 @@ from runner.adapters.base import Attachment
 from runner.adapters.journal import Journal
 from runner.adapters.loaders import is_empty
 from runner.adapters.prepared import InUsersLoop, Prepared, Skipping
-from runner.diagnostics.hints import warn_once
 from runner.directory.names import CHECKPOINTS
 from runner.drivers.base import Driver
 from runner.errors import MisuseError, RunnerError
@@ -92,13 +91,15 @@ class Adapter(Attachment):
         if not loops.open and driver.trains and driver.policy.keep_last:
             self._unsaved[loops.phases] += 1
             if self._unsaved[loops.phases] > _WARM_UP:
-                problem = (
+                raise MisuseError(
                     "The script trains outside any `for` over a prepared loader, where a stop cannot save.\n"
-                    "  Write `for step in run.steps(n)`, and take each batch with train.next()."
+                    "  Write `for step in run.steps(n)`, and take each batch with train.next().\n"
+                    + (
+                        f"  The loops above are saved. After the edit, {KEY}code=current goes on from there."
+                        if loops.phases
+                        else f"  To train with no saves, add {GROUP}checkpoint=none."
+                    )
                 )
-                if not loops.phases:
-                    raise MisuseError(f"{problem}\n  To train with no saves, add {GROUP}checkpoint=none.")
-                warn_once(problem)  # A refusal here would end a run that has done its training.
         backward(*arguments, **options)
 
     def _model(self, prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -1,7 +1,8 @@
-"""The `Trainer` of transformers, and its subclasses. An iteration is one update, with all of its batches."""
+"""The `Trainer` of transformers, and its subclasses. An iteration is one batch."""
 
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from runner.adapters.base import Attachment
 from runner.adapters.journal import Journal
 from runner.adapters.loaders import is_empty
 from runner.adapters.prepared import Prepared
+from runner.adapters.waiting_batches import is_plain, pack, unpack
 from runner.drivers.base import Driver
 from runner.seeding import derive, seed_everything
 
@@ -26,8 +28,30 @@ _TIMES = ("_runtime", "_samples_per_second", "_steps_per_second", "_tokens_per_s
 _LOOP = ("_inner_training_loop", "_run_epoch")
 
 
-class _NextUpdate(BaseException):
-    """Leaves the trainer's epoch between two updates."""
+class _NextBatch(BaseException):
+    """Leaves the trainer's epoch between two batches."""
+
+
+Place = SimpleNamespace
+"""What the trainer's epoch keeps in variables of its own. It reads all batches of an update first: `size` is their
+number, `items` that of their labels, and `waiting` holds those that are yet to be trained on."""
+
+
+class _RestOfUpdate(list[Any]):
+    """The trainer steps at the last batch of this list, and scales each loss by the length of the whole."""
+
+    def __init__(self, trainer: Any, place: Place, now: list[Any]) -> None:
+        """`now` are the batches of this iteration."""
+        super().__init__([*now, *place.waiting])
+        self._trainer, self._place, self._now = trainer, place, now
+
+    def __iter__(self) -> Iterator[Any]:
+        self._trainer.current_gradient_accumulation_steps = self._place.size
+        for batch in self._now:
+            self._place.batch += 1
+            yield batch
+        if self._place.waiting:
+            raise _NextBatch
 
 
 class _RestOfPass:
@@ -55,8 +79,8 @@ class Adapter(Attachment):
         super().__init__(driver, package, OLDEST, NEWEST)
         self._trainer, self._journal, self._role = trainer, journal, "other data"
         self._evaluated: dict[Any, tuple[Any, Any]] = {}
-        self._pass: Prepared | None = None
-        self._has_updated = False
+        self._pass: tuple[Prepared, Place] | None = None
+        self._has_read, self._ignores_skip = False, trainer.args.ignore_data_skip
         self._check()
         self._take_place()
         self._take_seed()
@@ -125,67 +149,78 @@ class Adapter(Attachment):
         del trainer.callback_handler.on_epoch_begin
         self.note_wrapper(given["model"])
         self._make_eval_loaders()
-        together = trainer.args.gradient_accumulation_steps
-        skipped = given["steps_trained_in_current_epoch"] // together
-        place = SimpleNamespace(epoch=given["epoch"], update=skipped, in_epoch=False, is_stopped=False)
+        place, state = Place(epoch=given["epoch"], batch=given["steps_trained_in_current_epoch"]), trainer.state
+        vars(place).update(in_epoch=False, is_stopped=False, waiting=[], size=0, items=None)
+        together, length = trainer.args.gradient_accumulation_steps, given["steps_in_epoch"]
+
+        def batches_in(updates: int) -> int:
+            epochs, more = divmod(updates, given["num_update_steps_per_epoch"])
+            return int(epochs * length + more * together)
+
+        total = batches_in(state.max_steps) - batches_in(state.global_step)
+        if self.longest_pass < length:
+            given["steps_in_epoch"] = self.longest_pass
+            given["num_update_steps_per_epoch"] = math.ceil(self.longest_pass / together)
         variables = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         variables |= {"trainer": trainer, "its place": place, "loaders": [each for _, each in self._evaluated.values()]}
-        state = trainer.state
 
         def has_more() -> bool:
             return not place.is_stopped and state.global_step < state.max_steps and place.epoch < state.num_train_epochs
 
-        with self.loop(variables, state.max_steps - state.global_step, has_more, self._reset_bars) as updates:
-            for _ in updates:
-                self._update(place, given)
+        with self.loop(variables, total, has_more, self._reset_bars) as batches:
+            for _ in batches:
+                self._batch(place, given)
         trainer.control.should_training_stop = True
 
-    def _update(self, place: SimpleNamespace, given: dict[str, Any]) -> None:
-        """Has the trainer go on with an epoch as it does after its own checkpoints, and leaves after one update."""
-        trainer, loader, together = (
-            self._trainer,
-            given["train_dataloader"],
-            self._trainer.args.gradient_accumulation_steps,
-        )
+    def _batch(self, place: Place, given: dict[str, Any]) -> None:
+        """Has the trainer go on with an epoch as it does after its own checkpoints, and leaves after one batch."""
+        trainer, loader, args = self._trainer, given["train_dataloader"], self._trainer.args
         trainer.control.should_training_stop = False  # The run that this one makes longer has left it set.
         if not place.in_epoch:
             self._begin_epoch(place, given)
-        batches, self._pass, self._has_updated = loader.moved(loader.rest_of_pass()), loader, False
-        trainer._load_rng_state = id
+        self._pass, self._has_read, trainer._load_rng_state = (loader, place), False, id
+        self._ignores_skip, args.ignore_data_skip = args.ignore_data_skip, False  # Until it has taken its place.
         where = {"epoch": place.epoch, "epochs_trained": place.epoch, "resume_from_checkpoint": "here"}
-        where["steps_trained_in_current_epoch"] = place.update * together
-        where["num_update_steps_per_epoch"] = length = min(given["num_update_steps_per_epoch"], self.longest_pass)
-        place.update += 1
+        where["steps_trained_in_current_epoch"] = place.batch
+        where["train_dataloader"] = _RestOfPass(map(loader.on_device, loader.rest_of_pass()))
         try:
-            Trainer._run_epoch(trainer, **given | where | {"train_dataloader": _RestOfPass(batches)})
-        except _NextUpdate:
+            with loader.in_use():
+                Trainer._run_epoch(trainer, **given | where)
+        except _NextBatch:
             pass
         else:
-            is_at_end = trainer.state.global_step >= trainer.state.max_steps
+            is_at_end, place.waiting = trainer.state.global_step >= trainer.state.max_steps, []
             place.is_stopped = trainer.control.should_training_stop and not is_at_end
-            if not is_at_end or loader.pass_ended or place.update >= length:  # Else a longer run goes on with it.
-                place.epoch, place.update, place.in_epoch = place.epoch + 1, 0, False
+            if not is_at_end or loader.pass_ended or place.batch >= given["steps_in_epoch"]:
+                place.epoch, place.batch, place.in_epoch = place.epoch + 1, 0, False  # Else a longer run goes on here.
         finally:
-            batches.close()
             del trainer._load_rng_state
             self._pass = None
 
-    def _begin_epoch(self, place: SimpleNamespace, given: dict[str, Any]) -> None:
+    def _begin_epoch(self, place: Place, given: dict[str, Any]) -> None:
         trainer, loader = self._trainer, given["train_dataloader"]
         trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
         loader.set_epoch(place.epoch)
         loader.begin_pass(place.epoch)
         place.in_epoch = True
         if given["resume_from_checkpoint"] is not None and place.epoch == given["epoch"]:  # That of another run.
-            for _ in range(place.update * trainer.args.gradient_accumulation_steps):
+            for _ in range(place.batch):
                 loader.next_in_pass()
             trainer._load_rng_state(given["resume_from_checkpoint"])
 
     def _batches(self, get: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        if self._pass is not None and self._has_updated and not self._pass.pass_ended:
-            raise _NextUpdate
-        self._has_updated = True
-        return get(*given, **named)
+        if self._pass is None:
+            return get(*given, **named)
+        loader, place = self._pass
+        if self._has_read and not loader.pass_ended:
+            raise _NextBatch
+        self._has_read, self._trainer.args.ignore_data_skip = True, self._ignores_skip
+        if place.waiting:
+            return _RestOfUpdate(self._trainer, place, [unpack(place.waiting.pop(0))]), place.items
+        batches, place.items = get(*given, **named)
+        rest, place.size = list(map(pack, batches[1:])), len(batches)
+        place.waiting = rest if is_plain([rest, place.items]) else []  # Or else the update is one iteration.
+        return _RestOfUpdate(self._trainer, place, batches[: 1 if place.waiting else None]), place.items
 
     def _reset_bars(self) -> None:
         for each in self._trainer.callback_handler.callbacks:

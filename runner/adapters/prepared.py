@@ -1,5 +1,6 @@
 """What `accelerator.prepare` gives for a loader. The Hugging Face `Trainer` gets these too."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterator
 from itertools import islice
@@ -91,13 +92,18 @@ class Prepared(TrainerLoader):
         if hasattr(dataset := getattr(self.original, "dataset", None), "set_epoch") and not is_stream(dataset):
             dataset.set_epoch(epoch)  # type: ignore[union-attr]
 
-    def moved(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
         self._state._add_dataloader(self)
         try:
-            for batch in batches:
-                yield self._on_device(batch)
+            yield
         finally:
             self._state._remove_dataloader(self)
+
+    def moved(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
+        with self.in_use():
+            for batch in batches:
+                yield self.on_device(batch)
 
     def __iter__(self) -> Iterator[Any]:
         return self.moved(iter(self.for_a_pass()))
@@ -110,9 +116,9 @@ class Prepared(TrainerLoader):
         if self._state.active_dataloader is not self:
             self._state._remove_dataloader(self)
             self._state._add_dataloader(self)
-        return self._on_device(self.next_in_pass())
+        return self.on_device(self.next_in_pass())
 
-    def _on_device(self, batch: Any) -> Any:
+    def on_device(self, batch: Any) -> Any:
         return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
 
 

@@ -1,5 +1,6 @@
 """The project's modules that a script, or `configs/__init__.py`, has imported before the run was known."""
 
+import ast
 import contextlib
 import functools
 import importlib
@@ -22,6 +23,18 @@ def _loaded(sources: Sources) -> dict[str, Path]:
     inside = (str(sources.project), ".")
     own = {name: sources.relative(file) for name, file in texts.items() if file.startswith(inside)}
     return {name: file for name, file in own.items() if file and name != "__mp_main__"}
+
+
+def name_attach(sources: Sources) -> bool:
+    """Whether one of them names `runner.attach`. A call that this misses finds no run, and is refused."""
+    texts = ((sources.project / file).read_bytes() for file in _loaded(sources).values() if sources.find(file))
+    return any(map(_is_attach, (node for text in texts if b"attach" in text for node in ast.walk(ast.parse(text)))))
+
+
+def _is_attach(node: ast.AST) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "runner" and any(each.name == "attach" for each in node.names)
+    return isinstance(node, ast.Attribute) and node.attr == "attach" and ast.unparse(node.value) == "runner"
 
 
 def are_the_runs(importer: Importer, since: float) -> bool:

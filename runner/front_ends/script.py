@@ -20,8 +20,8 @@ from runner.config.resolving import resolve
 from runner.config.template import as_written, literal, make_template
 from runner.errors import RunnerError
 from runner.front_ends.base import Composed, FrontEnd
-from runner.front_ends.preloaded import imported_anew
-from runner.front_ends.script_job import ScriptJob
+from runner.front_ends.preloaded import imported_anew, name_attach
+from runner.front_ends.script_job import ScriptJob, has_run_parameter
 from runner.front_ends.script_loader import HELD, ScriptLoader
 from runner.launch import output
 from runner.launch.spec import Entry
@@ -53,6 +53,7 @@ class Script(FrontEnd):
     module: str
     name: str
     takes_run: bool = dataclasses.field()
+    """As a parameter, or through `runner.attach`."""
     options: dict[str, Any]
     program: str
     """What follows `python` to start it, quoted for a shell."""
@@ -81,7 +82,7 @@ class Script(FrontEnd):
             sources.relative(str(path)) or path.relative_to(root),
             inner.__module__,
             inner.__qualname__,
-            "run" in list(inspect.signature(function).parameters)[1:],
+            has_run_parameter(function) or name_attach(sources),
             options,
             f"-m {by_name}" if by_name else shlex.quote(os.path.relpath(started or path, starting_folder())),
             list(sys.argv),

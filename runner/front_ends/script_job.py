@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,10 @@ from runner.launch import output
 from runner.launch.spec import Entry, Loaded, Loading, RunSpec
 from runner.snapshot.importer import Importer
 from runner.snapshot.sources import Sources
+
+
+def has_run_parameter(function: Callable[..., Any]) -> bool:
+    return "run" in list(inspect.signature(function).parameters)[1:]
 
 
 class Program(Protocol):
@@ -101,7 +106,8 @@ class ScriptJob(Entry):
 
         def call(run: Any, device: Any) -> Any:
             with watching_other_cards(device):
-                return self.call(functools.partial(function, **({"run": run} if run else {})), whole)
+                given = {"run": run} if run and has_run_parameter(function) else {}
+                return self.call(functools.partial(function, **given), whole)
 
         return Loaded(call, {}, _files_of(whole))
 

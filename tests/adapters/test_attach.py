@@ -1,5 +1,7 @@
 """What `run.attach` takes and refuses, in this process."""
 
+import io
+
 import lightning
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader
 import runner
 from runner import Run, RunnerError
 from runner.checkpoint import Nothing
+from runner.checkpoint.catalog import saved_steps
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -174,15 +177,59 @@ def test_training_where_no_stop_can_save_is_refused_after_a_warm_up(tmp_path, ta
             train_by_hand(accelerator, take, 1)
 
 
-def test_it_is_not_refused_without_checkpoints_or_below_the_training(tmp_path, caplog):
-    with Run(tmp_path / "none", checkpoint=Nothing()) as run:
+def test_it_is_not_refused_without_checkpoints(tmp_path):
+    with Run(tmp_path, checkpoint=Nothing()) as run:
         assert train_by_hand(run.attach(Accelerator(cpu=True)), lambda: 1, 30) == 30
-    with Run(tmp_path / "below") as run:
+
+
+def test_below_a_loop_it_is_refused_with_that_loop_saved(tmp_path):
+    with pytest.raises(RunnerError, match="code=current"), Run(tmp_path) as run:
         accelerator = run.attach(Accelerator(cpu=True))
         for batch in accelerator.prepare(DataLoader(torch.ones(30))):
             train_by_hand(accelerator, batch.item, 1)
-        assert "cannot save" not in caplog.text
-        assert train_by_hand(accelerator, lambda: 1, 30) == 30 and "cannot save" in caplog.text
+        train_by_hand(accelerator, lambda: 1, 30)
+    assert saved_steps(tmp_path / "checkpoints")[0] == 30
+
+
+@pytest.mark.parametrize(("is_plain", "ignores_skip"), [(True, False), (True, True), (False, False)])
+def test_hugging_face_saves_in_the_middle_of_an_update_and_scales_it_as_alone(tmp_path, is_plain, ignores_skip):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
+
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(7)}, "0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+
+    def collate(texts):
+        batch = tokenizer(texts, return_tensors="pt")
+        batch.update({} if is_plain else {"file": io.BytesIO()})
+        return batch
+
+    class Own(Trainer):
+        def training_step(self, model, inputs, *more):
+            self.seen += inputs.tokens()
+            self.stop(self.seen)
+            return super().training_step(model, inputs, *more)
+
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"]).square().mean()
+
+    def train(attach, stop=id):
+        torch.manual_seed(0)
+        options = {"gradient_accumulation_steps": 4, "per_device_train_batch_size": 1, "num_train_epochs": 2}
+        options |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False, "optim": "sgd"}
+        arguments = TrainingArguments(tmp_path / "out", use_cpu=True, ignore_data_skip=ignores_skip, **options)
+        trainer = attach(Own(torch.nn.Embedding(7, 2), arguments, collate, list("0123456")))
+        trainer.seen, trainer.stop = [], stop
+        return trainer.train().training_loss, trainer.model.weight.tolist(), trainer.seen, trainer.state.epoch
+
+    def attached(stop_at=None):
+        with Run(tmp_path / "run") as run:
+            return train(run.attach, lambda seen: len(seen) == stop_at and run.stop())
+
+    for batch, update in ((2, 1), (5, 2), (8, 3)):
+        assert attached(batch) is None
+        assert saved_steps(tmp_path / "run/checkpoints")[0] == (batch if is_plain else update)
+    assert attached() == train(lambda trainer: trainer)
 
 
 def test_a_hugging_face_subclass_may_make_its_own_loader(tmp_path):

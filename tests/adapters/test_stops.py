@@ -13,9 +13,7 @@ BATCHES = 10
 def test_a_stop_at_every_batch_changes_nothing(project, library):
     whole, killed = beside(with_script(project, library), "whole"), beside(project, "killed")
     attempt(whole)
-    # A stop does one iteration more, for the witness, which a later stop would miss if it lay in an earlier one.
-    batches = [1, 3, 5, 6, 8, 10] if library == "hugging_face" else range(1, BATCHES + 1)
-    texts = stop_and_compare(project, [f"SIGTERM@{n}" for n in batches], whole=whole)
+    texts = stop_and_compare(project, [f"SIGTERM@{n}" for n in range(1, BATCHES + 1)], whole=whole)
     assert any("The resume is proved" in text for text in texts)
     stop_and_compare(killed, [f"SIGKILL@{n}" for n in (*range(1, BATCHES + 1), "end")], whole=whole)
     assert {"loss", "eval_loss"} <= {name.removesuffix("_step") for row in rows(whole.only_run()) for name in row}
@@ -57,8 +55,13 @@ def test_other_ways_to_train(project, library, overrides, stops):
         )
 
 
-def test_pytorch_lightning_is_taken_too(project):
-    stop_and_compare(with_script(project, "lightning"), ["SIGTERM@3"], PACKAGE="pytorch_lightning")
+def test_pytorch_lightning_is_taken_too_and_the_function_need_not_take_the_run(project):
+    for each in (with_script(project, "lightning"), whole := beside(project, "whole")):
+        each.edit(each.script, "def train(cfg, run):", "import runner\n\n\ndef train(cfg):\n    run = None")
+        each.edit(each.script, "    if run:\n        run.attach(trainer)", "    runner.attach(trainer)")
+    attempt(whole, PACKAGE="pytorch_lightning")
+    (text,) = stop_and_compare(project, ["SIGTERM@3"], whole=whole, PACKAGE="pytorch_lightning")
+    assert "Resuming at step 3" in text
 
 
 @pytest.mark.parametrize(("library", "stream"), [*((each, False) for each in LIBRARIES), ("accelerate", True)])
