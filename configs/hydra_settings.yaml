@@ -34,6 +34,8 @@ hydra:
         compare   rank runs, grouped over seeds        gpus      the cards, their load and claims
         tag       tag a run, or give it a note         export    write a model's weights to a file
         rm        delete runs                          clean     delete checkpoints that are not needed
+        search    tune settings, pausing weak trials   rerun     train again from a run's config and code
+        plot      mean curves as PDF, SVG or PNG
 
       == Config groups (group=option) ==
 

@@ -17,12 +17,17 @@ def _with_target(store: RunStore, link: str, otherwise: str | None) -> list[str]
     return [link, os.readlink(path) if path.is_symlink() else otherwise or link]
 
 
-def spare_files(store: RunStore, best_file: str | None, only_best: bool) -> list[str]:
-    """Raises `RunnerError` if what would stay is damaged, as an older checkpoint may then be the only sound one."""
-    folder, entries = store.folder / CHECKPOINTS, store.entries()
+def own_files(store: RunStore) -> list[str]:
+    """The checkpoints that the runner has written, and that are as it wrote them."""
+    entries = store.entries()
     listed = [name for name in entries if name.startswith(f"{CHECKPOINTS}/") and name != f"{CHECKPOINTS}/{LASTING}"]
     ours = [name for name in listed if stated_seal(store.folder / name) and store.is_ours(name, entries)]
-    ours = sorted([*ours, *store.unfinished(CHECKPOINTS)], key=lambda name: (name.count("/"), name))
+    return sorted([*ours, *store.unfinished(CHECKPOINTS)], key=lambda name: (name.count("/"), name))
+
+
+def spare_files(store: RunStore, best_file: str | None, only_best: bool) -> list[str]:
+    """Raises `RunnerError` if what would stay is damaged, as an older checkpoint may then be the only sound one."""
+    folder, ours = store.folder / CHECKPOINTS, own_files(store)
     has_best = best_file is not None or exists(folder / BEST)
     needed = set(_with_target(store, BEST, best_file) if has_best else [])
     if not (only_best and has_best):

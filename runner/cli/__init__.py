@@ -12,9 +12,9 @@ from runner.files import full_disk
 if TYPE_CHECKING:
     from runner.front_ends.base import FrontEnd
 
-RUN_THE_FUNCTION = ("eval", "verify", "export")
+RUN_THE_FUNCTION = ("eval", "verify", "export", "search", "rerun")
 """These are also given the front end."""
-COMMANDS = ("init", "ls", "show", "compare", "report", *RUN_THE_FUNCTION, "gpus", "tag", "rm", "clean")
+COMMANDS = ("init", "ls", "show", "compare", "report", "plot", *RUN_THE_FUNCTION, "gpus", "tag", "rm", "clean")
 
 
 def main(argv: list[str], script: "FrontEnd | None" = None) -> int:

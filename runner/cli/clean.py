@@ -1,9 +1,9 @@
-"""`python -m runner clean`: delete the checkpoints that finished runs no longer need."""
+"""`python -m runner clean`: delete the checkpoints that finished runs no longer need, and those of paused trials."""
 
 import argparse
 from pathlib import Path
 
-from runner.checkpoint.cleaning import spare_files
+from runner.checkpoint.cleaning import own_files, spare_files
 from runner.cli.deleting import add_options, carry_out, chosen_runs, plan
 from runner.directory.names import CHECKPOINTS
 from runner.directory.store import RunStore
@@ -19,7 +19,10 @@ def _names(run: StoredRun, files: list[Path]) -> str:
 
 
 def _files(run: StoredRun, only_best: bool) -> list[Path]:
-    return [run.dir / name for name in spare_files(RunStore(run.dir), (run.best or {}).get("file"), only_best)]
+    store, best = RunStore(run.dir), (run.best or {}).get("file")
+    return [
+        run.dir / name for name in (own_files(store) if run.status == "paused" else spare_files(store, best, only_best))
+    ]
 
 
 def _delete(run: StoredRun, paths: list[Path]) -> None:
@@ -29,14 +32,15 @@ def _delete(run: StoredRun, paths: list[Path]) -> None:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "python -m runner clean",
-        description="Delete all but the best, latest and permanent checkpoints of finished runs, after asking.",
+        description="Delete all but the best, latest and permanent checkpoints of finished runs, and all of paused "
+        "trials, after asking.",
     )
     add_options(parser)
     parser.add_argument("--only-best", action="store_true", help="delete the latest and the permanent ones too")
     args = parser.parse_intermixed_args(argv)
 
     runs = chosen_runs(args)
-    finished = [run for run in runs if run.status == "finished"]
+    finished = [run for run in runs if run.status in ("finished", "paused")]
     if len(finished) < len(runs):
         print(f"Left out {count(len(runs) - len(finished), 'unfinished run')}.")
     found = plan(finished, lambda run: _files(run, args.only_best), bool(args.where))
@@ -44,6 +48,8 @@ def main(argv: list[str]) -> int:
         print("Nothing to clean.")
     elif args.only_best:
         print("Without its latest checkpoint a run serves init_from=, but no longer eval or resume=.")
+    if any(run.status == "paused" for run in files):
+        print("A paused trial keeps its scores. If it is ever to go on, it trains again from its start.")
     names = [_names(run, each) for run, each in files.items()]
     done = not files or carry_out(files, _delete, "checkpoints of {}", args.yes, files=names)
     return 0 if done and len(found) == len(finished) else 1

@@ -35,7 +35,7 @@ from runner.results.listing import (
 from runner.results.parting import Parting, metrics_parting, weights_parting
 from runner.results.shown import shown
 from runner.results.tables import cell, print_json, print_table, printable, printable_lines, spell
-from runner.results.typed import beside, reproducing_command, resuming_command
+from runner.results.typed import beside, reproducing_command, rerunning_command, resuming_command
 
 _RECENT_ROWS = 100_000
 _MOST_INPUTS = 20
@@ -118,6 +118,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "environment": environment(run),
         "error": run.record.error,
         "command": reproducing_command(run),
+        "rerun": rerunning_command(run),
         **remarks(run),
     }
     if as_json:
@@ -129,6 +130,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "status": run.status + (f" on {host}, pid {run.record.pid}" if run.status == "running" else ""),
         "stopped by": stopped_by(run),
         "not finite": nonfinite(run),
+        "rerun of": (run.record.rerun_of or "")[:8],
         "progress": format_progress(run) + (f" {unit}s" if format_progress(run)[:1].isdigit() else ""),
         "best": f"{best.get('monitor')}={cell(best['score'])} at {unit} {best.get('step')}" if best else "",
         "result": cell(run.result),
@@ -167,7 +169,8 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         print("Error")
         _print_text(error, "  ")
         print()
-    _print_section("Commands", {"reproduce": about["command"] or "", "resume": resuming_command(run) or ""})
+    commands = {"reproduce": about["command"], "rerun": about["rerun"], "resume": resuming_command(run)}
+    _print_section("Commands", {name: command or "" for name, command in commands.items()})
 
 
 def _print_inputs(inputs: dict[str, dict[str, Any]] | None) -> None:

@@ -87,7 +87,12 @@ def _follow(folder: Path, front_end: FrontEnd) -> int:
 def main(argv: list[str], front_end: FrontEnd) -> int:
     if folder := followed_run():
         return _follow(folder, front_end)
-    task, code = Task(front_end), 0
+    return carry_out(argv, Task(front_end))
+
+
+def carry_out(argv: list[str], task: Task) -> int:
+    """Gives the exit status."""
+    code = 0
     try:
         compose(argv, task)
     except JobError as error:

@@ -15,6 +15,15 @@ from runner.directory.replacing import RENAMED, standing
 from runner.files import read_json
 from runner.migrations import FORMAT, check_format, upgrade_record
 
+RUNGS = (27, 9, 3)
+"""A search pauses its trials at one of so many parts of their loop."""
+
+
+class Rung(TypedDict):
+    share: float
+    step: int
+    score: Any
+
 
 class Times(TypedDict, total=False):
     created: float
@@ -64,6 +73,7 @@ class RunRecord:
     position: list[dict[str, Any]] | None = None
     phases: int = 1
     best: Best | None = None
+    rungs: list[Rung] = field(default_factory=list)
     result: Any = None
     error: dict[str, Any] | None = None
     inexact: list[str] = field(default_factory=list)
@@ -77,6 +87,7 @@ class RunRecord:
     configs: list[str] | None = None
     has_rules: bool = False
     parent: Parent | None = None
+    rerun_of: str | None = None
     init_digest: str | None = None
     program: str | None = None
     takes_run: bool = True
@@ -176,7 +187,7 @@ def last_written(folder: Path) -> RunRecord | None:
 
 def has_sound_record(folder: Path) -> bool:
     """Whether the status that `read_record` gives is the run's own last word."""
-    return (read_json(folder / RECORD) or {}).get("status") in ("running", "finished", "stopped", "failed")
+    return (read_json(folder / RECORD) or {}).get("status") in ("running", "finished", "stopped", "paused", "failed")
 
 
 def _is_record(stored: dict[str, Any]) -> bool:

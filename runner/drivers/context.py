@@ -50,3 +50,5 @@ class Context:
     """To be asked before anything in the run's folder is written by its path."""
     secrets: Secrets = field(default_factory=Secrets)
     probe: Probe | None = None
+    rung: int | None = None
+    """The one at which a search has the run pause."""

@@ -14,6 +14,7 @@ from runner.checkpoint.policy import worth_an_anchor
 from runner.diagnostics.formats import format_bytes
 from runner.directory.names import FINISHED, UNFINISHED
 from runner.drivers.base import Driver
+from runner.drivers.rungs import Rungs
 from runner.drivers.scores import Scores
 from runner.drivers.witness import Witness
 from runner.errors import SaveError
@@ -53,6 +54,7 @@ class Saving(Listener):
         divergence: Divergence,
         check: Callable[[], None],
         witness: Witness,
+        rungs: Rungs,
     ) -> None:
         """`check` runs before each save."""
         self.saved: Saved | None = None
@@ -61,7 +63,7 @@ class Saving(Listener):
         self._driver, self._built, self._check, self._witness = driver, built, check, witness
         self._loops, self._registry, self._checkpoints = driver.loops, driver.state.registry, driver.checkpoints
         self._saved_at, self._scores, self._divergence = monotonic(), scores, divergence
-        self._keep_every = driver.options.keep_every
+        self._keep_every, self._rungs = driver.options.keep_every, rungs
         self._anchored_at: dict[Loop, float] = {}
         self.cost = self.last_stretch = 0.0
         """Seconds that the last capture and its witness took, and that lay between the last two boundaries."""
@@ -179,6 +181,7 @@ class Saving(Listener):
             witness=token or "",
             doubts=[] if self._witness.agreed or driver.verifying else driver.state.changes.hints(),
             monitor=[driver.policy.monitor, driver.policy.mode],
+            rungs=self._rungs.stored(),
             since_best=asdict(self._scores.since_best) if self._scores.since_best else None,
             resets=asdict(self._scores.resets.seen),  # A copy: a record cannot hold one dict twice.
             history=driver.history.state_dict(),

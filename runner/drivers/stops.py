@@ -1,16 +1,18 @@
-"""Whether a run is to stop: for a signal, for `run.stop`, or because its time is up."""
+"""Whether a run is to stop: for a signal, for `run.stop`, for a search, or because its time is up."""
 
 import time
 
 from runner.drivers.base import Driver
+from runner.drivers.rungs import Rungs
 from runner.loop.stack import Loop
-from runner.process.signals import ASKED, TIMED
+from runner.process.signals import ASKED, PAUSED, TIMED
 
 
 class Stops:
     """A stop goes by the number of its signal, or by one of the runner's own."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, rungs: Rungs) -> None:
+        self._rungs = rungs
         self._loops, self._ranks, self._signals = driver.loops, driver.ranks, driver.context.signals
         self._asked_in: list[Loop] | None = None
         """The innermost loop when `run.stop` was called, if there was one."""
@@ -26,6 +28,8 @@ class Stops:
         asked = self._asked_in
         if asked is not None and all(each is loop or each not in self._loops.open for each in asked):
             return ASKED
+        if self._rungs.pauses and self._ranks.rank == 0:
+            return PAUSED
         if self._limit is None or self.first_step is None or self._loops.step <= self.first_step or self._ranks.rank:
             return 0
         return TIMED * (time.monotonic() > self._began + self._limit)

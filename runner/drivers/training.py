@@ -15,6 +15,7 @@ from runner.drivers.file_guard import FileGuard
 from runner.drivers.listeners import Births, Inheritance, Reseeding
 from runner.drivers.proof import Proof
 from runner.drivers.resuming import Resuming, find_target
+from runner.drivers.rungs import Rungs
 from runner.drivers.saving import Saving
 from runner.drivers.scores import Scores
 from runner.drivers.stops import Stops
@@ -28,6 +29,7 @@ from runner.observers.listener import Listener
 from runner.observers.replicas import Replicas
 from runner.observers.watchdog import Watchdog
 from runner.outputs import own_files
+from runner.process.signals import PAUSED
 from runner.state.settings import Built
 
 log = logging.getLogger("runner")
@@ -50,11 +52,12 @@ class Training(Driver):
         self.artifact_folders, self._signals = [setup.folder], context.signals
         self.state.changes.on_cut = self._gradient_is_cut
         built, replicas = Built(self.state.registry), Replicas(self)
-        self._stops, self._witness, self._guard = Stops(self), Witness(self), FileGuard(self)
+        self._rungs = rungs = Rungs(self)
+        self._stops, self._witness, self._guard = Stops(self, rungs), Witness(self), FileGuard(self)
         self._scores = Scores(self, built)
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.ownership.loss)
-        self.saving = Saving(self, built, self._scores, self._divergence, replicas.compare, self._witness)
+        self.saving = Saving(self, built, self._scores, self._divergence, replicas.compare, self._witness, rungs)
         self.live_since: float | None = None
         """When this process began to do new work."""
 
@@ -174,6 +177,9 @@ class Training(Driver):
     def _arrived(self, saved: CheckpointMeta, hints: list[str]) -> None:
         self.phase, self._signals.deferred = Phase.PROVING, True
         self.saving.arrived(saved)
+        self._rungs.take(saved.rungs if self.is_own(saved) else [])
+        if self._rungs.pauses:  # It was killed while it paused.
+            self._signals.stop(PAUSED)
         self._proof = Proof(self, self._witness, saved, hints)
         if self._proof.may_refuse:
             self.history.held = []
@@ -304,6 +310,8 @@ class Training(Driver):
                 self._divergence.row(self.loops.step, row)
                 self._divergence.check()
             self._scores.after_row(row)
+            if not self.replaying:
+                self._rungs.row(row)
         return row
 
     def load_best(self) -> None:

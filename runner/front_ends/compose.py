@@ -21,9 +21,12 @@ from runner.errors import RunnerError, suggest
 from runner.front_ends.composed_once import ComposedOnce
 from runner.front_ends.loaders import Loader
 from runner.front_ends.source import SectionSource, TolerantSource
-from runner.spelling import GROUP, KEY
+from runner.spelling import GROUP, KEY, PROGRAM
 
-_EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
+_LACKING = {
+    "submitit": "needs the `slurm` extra. In a clone of the runner: pip install '.[slurm]'",
+    "optuna": "needs hydra-optuna-sweeper. Install that, or take it out of the config and use the `search` command.",
+}
 
 
 def run_hydra(
@@ -60,9 +63,9 @@ def _explain(error: Exception, adopted: bool) -> str:
     message, cause = str(error).partition("\nConfig search path")[0].strip(), error.__cause__
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
-        for library, extra in _EXTRAS.items():
+        for library, lack in _LACKING.items():
             if library in error.missing_cfg_file and option not in (error.options or ()) and group.startswith("hydra"):
-                return f"{option} needs the `{extra}` extra. In a clone of the runner: pip install '.[{extra}]'"
+                return f"{option} {lack}"
         if group == f"{GROUP}device" and (card := re.fullmatch(r"(?:gpu|cuda|(?=\d)):?(\d*)", option)):
             meant = f"{GROUP}device=cuda" + (card[1] and f" {KEY}device.gpus={card[1]}")
             return (
@@ -76,6 +79,8 @@ def _explain(error: Exception, adopted: bool) -> str:
             return f"{message}\n  In an experiment's defaults list, a group starts with a slash: /{group[4:]}: {option}"
         if not adopted and "Could not" in message:  # It may be a schema from the ConfigStore.
             return message + REGISTER_EARLIER
+    if "INTERVAL_SWEEP" in message:
+        return f"-m runs every point of a grid, and an interval has none. Search it: python {PROGRAM} search ..."
     unknown = re.match(r"Could not override '(.*?)'\.\nTo append to your config use (.*)", message)
     if unknown and adopted and unknown[1].partition(".")[0] in RUNNER_KEYS:
         typed = (GROUP if unknown[1] in GROUPS else KEY).text + unknown[2].removeprefix("+")

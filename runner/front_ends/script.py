@@ -21,6 +21,7 @@ from runner.config.template import as_written, literal, make_template
 from runner.errors import RunnerError
 from runner.front_ends.base import Composed, FrontEnd
 from runner.front_ends.preloaded import imported_anew, name_attach
+from runner.front_ends.reruns import GROUP
 from runner.front_ends.script_job import ScriptJob, has_run_parameter
 from runner.front_ends.script_loader import HELD, ScriptLoader
 from runner.launch import output
@@ -117,7 +118,10 @@ class Script(FrontEnd):
         template = self._with_settings(job.written, held["settings"], job.config)
         kept = (job.origin and job.origin.hydra) or held["hydra"] | {"job.name": job.hydra.job.name}
         kept = kept | {"runtime.choices": as_written(job.hydra.runtime.choices) | job.choices}
-        return template, ScriptJob(self, job.hydra._get_parent(), None if job.origin else template, kept, job.callbacks)
+        kept["runtime.choices"].pop(GROUP, None)
+        entry = ScriptJob(self, job.hydra._get_parent(), None if job.origin else template, kept, job.callbacks)
+        entry.stored_folders = (job.origin and job.origin.record and job.origin.record.configs) or []
+        return template, entry
 
     def _with_settings(self, written: Config, settings: Config, live: DictConfig) -> Config:
         """The template of a script's job: its own config, with the runner's keys in a section."""

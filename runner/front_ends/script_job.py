@@ -76,6 +76,8 @@ class ScriptJob(Entry):
     """The template that `config` stands for, unless it was composed from a stored one."""
     hydra: Config = field()
     callbacks: Callbacks | None = None
+    stored_folders: list[str] = field(default_factory=list)
+    """The config folders of the run whose code a rerun has."""
     makes_default_group = False
 
     def __post_init__(self) -> None:
@@ -95,7 +97,9 @@ class ScriptJob(Entry):
         return self.script.file
 
     def config_folders(self, sources: Sources) -> list[Path]:
-        return config_folders(self.config, sources.sweep_copy or sources.project)
+        return config_folders(self.config, sources.sweep_copy or sources.project) or list(
+            map(Path, self.stored_folders)
+        )
 
     def load(self, spec: RunSpec, loading: Loading) -> Loaded:
         """The script runs anew when the run has other code, or when importing it drew numbers before a seed."""

@@ -44,7 +44,7 @@ def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
     idle = [
         run
         for run in runs
-        if run.status not in ("finished", "running")
+        if run.status not in ("finished", "running", "paused")
         and experiment in (None, run.record.exp)
         and script_entry(run) == entry
     ]
@@ -82,6 +82,18 @@ def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
 
 def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:
     """Makes the run's config the primary config `STORED`, and returns the overrides to apply to it."""
+    template, chosen, kept = prepared(run, overrides, project)
+    ConfigStore.instance().store(STORED, {"defaults": defaults_around("_self_", template, chosen), **template})
+    return kept
+
+
+def defaults_around(own: Any, template: Config, chosen: list[dict[str, str]]) -> list[Any]:
+    """A defaults list in which `own` stands for the template."""
+    return [own, *chosen] if section(template) is not None else ["hydra_settings", *chosen, own]
+
+
+def prepared(run: StoredRun, overrides: list[str], project: Path) -> tuple[Config, list[dict[str, str]], list[str]]:
+    """The run's config less the groups that are chosen anew, those groups, and the overrides as they apply to it."""
     recover(run.dir)
     template, chosen, kept = stored_template(run.dir, project), [], []
     adopted = section(template) is not None
@@ -108,9 +120,7 @@ def register(run: StoredRun, overrides: list[str], project: Path) -> list[str]:
         elif override.startswith("+") and not key.startswith("hydra") and (not adopted or _holds(template, key)):
             override = "++" + override.lstrip("+")  # The run may have this key by now.
         kept.append(override)
-    defaults = ["_self_", *chosen] if adopted else ["hydra_settings", *chosen, "_self_"]
-    ConfigStore.instance().store(STORED, {"defaults": defaults, **template})
-    return kept
+    return template, chosen, kept
 
 
 def _holds(template: Config, key: str) -> bool:

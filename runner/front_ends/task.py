@@ -3,7 +3,7 @@
 import enum
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
@@ -14,6 +14,7 @@ from runner.config.schemas import schemas_of
 from runner.config.template import as_written
 from runner.directory.record import read_origin
 from runner.front_ends.base import Composed, FrontEnd
+from runner.front_ends.reruns import GROUP, Rerun
 from runner.launch.attempt import launch
 from runner.launch.neighbours import Neighbours
 from runner.launch.spec import Outcome, RunSpec
@@ -23,12 +24,18 @@ from runner.process.start import started_at
 class JobError(Exception):
     """A job did not finish. Its cause has been printed already."""
 
-    def __init__(self, code: int, message: str = "") -> None:
-        super().__init__(code, message)
-        self.code = code
+    def __init__(self, code: int, message: str = "", status: str = "") -> None:
+        super().__init__(code, message, status)
+        self.code, self.status = code, status
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+
+class SearchOptions(NamedTuple):
+    trials: int | None
+    sampler: str
+    prunes: bool
 
 
 class Task:
@@ -38,12 +45,16 @@ class Task:
         self.front_end, self.began = front_end, started_at()
         self.resumes: Path | None = None
         self.step: int | None = None
+        self.reruns: dict[str, Rerun] = {}
         self.swept = False
         self.overwrites = False
         self.cpus: int | None = None
         self.quiet = False
         self.looks_ahead = False
         """Whether the launcher plans each job before it starts it."""
+        self.search: SearchOptions | None = None
+        self.rungs: dict[int, int] = {}
+        """In a search, where each job is to pause, by its number."""
         self.outcomes: list[Outcome] = []
         self.callbacks: Callbacks | None = None
         self.neighbours = Neighbours()
@@ -56,8 +67,10 @@ class Task:
     def spec(self, config: DictConfig) -> RunSpec:
         """`config` may have its `hydra` node still."""
         hydra: Any = HydraConfig.get()
-        origin = read_origin(self.resumes) if self.resumes else None
-        first, chosen = origin and origin.record, as_written(hydra.runtime.choices)
+        chosen, overrides = as_written(hydra.runtime.choices), as_written(hydra.overrides.task)
+        rerun = self.reruns[chosen.pop(GROUP)] if self.reruns else None
+        origin = read_origin(self.resumes) if self.resumes else rerun and rerun.origin
+        first = origin and origin.record
         choices = (first.choices if first else {}) | {k: v for k, v in chosen.items() if not k.startswith("hydra/")}
         written, sources = _entries(config), self.front_end.sources(hydra)
         template, entry = self.front_end.describe(Composed(config, hydra, written, choices, origin, self.callbacks))
@@ -65,9 +78,10 @@ class Task:
         self.overwrites |= ours(template).get("overwrite") is True
         return RunSpec(
             template,
-            as_written(hydra.overrides.task),
+            rerun.command(overrides) if rerun else overrides,
             entry,
-            sources,
+            rerun.sources(sources, ours(template)) if rerun else sources,
+            rerun_of=first.id if rerun and first else None,
             resumes=self.resumes,
             step=self.step,
             cpus=self.cpus,
@@ -76,6 +90,7 @@ class Task:
             choices=choices,
             config_name=(first and first.config_name) or hydra.job.config_name,
             variables=tuple(re.findall(r"\$\{\s*oc\.env:\s*(\w+)", repr(written))),
+            rung=self.rungs.get(hydra.job.get("num")) if self.rungs else None,
             began=self.began,
             neighbours=self.neighbours,
             names_near_matches=not self.swept or (not self.looks_ahead and hydra.job.get("num", 0) == 0),
@@ -87,7 +102,7 @@ class Task:
         if outcome.code > 128 or (outcome.code and not self.swept):
             raise SystemExit(outcome.code)  # An Exception would let a sweep go on to its next job.
         if outcome.code:
-            raise JobError(1, outcome.message or outcome.status)
+            raise JobError(1, outcome.message or outcome.status, outcome.status)
         return outcome.result
 
 

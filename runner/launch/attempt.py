@@ -60,7 +60,7 @@ def launch(spec: RunSpec) -> Outcome:
                     attempt.folder.release()
         if outcome.status == "stopped" and outcome.code > 128:
             attempt.signals.pass_on(outcome.code - 128)
-        if outcome.status in ("stopped", "refused"):
+        if outcome.status in ("stopped", "paused", "refused"):
             attempt.ranks.outlast_first()
     return outcome
 
@@ -130,6 +130,8 @@ class _Attempt:
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             refusals.check(plan, record)
             outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
+        if outcome is not None and outcome.status != "finished":  # Another job of the search has been here first.
+            return outcome
         if outcome is not None:
             log.info(
                 "%s has finished already%s.\n%s",
@@ -188,6 +190,7 @@ class _Attempt:
             began=spec.began if spec.quiet else started_at(),  # A local sweep has one allowance.
             repeats=link["id"] if link.get("same") else None,
             probe=spec.probe,
+            rung=spec.rung,
             parent_step=link.get("step", 0),
             parent_phases=link.get("phases", 1),
         )
@@ -302,11 +305,11 @@ class _Attempt:
         if self.folder is None or not self.folder.record:
             return self._outcome("stopped", stopping.exit_status(number))
         stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
-        self._mark(status="stopped", **stop.fields())
+        self._mark(status=stop.status, **stop.fields())
         log.error("%s", stop.message(self._cwd, self.ranks))
         if not self.spec.quiet:  # The job is a whole sweep's.
             stop.requeue_if_hung()
-        return self._outcome("stopped", stop.status)
+        return self._outcome(stop.status, stop.code)
 
     def _ended_by(self, error: BaseException, stack: contextlib.ExitStack) -> Outcome:
         if self.folder is not None and (loss := self._ownership.loss()):

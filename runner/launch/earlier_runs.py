@@ -21,12 +21,27 @@ from runner.spelling import KEY, PROGRAM
 
 
 def stored_outcome(plan: Plan, record: RunRecord | None, ranks: int) -> Outcome | None:
-    """The outcome of a run that has finished before, and is not to be replaced."""
-    if not record or record.status != "finished" or plan.overwrites(record):
+    """The outcome of a run that has come as far as it is asked to, and is not to be replaced."""
+    if not record or plan.overwrites(record):
         return None
+    if record.status != "finished":
+        return None if plan.spec.rung is None else _of_a_trial(plan, record, plan.spec.rung)
     _check_ranks(plan, record, ranks)
     result, warnings = revive(record.result), list(_about_stored_result(plan, record))
     return Outcome("finished", 0, plan.folder, result, params=plan.spec.params, skipped=True, warnings=warnings)
+
+
+def _of_a_trial(plan: Plan, record: RunRecord, rung: int) -> Outcome | None:
+    """One that has failed in its loop is not trained again, unless the machine or since edited code was the cause."""
+    beyond, error = len(record.rungs) - rung - 1, record.error or {}
+    if beyond > 0 or (beyond == 0 and record.status in ("paused", "failed")):
+        return Outcome("paused", 0, plan.folder, params=plan.spec.params, skipped=True)
+    is_its_own = record.status == "failed" and record.position and error.get("reason") is None
+    is_its_own = is_its_own and error.get("type") not in ("SaveError", "OSError", "RunnerError")
+    if not is_its_own or RunCode(plan.folder).edited(plan.spec.sources):
+        return None
+    message = f"{error.get('type')}: {error.get('message')}"
+    return Outcome("failed", 1, plan.folder, message=message, params=plan.spec.params, skipped=True)
 
 
 def _check_ranks(plan: Plan, record: RunRecord, count: int) -> None:

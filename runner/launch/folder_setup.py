@@ -183,6 +183,7 @@ def _new_record(plan: Plan, earlier: RunRecord | None) -> RunRecord:
         config_name=spec.config_name,
         configs=None if folders is None else list(map(str, folders)),
         has_rules=bool(spec.rules),
+        rerun_of=spec.rerun_of,
         program=spec.entry.program,
         command=spec.overrides if same is None or same.command is None else same.command,
         project=os.path.relpath(project, plan.folder.resolve()),

@@ -29,11 +29,9 @@ def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
     """
     if config["init_from"] is None:
         return None
-    text, step = str(config["init_from"]), None
-    if not os.path.exists(os.path.expanduser(text)) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
-        text, step = match[1], int(match[2])
+    text, step = split_step(str(config["init_from"]))
     try:
-        path = _matched(text, config, needed)
+        path = matched(text, config, needed)
         return _find(path, config, needed) if step is None else _at_step(path, step, config)
     except RunnerError as error:
         if needed or isinstance(error, UnreadableError):
@@ -41,13 +39,18 @@ def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
         return None
 
 
-def _root(config: Config) -> Path:
+def split_step(text: str) -> tuple[str, int | None]:
+    match = None if os.path.exists(os.path.expanduser(text)) else re.fullmatch(r"(.+)@(\d+)", text)
+    return (match[1], int(match[2])) if match else (text, None)
+
+
+def root_of(config: Config) -> Path:
     return Path(os.path.expanduser(str(config["directory"].get("root", "runs"))))
 
 
-def _matched(text: str, config: Config, needed: bool) -> Path:
+def matched(text: str, config: Config, needed: bool) -> Path:
     """The one path that a pattern matches, or the one run of a name."""
-    path, root = Path(os.path.expanduser(text)), _root(config)
+    path, root = Path(os.path.expanduser(text)), root_of(config)
     if path.exists():
         return path
     if glob.has_magic(text):
@@ -83,7 +86,7 @@ def _narrower(pattern: Path, found: list[Path]) -> str:
 
 
 def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
-    run = load_run(path, _root(config))
+    run = load_run(path, root_of(config))
     recover(run.dir)
     steps = saved_steps(run.dir / CHECKPOINTS)
     if step not in steps:
@@ -103,7 +106,7 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
     is_run = path.is_dir() and read_record(path) is not None
     if path.is_file() or (path.is_dir() and not is_run and (holds_safetensors(path) or pickled_weights(path))):
         return WeightsSource(path.absolute())
-    run = load_run(path, _root(config))
+    run = load_run(path, root_of(config))
     if path.is_dir() and run.dir in path.parents and path != run.dir / CHECKPOINTS:
         raise RunnerError(
             f"{path} holds no safetensors files. It holds: {', '.join(sorted(listing(path))[:8]) or 'nothing'}\n"

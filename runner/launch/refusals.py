@@ -44,7 +44,7 @@ def check(plan: Plan, record: RunRecord | None) -> None:
         return
     if (record is None or not steps) and os.path.isdir(folder) and not (folder / REPLACED).exists():
         _check_may_start(folder, record)
-    has_work = record is not None and (record.status == "finished" or bool(steps))
+    has_work = record is not None and (record.status in ("finished", "paused") or bool(steps))
     if record and has_work and record.id != plan.id:
         lines = [
             f"{folder} holds a run with another config:",

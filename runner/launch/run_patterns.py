@@ -21,15 +21,20 @@ def matches(start: Path, pattern: Path) -> list[Path]:
     for part in pattern.parts:
         if glob.has_magic(part):
             paths = (folder / name for folder in found for name in sorted(listing(folder)))
-            found = [path for path in paths if (part[0] == "." or path.name[0] != ".") and _matches(path, part)]
+            found = [path for path in paths if (part[0] == "." or path.name[0] != ".") and _is_stored_match(path, part)]
         else:
             found = [folder / part for folder in found if (folder / part).exists()]
     return found
 
 
-def _matches(path: Path, pattern: str) -> bool:
+def _is_stored_match(path: Path, pattern: str) -> bool:
+    return is_match(path, pattern, read_record(path) if _TERM.search(pattern) else None)
+
+
+def is_match(path: Path, pattern: str, record: RunRecord | None) -> bool:
+    """Of one name in a path. `record` is that of the run which lies there, or is going to."""
     terms = list(_TERM.finditer(pattern))
-    if not terms or (record := read_record(path)) is None:
+    if not terms or record is None:
         return fnmatchcase(path.name, pattern)
     start = pattern[: terms[0].start()].rstrip(",")
     return fnmatchcase(path.name, f"{start}*") and all(

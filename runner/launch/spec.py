@@ -100,6 +100,9 @@ class RunSpec:
     quiet: bool = False
     """Whether output goes to `run.log` alone."""
     probe: Probe | None = None
+    rung: int | None = None
+    """For a search's trial, the one at which it pauses. One beyond the last has it run to its end."""
+    rerun_of: str | None = None
     began: float = field(default_factory=time.time)
     """When the command was given, which a sweep's jobs share."""
     neighbours: Neighbours = field(default_factory=Neighbours)
@@ -214,5 +217,5 @@ class Outcome:
     message: str = ""
     params: dict[str, Any] = field(default_factory=dict)
     skipped: bool = False
-    """Whether the run had finished before."""
+    """Whether the run had come so far before."""
     warnings: list[str] = field(default_factory=list)

@@ -16,7 +16,7 @@ from runner.directory.record import RunRecord
 from runner.launch.scheduler import is_requeue
 from runner.position import describe
 from runner.process.ranks import Ranks
-from runner.process.signals import ASKED, HUNG, OWN_CAUSES
+from runner.process.signals import ASKED, HUNG, OWN_CAUSES, PAUSED
 from runner.spelling import KEY, PROGRAM
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _MOST_STALLS = 2
 
 
 def exit_status(number: int) -> int:
-    return TRY_AGAIN if number in OWN_CAUSES else 128 + number
+    return 0 if number == PAUSED else TRY_AGAIN if number in OWN_CAUSES else 128 + number
 
 
 def stalls_so_far(record: RunRecord | None) -> int:
@@ -48,8 +48,9 @@ class Stop:
         self._stalls = 0 if self._theirs or (self._saved and self._saved.new) else stalls + 1
         self._cause = OWN_CAUSES.get(number) or signal.Signals(number).name
         queued = "SLURM_JOB_ID" in os.environ or "SUBMITIT_LOCAL_JOB_ID" in os.environ
-        self._gives_up = queued and self._stalls >= _MOST_STALLS and number != ASKED
-        self.status = 1 if self._gives_up else exit_status(number)
+        self._gives_up = queued and self._stalls >= _MOST_STALLS and number not in (ASKED, PAUSED)
+        self.status = "paused" if number == PAUSED else "stopped"
+        self.code = 1 if self._gives_up else exit_status(number)
 
     def fields(self) -> dict[str, Any]:
         """For `run.json`, which shows where the run will go on from."""
@@ -78,6 +79,8 @@ class Stop:
             ]
         elif self._step is None:
             lines = [f"Stopped by {cause}. Nothing was saved, so the run will start again from 0."]
+        elif self._number == PAUSED:
+            lines = [f"Paused by {cause} at {place}."]
         elif self._saved and self._saved.new and not self._at_once:
             lines = [f"Stopped by {cause}, saved at {place}."]
         else:

@@ -17,8 +17,13 @@ from runner.spelling import KEY
 log = logging.getLogger("runner")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-ASKED, TIMED, HUNG = 127, 126, 125
-OWN_CAUSES = {ASKED: "run.stop()", TIMED: "checkpoint.stop_after_seconds", HUNG: "diagnostics.hang_seconds"}
+ASKED, TIMED, HUNG, PAUSED = 127, 126, 125, 124
+OWN_CAUSES = {
+    ASKED: "run.stop()",
+    TIMED: "checkpoint.stop_after_seconds",
+    HUNG: "diagnostics.hang_seconds",
+    PAUSED: "a search",
+}
 """The numbers that stand for a signal's when a run stops by itself."""
 _ECHO_SECONDS = 0.2  # `timeout` and process managers deliver one signal twice: to the process and to its group.
 _FROM_HANDLER = 0x80

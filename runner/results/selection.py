@@ -17,7 +17,7 @@ from runner.results.shown import shown
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
 
-STATUSES = ("running", "finished", "stopped", "failed", "died")
+STATUSES = ("running", "finished", "stopped", "paused", "failed", "died")
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 

@@ -37,7 +37,7 @@ class StoredRun:
 
     @property
     def status(self) -> str:
-        """`running`, `finished`, `stopped`, `failed` or `died`."""
+        """`running`, `finished`, `stopped`, `paused`, `failed` or `died`."""
         return self.record.status
 
     @property

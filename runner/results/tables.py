@@ -12,7 +12,14 @@ from runner.files import strict
 
 _GAP = "  "
 _NARROWEST = 12
-_STYLES = {"running": "cyan", "finished": "green", "stopped": "yellow", "failed": "red", "died": "red"}
+_STYLES = {
+    "running": "cyan",
+    "finished": "green",
+    "stopped": "yellow",
+    "paused": "blue",
+    "failed": "red",
+    "died": "red",
+}
 
 
 def printable(text: str) -> str:

@@ -129,4 +129,9 @@ def reproducing_command(run: StoredRun) -> str | None:
 
 def resuming_command(run: StoredRun) -> str | None:
     key = "runner.resume" if prefix_in(run.params) else "resume"
-    return f"{_program(run)} {_quote(f'{key}={run.dir}')}" if run.status in ("stopped", "failed", "died") else None
+    return None if run.status in ("finished", "running") else f"{_program(run)} {_quote(f'{key}={run.dir}')}"
+
+
+def rerunning_command(run: StoredRun) -> str | None:
+    """It needs nothing but the run's folder."""
+    return None if run.record.parent else f"python -m runner rerun {_quote(str(run.dir))}"

@@ -16,6 +16,11 @@ def register_launchers() -> None:
 
         classes["hydra_plugins.exact_runner.Slurm"] = Slurm
     with contextlib.suppress(ImportError):
-        from runner.sweep.search import Search
+        from runner.sweep.optuna_plugin import Search
 
         classes["hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"] = Search
+
+
+def use_sweeper(sweeper: type) -> None:
+    """In the place of Hydra's basic one."""
+    Plugins.instance().class_name_to_class["hydra._internal.core_plugins.basic_sweeper.BasicSweeper"] = sweeper

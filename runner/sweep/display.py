@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from runner.config.concealing import Concealer
 from runner.directory.names import LOG
-from runner.directory.record import RunRecord, last_written
+from runner.directory.record import RUNGS, RunRecord, last_written
 from runner.errors import UnreadableError
 from runner.launch.spec import Outcome
 from runner.position import describe
@@ -21,24 +21,24 @@ from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, print_columns, printable
 from runner.spelling import KEY
+from runner.sweep.jobs import Job
 
 log = logging.getLogger("runner")
 _MOST_MESSAGES = 10
 
 
 class Display:
-    def __init__(self, overrides: Sequence[Sequence[str]], first: int) -> None:
-        concealer = Concealer()
-        overrides = [list(map(concealer.override, each)) for each in overrides]
-        self._overrides, self._first = overrides, first
-        self._common = set(overrides[0]).intersection(*overrides) if len(overrides) > 1 else set()
-        self._running: dict[int, Path] = {}
-        self._elsewhere: set[int] = set()
+    def __init__(self, may_be_live: bool = True) -> None:
+        self._may_be_live, self._concealer = may_be_live, Concealer()
+        self._common: set[str] = set()
+        self._queued = 0
+        self._running: dict[Job, Path] = {}
+        self._held: set[Job] = set()
         self._ended: Counter[str] = Counter()
         self._live: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stdout.isatty():
+        if self._may_be_live and sys.stdout.isatty():
             from rich.live import Live
 
             # No thread and no redirection: jobs are forked from this process.
@@ -51,28 +51,33 @@ class Display:
             with contextlib.suppress(OSError):
                 self._live.stop()
 
-    def _name(self, number: int) -> str:
-        own = " ".join(each for each in self._overrides[number] if each not in self._common)
-        return printable(f"#{self._first + number} {own}")
+    def name(self, job: Job) -> str:
+        own = (each for each in job.overrides if self._queued < 2 or each not in self._common)
+        rung = "" if job.rung is None else f" (to 1/{RUNGS[job.rung]})" if job.rung < len(RUNGS) else " (to its end)"
+        return printable(f"#{job.number} {' '.join(map(self._concealer.override, own))}{rung}")
 
-    def started(self, number: int, folder: Path) -> None:
-        self._running[number] = folder
-        self._elsewhere.discard(number)
+    def queued(self, job: Job) -> None:
+        self._common = self._common.intersection(job.overrides) if self._queued else set(job.overrides)
+        self._queued += 1
+
+    def started(self, job: Job, folder: Path) -> None:
+        self._running[job] = folder
+        self._held.discard(job)
         if self._live is None:
-            log.info("%s: started, %s", self._name(number), folder / LOG)
+            log.info("%s: started, %s", self.name(job), folder / LOG)
 
-    def elsewhere(self, number: int, outcome: Outcome) -> None:
-        self._running.pop(number, None)
-        if self._live is None and number not in self._elsewhere:
-            log.info("%s: waiting, as %s", self._name(number), outcome.message.partition("\n")[0])
-        self._elsewhere.add(number)
+    def waits(self, job: Job, reason: str) -> None:
+        self._running.pop(job, None)
+        if self._live is None and job not in self._held:
+            log.info("%s: waiting, as %s", self.name(job), printable(reason.partition("\n")[0]))
+        self._held.add(job)
 
-    def ended(self, number: int, outcome: Outcome) -> None:
-        self._running.pop(number, None)
-        self._elsewhere.discard(number)
+    def ended(self, job: Job, outcome: Outcome) -> None:
+        self._running.pop(job, None)
+        self._held.discard(job)
         self._ended[outcome.status] += 1
         if self._live is None and not outcome.skipped:
-            log.info("%s: %s %s", self._name(number), outcome.status, cell(outcome.result))
+            log.info("%s: %s %s", self.name(job), outcome.status, cell(outcome.result))
 
     def refresh(self) -> None:
         if self._live is None:
@@ -83,7 +88,7 @@ class Display:
         from rich.text import Text
 
         table = Table.grid(padding=(0, 2))
-        for number, folder in self._running.items():
+        for job, folder in self._running.items():
             record = _record(folder)
             step, total, best = record.step, record.total, record.best
             score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
@@ -91,15 +96,15 @@ class Display:
             if not total and (position := record.position):
                 step, total, progress = position[0]["count"], position[0]["total"], describe(position, totals=True)
             table.add_row(
-                Text(self._name(number)), ProgressBar(total or 1, step, width=20), progress, Text(printable(score))
+                Text(self.name(job)), ProgressBar(total or 1, step, width=20), progress, Text(printable(score))
             )
-        counts = {**self._ended, "running": len(self._running), "running elsewhere": len(self._elsewhere)}
-        counts["waiting"] = len(self._overrides) - sum(counts.values())
+        counts = {**self._ended, "running": len(self._running), "waiting for another run": len(self._held)}
+        counts["waiting"] = self._queued - sum(counts.values())
         with contextlib.suppress(OSError):
-            self._live.update(Group(Text(_tally(counts), "bold"), table), refresh=True)
+            self._live.update(Group(Text(tally(counts), "bold"), table), refresh=True)
 
 
-def _tally(counts: dict[str, int]) -> str:
+def tally(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items() if count)
 
 
@@ -136,7 +141,13 @@ def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
         print_columns(_table(known))
         skipped = sum(outcome.skipped for outcome in outcomes)
         before = f" ({skipped} had finished before)" if skipped else ""
-        print(f"\n{_tally(Counter(outcome.status for outcome in outcomes))}{before}", flush=True)
+        print(f"\n{tally(Counter(outcome.status for outcome in outcomes))}{before}", flush=True)
+    tell_causes(outcomes)
+    if any(outcome.status in ("stopped", "not started") for outcome in outcomes):
+        log.error(_go_on_after_overwrite() if overwrites else "Repeat the command to go on.")
+
+
+def tell_causes(outcomes: Sequence[Outcome]) -> None:
     warnings = [warning for outcome in outcomes for warning in outcome.warnings]
     for text in list(dict.fromkeys(filter(None, warnings)))[:_MOST_MESSAGES]:
         log.warning("%s", text)
@@ -147,5 +158,3 @@ def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
     )
     for cause in list(causes)[:_MOST_MESSAGES]:
         log.error("%s", cause)
-    if any(outcome.status in ("stopped", "not started") for outcome in outcomes):
-        log.error(_go_on_after_overwrite() if overwrites else "Repeat the command to go on.")

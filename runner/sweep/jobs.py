@@ -1,10 +1,11 @@
 """What the launchers share: each job's config, and what is known of a job without starting it."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra._internal.config_loader_impl import get_overrides_dirname
@@ -100,23 +101,38 @@ class QuickLoader:
         return config
 
 
+@dataclasses.dataclass(eq=False)
+class Job:
+    number: int
+    overrides: Sequence[str]
+    rung: int | None = None
+    outcome: Outcome | None = None
+
+
+@contextlib.contextmanager
+def composed_as(config: DictConfig) -> Iterator[None]:
+    before, HydraConfig.instance().cfg = HydraConfig.instance().cfg, config  # `set_config` would copy it.
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = before
+
+
 def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
     """A job's plan, and its outcome if it needs no process: finished, refused or running elsewhere."""
-    plan, before = None, HydraConfig.instance().cfg
-    HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
+    plan = None
     try:
-        plan = make_plan(task.spec(config))
-        record = inspect(plan)
-        ranks = math.prod(OmegaConf.select(config, f"hydra.launcher.{key}") or 1 for key in ("nodes", "tasks_per_node"))
-        return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record, ranks)
+        with composed_as(config):
+            plan = make_plan(task.spec(config))
+            record, launcher = inspect(plan), config.hydra.launcher
+            ranks = math.prod(launcher.get(key) or 1 for key in ("nodes", "tasks_per_node"))
+            return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record, ranks)
     except (RunnerError, OSError) as error:
         status = "running" if isinstance(error, RunningError) else "refused"
         if plan is not None:
             return plan, Outcome(status, 2, plan.folder, message=str(error), params=plan.spec.params)
         typed = {key_of(each): each.partition("=")[2] for each in as_written(config.hydra.overrides.task)}
         return None, Outcome(status, 2, message=str(error), params=typed)
-    finally:
-        HydraConfig.instance().cfg = before
 
 
 def objective_name(result: Any, params: dict[str, Any]) -> str:
@@ -145,12 +161,13 @@ class Jobs:
         self.context, self.task, self.master = context, task, master
         task.looks_ahead, self._has_named_one = True, False
 
-    def config(self, overrides: Sequence[str], number: int) -> DictConfig:
+    def config(self, job: Job) -> DictConfig:
         loader: Any = self.context.config_loader
         loader.launching = True
-        config: DictConfig = loader.load_sweep_config(self.master, list(overrides))
-        job = config.hydra.job
-        job.id = job.num = number
+        config: DictConfig = loader.load_sweep_config(self.master, list(job.overrides))
+        config.hydra.job.id = config.hydra.job.num = job.number
+        if job.rung is not None:
+            self.task.rungs[job.number] = job.rung
         return config
 
     def name_near_match(self, plan: Plan) -> None:
@@ -160,13 +177,14 @@ class Jobs:
                 self._has_named_one = True
                 log.warning("%s", text)
 
-    def hand_back(self, outcomes: Sequence[Outcome], overrides: Sequence[Sequence[str]]) -> list[JobReturn]:
+    def hand_back(self, jobs: Sequence[Job]) -> list[JobReturn]:
         """A failed job returns None instead of raising, which would make the sweeper drop the jobs after it."""
+        outcomes = [job.outcome or Outcome("not started", 0) for job in jobs]
         self.task.outcomes += outcomes
         searches = "optuna" in self.master.hydra.sweeper._target_
         results = [_objective(outcome) if searches else outcome.result for outcome in outcomes]
         results = [None if isinstance(result, float) and math.isnan(result) else result for result in results]
         return [
-            JobReturn(overrides=list(each), status=JobStatus.COMPLETED, _return_value=result)
-            for result, each in zip(results, overrides, strict=True)
+            JobReturn(overrides=list(job.overrides), status=JobStatus.COMPLETED, _return_value=result)
+            for result, job in zip(results, jobs, strict=True)
         ]

@@ -4,14 +4,11 @@ import contextlib
 import os
 import signal
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import wait
-from typing import Any
 
 from hydra._internal.callbacks import Callbacks
-from hydra.core.utils import JobReturn, run_job
-from hydra.plugins.launcher import Launcher
+from hydra.core.utils import run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
@@ -19,7 +16,7 @@ from runner.device import available_cpus
 from runner.directory.names import LOG
 from runner.errors import RunnerError, require_choice, require_integer
 from runner.front_ends.script_loader import select
-from runner.front_ends.task import JobError, Task
+from runner.front_ends.task import Task
 from runner.launch import output
 from runner.launch.plan import Plan
 from runner.launch.spec import Outcome
@@ -28,10 +25,9 @@ from runner.process.ranks import Ranks
 from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
 from runner.sweep.display import Display
-from runner.sweep.jobs import Jobs, look
+from runner.sweep.jobs import Job
+from runner.sweep.queue import Queue, Queued, Schedule
 from runner.sweep.slots import count_slots
-
-_RETRY_SECONDS = 2.0
 
 
 def _run_job(task: Task, config: DictConfig, context: HydraContext | None) -> Outcome:
@@ -46,7 +42,7 @@ def _run_job(task: Task, config: DictConfig, context: HydraContext | None) -> Ou
     return task.outcomes[0]
 
 
-class Local(Launcher):
+class Local(Queued):
     def __init__(self, n_jobs: int | str = "auto", fail_fast: bool = False, start_method: str = "auto") -> None:
         if n_jobs not in ("auto", -1):
             require_integer("hydra.launcher.n_jobs", n_jobs, 1)
@@ -59,11 +55,8 @@ class Local(Launcher):
                 "  Use hydra/launcher=slurm with tasks_per_node."
             )
         self._n_jobs, self._fail_fast, self._method = n_jobs, fail_fast, start_method
-        self._running: dict[int, tuple[Child, Plan]] = {}
+        self._running: dict[Job, tuple[Child, Plan]] = {}
         self._signal, self._signalled = 0, 0.0
-
-    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        self._jobs = Jobs(hydra_context, task_function, config)
 
     def _start_method(self) -> str:
         return safe_start_method() if self._method == "auto" else self._method
@@ -71,64 +64,44 @@ class Local(Launcher):
     def _most_jobs(self) -> int:
         """Asked only once a job has to start, as a sweep that has finished never imports torch."""
         if not isinstance(self._n_jobs, int) or self._n_jobs < 0:
-            option, gpus = (select(self._jobs.master, f"device.{key}") for key in ("_target_", "gpus"))
+            option, gpus = (select(self.jobs.master, f"device.{key}") for key in ("_target_", "gpus"))
             self._n_jobs = count_slots(option, list(gpus) if OmegaConf.is_list(gpus) else gpus, self._start_method())
         return self._n_jobs
 
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        task, count = self._jobs.task, len(job_overrides)
-        slots, task.quiet = 1, True
-        waiting = deque((number, 0.0) for number in range(count))
-        outcomes: dict[int, Outcome] = {}
-        halted = False
+    def run(self, schedule: Schedule, most: int) -> int:
+        task = self.jobs.task
+        slots, task.quiet, halted = 1, True, False
+        with self._catching(), Display() as display:
+            queue = Queue(self.jobs, schedule, display, takes_over=True)
 
-        def settle(number: int, outcome: Outcome) -> None:
-            nonlocal halted
-            if outcome.status == "running":  # Another machine has it. If that one dies, this one takes over.
-                waiting.append((number, time.monotonic() + _RETRY_SECONDS))
-                display.elsewhere(number, outcome)
-                return
-            outcomes[number] = outcome
-            display.ended(number, outcome)
-            if outcome.code and self._fail_fast and not halted:
-                halted = True
-                self._send(signal.SIGTERM)
+            def halts() -> bool:
+                return bool(self._signal) or (self._fail_fast and queue.has_failure)
 
-        with self._catching(), Display(job_overrides, initial_job_idx) as display:
-            while self._running or (waiting and not halted and not self._signal):
-                free = len(self._running) < slots and not halted and not self._signal
-                if free and waiting and waiting[0][1] <= time.monotonic():
-                    number = waiting.popleft()[0]
-                    config = self._jobs.config(job_overrides[number], initial_job_idx + number)
-                    plan, known = look(task, config)
-                    if known is not None:
-                        settle(number, known)
-                    elif plan is not None:
-                        self._jobs.name_near_match(plan)
-                        slots = min(self._most_jobs(), count)
-                        task.cpus = max(available_cpus() // slots, 1)
-                        self._start(number, config, plan)
-                        display.started(number, plan.folder)
+            while self._running or (queue and not halts()):
+                if len(self._running) < slots and (taken := queue.take(halts)):
+                    slots = min(self._most_jobs(), most)
+                    task.cpus = max(available_cpus() // slots, 1)
+                    self._start(*taken)
+                    display.started(taken[0], taken[2].folder)
                     continue
-                wait([child.waitable for child, _ in self._running.values()], 0.25)
-                for number, (child, plan) in list(self._running.items()):
+                if halts() and not self._signal and not halted:
+                    halted = True
+                    self._send(signal.SIGTERM)
+                wait([child.waitable for child, _ in self._running.values()], 0.25 if queue else 0)
+                for job, (child, plan) in list(self._running.items()):
                     if child.done():
-                        del self._running[number]
-                        settle(number, child.value or self._lost(child, plan, halted))
+                        del self._running[job]
+                        queue.settle(job, child.value or self._lost(child, plan, halted))
                         child.process.close()
                 display.refresh()
-        pending = Outcome("not started", 0)
-        returns = self._jobs.hand_back([outcomes.get(number, pending) for number in range(count)], job_overrides)
-        if self._signal or halted:
-            raise JobError(128 + self._signal if self._signal else 1)
-        return returns
+        return 128 + self._signal if self._signal else int(halts())
 
-    def _start(self, number: int, config: DictConfig, plan: Plan) -> None:
+    def _start(self, job: Job, config: DictConfig, plan: Plan) -> None:
         method = self._start_method()
-        context = self._jobs.context if method == "fork" else None
-        self._running[number] = Child(method, _run_job, self._jobs.task, config, context), plan
+        context = self.jobs.context if method == "fork" else None
+        self._running[job] = Child(method, _run_job, self.jobs.task, config, context), plan
         if self._signal:  # It came while the process was starting.
-            self._running[number][0].process.terminate()
+            self._running[job][0].process.terminate()
 
     def _lost(self, child: Child, plan: Plan, halted: bool) -> Outcome:
         """The outcome of a job that ended without a word."""

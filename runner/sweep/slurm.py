@@ -11,61 +11,64 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.types import HydraContext
+from hydra.core.utils import JobStatus
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import SlurmLauncher
-from omegaconf import DictConfig
 
-from runner.config.concealing import Concealer
 from runner.directory.record import read_record
 from runner.errors import RunnerError
 from runner.files import revive
 from runner.launch.plan import Plan
 from runner.launch.spec import Outcome
-from runner.results.tables import printable
-from runner.sweep.jobs import Jobs, look
+from runner.sweep.display import Display
+from runner.sweep.jobs import Job
+from runner.sweep.queue import Queue, Queued, Schedule
 
 log = logging.getLogger("runner")
 _LONGEST_PAUSE = 60.0  # Between calls of squeue, which load the cluster's controller.
 
 
-class Slurm(SlurmLauncher):
-    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
-        self._jobs = Jobs(hydra_context, task_function, config)
+class Slurm(Queued, SlurmLauncher):
+    def setup(self, **given: Any) -> None:
+        SlurmLauncher.setup(self, **given)
+        super().setup(**given)
 
     def __call__(self, *arguments: Any) -> Any:
         """Runs in the job."""
         signal.signal(signal.SIGTERM, _requeue_if_preempted)  # The run calls this once it has saved.
         return super().__call__(*arguments)
 
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        jobs, numbered = self._jobs, dict(enumerate(job_overrides, initial_job_idx))
-        looks = {number: look(jobs.task, jobs.config(each, number)) for number, each in numbered.items()}
-        todo = {number: each for number, each in numbered.items() if looks[number][1] is None}
-        for new in (plan for plan, known in looks.values() if plan and not known):
-            jobs.name_near_match(new)
+    def run(self, schedule: Schedule, most: int) -> int:
+        """The jobs that can start at one moment make one array."""
+        display, has_submitted = Display(may_be_live=False), False
+        queue, arrays = Queue(self.jobs, schedule, display, takes_over=bool(self.jobs.task.search)), list[_Array]()
         try:
-            submitted = dict(zip(todo, self._submit(todo), strict=True)) if todo else {}
-        except RunnerError:
-            if (plan := looks[min(todo)][0]) and plan.spec.sources.sweep_copy:  # No job is going to read it.
-                shutil.rmtree(plan.spec.sources.sweep_copy, ignore_errors=True)
-            raise
-        for number, job in submitted.items():
-            log.info(
-                "#%d %s: Slurm job %s",
-                number,
-                printable(" ".join(map(Concealer().override, numbered[number]))),
-                job.job_id,
-            )
-        try:
-            _wait(list(submitted.values()))
+            while queue:
+                if plans := {job: plan for job, _, plan in iter(queue.take, None)}:
+                    arrays.append(self._array(plans, is_first=not has_submitted))
+                    has_submitted = True
+                    for job, submitted in arrays[-1].jobs.items():
+                        log.info("%s: Slurm job %s", display.name(job), submitted.job_id)
+                time.sleep(1 if queue else 0)
+                for array in [each for each in arrays if each.is_over()]:
+                    arrays.remove(array)
+                    for job, submitted in array.jobs.items():
+                        queue.settle(job, _outcome(array.plans[job], submitted))
         except KeyboardInterrupt:
-            log.warning("The jobs stay with Slurm. To save and stop them: scancel %s", _array(submitted[min(todo)]))
+            if arrays:
+                ids = " ".join(each.id for each in arrays)
+                log.warning("The jobs stay with Slurm. To save and stop them: scancel %s", ids)
             raise
-        outcomes = [known or _outcome(plan, submitted[number]) for number, (plan, known) in looks.items()]
-        return jobs.hand_back(outcomes, job_overrides)
+        return 0
+
+    def _array(self, plans: dict[Job, Plan], is_first: bool) -> "_Array":
+        try:
+            submitted = self._submit({job.number: job.overrides for job in plans})
+        except RunnerError:
+            if is_first and (copy := self.jobs.context.config_loader.sweep_copy):  # type: ignore[attr-defined]
+                shutil.rmtree(copy, ignore_errors=True)  # No job is going to read it.
+            raise
+        return _Array(plans, dict(zip(plans, submitted, strict=True)))
 
     def _submit(self, todo: dict[int, Sequence[str]]) -> list[Any]:
         """As the base class submits, which then waits in a way that gives up at the first job to die."""
@@ -88,10 +91,6 @@ class Slurm(SlurmLauncher):
             raise RunnerError(
                 f"Slurm refused the jobs: {str(error).strip()}\n  Check the hydra.launcher keys."
             ) from None
-
-
-def _array(job: Any) -> str:
-    return str(job.job_id).partition("_")[0]
 
 
 def _squeue(job: str, *options: str) -> subprocess.CompletedProcess[str]:
@@ -120,35 +119,39 @@ def _is_queued(array: str) -> bool:
     return "Invalid job id" not in asked.stderr if asked.returncode else bool(asked.stdout.strip())
 
 
-def _wait(jobs: list[Any]) -> None:
-    """Until Slurm is done with the jobs: one that has left a result may still be requeued."""
-    began = asked = time.monotonic()
-    silent = jobs
-    while jobs:
-        time.sleep(1)
-        silent, now = [job for job in silent if not job.paths.result_pickle.exists()], time.monotonic()
-        if now - asked > min((now - began) / 10, _LONGEST_PAUSE if silent else 5):
-            if not _is_queued(_array(jobs[0])):
-                return
-            asked = now
+class _Array:
+    def __init__(self, plans: dict[Job, Plan], jobs: dict[Job, Any]) -> None:
+        self.plans, self.jobs, self._silent = plans, jobs, list(jobs.values())
+        self.id = str(self._silent[0].job_id).partition("_")[0]
+        self._began = self._asked = time.monotonic()
+
+    def is_over(self) -> bool:
+        """Whether Slurm is done with the jobs: one that has left a result may still be requeued."""
+        self._silent, now = [job for job in self._silent if not job.paths.result_pickle.exists()], time.monotonic()
+        if now - self._asked <= min((now - self._began) / 10, _LONGEST_PAUSE if self._silent else 5):
+            return False
+        self._asked = now
+        return not _is_queued(self.id)
 
 
-def _outcome(plan: Plan | None, job: Any) -> Outcome:
+def _outcome(plan: Plan, job: Any) -> Outcome:
     import submitit
 
-    assert plan is not None
     returned, message = None, f"Slurm job {job.job_id} left no result. Its output is in {job.paths.folder}"
     with contextlib.suppress(OSError, submitit.core.utils.UncompletedJobError):
         if job.paths.result_pickle.name in os.listdir(job.paths.folder):  # Listing refreshes an NFS client's cache.
             returned = job.task(0).result()
-    if returned is not None and returned.status == JobStatus.COMPLETED:
-        return Outcome("finished", 0, plan.locate(), returned.return_value, params=plan.spec.params)
     record = read_record(plan.locate())
     status = record.status if record else "not started"
+    if returned is not None and returned.status == JobStatus.COMPLETED:
+        status = "paused" if plan.spec.rung is not None and status != "finished" else "finished"
+        return Outcome(status, 0, plan.folder, returned.return_value, params=plan.spec.params)
     if record and status == "finished" and not plan.spec.settings["overwrite"]:  # By another job with the same config.
         return Outcome("finished", 0, plan.folder, revive(record.result), params=plan.spec.params)
     if returned is not None:
         message = str(returned._return_value)
-    if status in ("finished", "not started"):
+    if returned is not None and getattr(returned._return_value, "status", None) in ("refused", "running"):
+        status = returned._return_value.status
+    elif status in ("finished", "paused", "not started"):
         status = "not started" if returned is None else "failed"
     return Outcome(status, 1, plan.folder, message=message, params=plan.spec.params)

@@ -1,0 +1,142 @@
+"""The jobs that a launcher has yet to start, and which of them can start now."""
+
+import abc
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from runner.config.keys import setting
+from runner.directory.record import RunRecord
+from runner.front_ends.task import JobError
+from runner.launch import awaiting
+from runner.launch.plan import Plan
+from runner.launch.spec import Outcome
+from runner.sweep.display import Display
+from runner.sweep.jobs import Job, Jobs, look
+
+_RETRY_SECONDS = 2.0
+Schedule = Callable[[], Sequence[Job]]
+"""Gives the jobs that have become due since it was last called, by the outcomes of the earlier ones."""
+
+
+@dataclass(eq=False)
+class _Waiting:
+    job: Job
+    not_before: float = 0.0
+    behind: list[Job] | None = None
+    """The jobs that its `init_from` names. None until it has been looked at."""
+
+    @property
+    def is_held(self) -> bool:
+        return any(each.outcome is None for each in self.behind or ())
+
+
+@dataclass
+class Queue:
+    jobs: Jobs
+    schedule: Schedule
+    display: Display
+    takes_over: bool
+    """Whether a job that is running elsewhere is waited for. If that one dies, this one goes on with it."""
+    has_failure: bool = False
+    _waiting: list[_Waiting] = field(default_factory=list)
+    _started: set[Job] = field(default_factory=set)
+    _planned: dict[Job, tuple[Path, RunRecord] | None] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        """The jobs that have not ended."""
+        for job in self.schedule():
+            self._waiting.append(_Waiting(job))
+            self.display.queued(job)
+        return len(self._waiting) + len(self._started)
+
+    def take(self, halts: Callable[[], object] = bool) -> tuple[Job, DictConfig, Plan] | None:
+        """The next job that needs a process. Those that need none end on the way, until `halts`."""
+        while not halts() and (entry := self._next()):
+            job = entry.job
+            self._waiting.remove(entry)
+            plan, known = look(self.jobs.task, config := self.jobs.config(job))
+            if known is not None or plan is None:
+                self.settle(job, known or Outcome("refused", 2))
+            elif not awaiting.needs_weights(plan) or not self._awaits_weights(entry, plan):
+                self.jobs.name_near_match(plan)
+                self._started.add(job)
+                return job, config, plan
+        return None
+
+    def settle(self, job: Job, outcome: Outcome) -> None:
+        self._started.discard(job)
+        if outcome.status == "running" and self.takes_over:
+            self._put_back(_Waiting(job), outcome.message)
+            return
+        job.outcome, self.has_failure = outcome, self.has_failure or bool(outcome.code)
+        self._planned.pop(job, None)
+        self.display.ended(job, outcome)
+
+    def _next(self) -> _Waiting | None:
+        if not self:
+            return None
+        now = time.monotonic()
+        if not self._started and all(each.is_held for each in self._waiting):  # They name one another.
+            self._waiting[0].behind = []
+        return next((each for each in self._waiting if each.not_before <= now and not each.is_held), None)
+
+    def _put_back(self, entry: _Waiting, reason: str, seconds: float = _RETRY_SECONDS) -> None:
+        entry.not_before = time.monotonic() + seconds
+        self._waiting.append(entry)
+        self.display.waits(entry.job, reason)
+
+    def _awaits_weights(self, entry: _Waiting, plan: Plan) -> bool:
+        settings = plan.spec.settings
+        if entry.behind is None:
+            others = [*self._started, *(each.job for each in self._waiting)]
+            is_disturbed = any(each not in self._planned for each in others)
+            entry.behind = [
+                job
+                for job in others
+                if (found := self._plan_of(job))
+                and setting(found[1].params, "init_from") != setting(plan.spec.params, "init_from")
+                and awaiting.may_name(settings, *found)
+            ]
+            if entry.behind:
+                self._put_back(entry, f"it starts from the weights of #{entry.behind[0].number}", 0)
+                return True
+            if is_disturbed:  # A config is good only until the next is made.
+                self._waiting.insert(0, entry)
+                return True
+        if source := awaiting.running_source(settings):
+            self._put_back(entry, f"it starts from the weights of {source}, which is running")
+        return source is not None
+
+    def _plan_of(self, job: Job) -> tuple[Path, RunRecord] | None:
+        if job not in self._planned:
+            plan, _ = look(self.jobs.task, self.jobs.config(job))
+            self._planned[job] = plan and (plan.folder, awaiting.planned_record(plan))
+        return self._planned[job]
+
+
+class Queued(Launcher):
+    """A launcher that takes more jobs while it runs."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self.jobs = Jobs(hydra_context, task_function, config)
+
+    @abc.abstractmethod
+    def run(self, schedule: Schedule, most: int) -> int:
+        """Gives an exit status if it was cut short, and else 0. No more than `most` jobs can be due at once."""
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        jobs = [Job(number, each) for number, each in enumerate(job_overrides, initial_job_idx)]
+        batches = iter([jobs])
+        code = self.run(lambda: next(batches, ()), len(jobs))
+        returns = self.jobs.hand_back(jobs)
+        if code:
+            raise JobError(code)
+        return returns

@@ -1,0 +1,1 @@
+"""`search`: trials are paused at rungs, and the best third go on. The run folders are its only state."""

@@ -1,0 +1,112 @@
+"""One config of a search, and its scores as its run's folder has them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from runner.directory.record import RUNGS, RunRecord, read_record
+from runner.errors import RunnerError
+from runner.files import revive
+from runner.launch.spec import Outcome
+from runner.results.scores import number
+from runner.spelling import KEY
+from runner.sweep.jobs import Job
+
+END = len(RUNGS)
+"""The rung that is a run's end."""
+_DEATHS = 3
+"""A trial whose process is killed so often on its way to one rung, as for its memory, has failed."""
+
+
+class Goal(NamedTuple):
+    monitor: str | None
+    """None if the runs' results are compared."""
+    mode: str
+
+    def loss(self, score: Any) -> float:
+        """Lower is better, and what is no finite number comes last."""
+        value = number(revive(score))
+        return math.inf if value is None or not math.isfinite(value) else -value if self.mode == "max" else value
+
+    def score(self, loss: float) -> float:
+        return -loss if self.mode == "max" else loss
+
+    def final(self, record: RunRecord) -> Any:
+        if record.best and self.monitor:
+            return record.best.get("score")
+        result = revive(record.result)
+        if isinstance(result, dict):
+            result = next(iter(result.values())) if len(result) == 1 else result.get(self.monitor)
+        if number(result) is None:
+            raise RunnerError(
+                f"A search needs a number, and the trial {record.id[:8]} has logged no {KEY}checkpoint.monitor and "
+                f"returned {record.result!r:.200}.\n  Log that metric, or return a number."
+            )
+        return result
+
+
+@dataclass(eq=False)
+class Trial:
+    number: int
+    overrides: tuple[str, ...]
+    goal: Goal
+    losses: dict[int, float] = field(default_factory=dict)
+    """At each rung that the search has asked for. Its run may have gone further, which must not count."""
+    job: Job | None = None
+    """The one that is under way."""
+    outcome: Outcome | None = None
+    record: RunRecord | None = None
+    deaths: int = 0
+
+    @property
+    def rung(self) -> int:
+        """The highest that it has been sent to."""
+        return max(self.losses, default=-1)
+
+    def send_to(self, rung: int) -> list[Job]:
+        """The job that takes it there, unless it has one, or needs none."""
+        if self.job or rung in self.losses:
+            return []
+        if self.record and self.record.status == "finished":
+            self.losses[rung] = self._loss(self.record, rung)
+            return []
+        self.job = Job(self.number, self.overrides, rung)
+        return [self.job]
+
+    def collect(self) -> Outcome | None:
+        """Takes in its job's outcome. Gives that if the search cannot go on from it."""
+        if self.job is None or (outcome := self.job.outcome) is None:
+            return None
+        rung, self.job, self.outcome = self.job.rung or 0, None, outcome
+        self.record = record = read_record(outcome.folder) if outcome.folder else None
+        self.deaths = self.deaths + 1 if outcome.status == "died" else 0
+        if outcome.status in ("finished", "paused") and record:
+            self.losses[rung] = self._loss(record, rung)
+        elif outcome.status == "failed" or self.deaths >= _DEATHS:
+            self.losses[rung] = math.inf
+        elif outcome.status != "died":
+            return outcome
+        return None
+
+    def _loss(self, record: RunRecord, rung: int) -> float:
+        """A run that has ended before a rung, as by early stopping, stands there with its final score."""
+        if rung < len(record.rungs):
+            passed = record.rungs[rung]
+            has_diverged = record.nonfinite and record.nonfinite["step"] <= passed["step"]
+            return math.inf if has_diverged else self.goal.loss(passed["score"])
+        result = revive(record.result)
+        if record.nonfinite or (isinstance(result, float) and math.isnan(result)):
+            return math.inf
+        return self.goal.loss(self.goal.final(record))
+
+    def steps(self) -> tuple[int, float] | None:
+        """Those that the search has needed of it, and about those of its whole loop."""
+        if self.record is None:
+            return None
+        passed = self.record.rungs[: self.rung + 1]
+        if self.record.status == "finished" and len(passed) <= self.rung:
+            return self.record.step, self.record.step
+        if not passed:
+            return None
+        used = passed[-1]["step"] + (self.record.total is not None)  # A flat loop logs before it counts the step.
+        return max(used, self.record.step * (len(passed) <= self.rung)), used / passed[-1]["share"]
