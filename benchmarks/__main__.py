@@ -12,6 +12,7 @@ BENCHMARKS = [
     "state",
     "startup",
     "sweep",
+    "search",
     "finding",
     "ranks",
     "guards",

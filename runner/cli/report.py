@@ -1,12 +1,10 @@
 """`python -m runner report`: one HTML page that works offline."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 
-from runner.directory.destinations import check_destination
+from runner.cli.writing import check_output, require_extra, write_output
 from runner.errors import RunnerError, require_integer
-from runner.files import atomic_write
 from runner.results.listing import format_size
 from runner.results.ranking import add_ranking, count
 from runner.results.selection import add_selection, nothing_found, select
@@ -26,15 +24,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--top", type=int, default=100, help="how many groups of each experiment get curves (default: 100)"
     )
+    parser.add_argument("--x", metavar="KEY", help="a logged name to draw the metrics against (default: the step)")
     args = parser.parse_intermixed_args(argv)
 
     require_integer("--top", args.top, 1)
-    output = args.output.expanduser()
-    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
-        raise RunnerError(f"-o needs the name of an .html file, not {printable(str(output))}")
-    check_destination(output.absolute())
-    for name in (name for name in ("plotly", "orjson") if find_spec(name) is None):
-        raise RunnerError(f"The report needs {name}.\n  pip install 'exact-runner[report]'")
+    output = check_output(args.output, ".html", ".htm")
+    require_extra("The report", "plotly", "orjson")
     runs = select(args.paths, args.where)
     if not runs:
         raise RunnerError(nothing_found(args.paths, bool(args.where)))
@@ -42,11 +37,6 @@ def main(argv: list[str]) -> int:
     from runner.results.report.page import render
 
     page = render(runs, args).encode()
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(output) as file:
-            file.write(page)
-    except OSError as error:
-        raise RunnerError(printable(f"{output} cannot be written: {error.strerror}")) from None
+    write_output(output, page)
     print(printable(f"Wrote {output}: {count(len(runs), 'run')}, {format_size(len(page))}"))
     return 0

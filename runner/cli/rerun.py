@@ -15,7 +15,7 @@ from runner.cli.train import carry_out
 from runner.config.arguments import key_of, quote, read_arguments
 from runner.config.keys import ours
 from runner.config.overrides import parse
-from runner.directory.names import CODE, listing
+from runner.directory.names import CODE
 from runner.errors import RunnerError, require_integer
 from runner.front_ends import reruns
 from runner.front_ends.base import FrontEnd
@@ -23,7 +23,7 @@ from runner.front_ends.stored_runs import STORED, given, script_entry
 from runner.front_ends.task import Task
 from runner.process.ranks import Ranks
 from runner.results import StoredRun, load_run
-from runner.results.ranking import add_ranking, rank
+from runner.results.ranking import add_ranking, count, rank
 from runner.results.selection import select
 from runner.results.tables import printable
 from runner.snapshot.imports import RunCode
@@ -31,8 +31,12 @@ from runner.snapshot.sources import Sources
 from runner.spelling import KEY, PROGRAM
 
 _COPIES = "reruns"
-_OVERRIDE = re.compile(r"~\w|(\+|hydra/|runner/)[\w./@-]+=|[\w.@-]+=|[\w/@]+=(?!.*-[0-9a-f]{8}/?$)")
-"""The name of a run's folder has an = too, and ends in its hash."""
+
+
+def _is_override(word: str) -> bool:
+    """The name of a run's folder has an = too, and ends in its hash."""
+    is_path = os.path.exists(word) or re.fullmatch(r"[^=]*/.*-[0-9a-f]{8}/?", word)
+    return not is_path and bool(re.match(r"~\w|[^=]+=", word))
 
 
 def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
@@ -46,7 +50,8 @@ def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
         raise RunnerError(printable(f"{', '.join(paths)} has no finished run with a score. --top ranks only those."))
     if not groups[0].mode or len({(group.metric, group.mode) for group in groups}) > 1:
         raise RunnerError("\n".join([*ranking.notes[:3], "  --top needs one ranking. Give one experiment's folder."]))
-    print(ranking.notes[0], file=sys.stderr)
+    few = f" Only {count(len(groups), 'setting')} finished. Name a paused trial by its hash." * (len(groups) < args.top)
+    print(ranking.notes[0] + few, file=sys.stderr)
     return [load_run(group.runs[0].dir) for group in groups[: args.top]]  # `select` has hidden their secrets.
 
 
@@ -64,7 +69,12 @@ def _unpack(run: StoredRun) -> None:
     """For someone who has only the run's folder: an empty folder becomes its project."""
     here, code = Path.cwd(), run.dir / CODE
     others = [each for each in here.iterdir() if each.name[0] != "." and not run.dir.absolute().is_relative_to(each)]
-    if not others and not here.is_relative_to(run.dir.resolve()) and listing(code):
+    if (
+        not others
+        and not here.is_relative_to(run.dir.resolve())
+        and RunCode(run.dir).edited(Sources(here))
+        and code.is_dir()
+    ):
         shutil.copytree(code, here, copy_function=shutil.copyfile, dirs_exist_ok=True)
         print(f"Copied the run's code into {here}.", file=sys.stderr)
 
@@ -126,7 +136,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
     add_ranking(parser)
     args = parser.parse_intermixed_args(argv)
-    paths = [word for word in args.words if os.path.exists(word) or not _OVERRIDE.match(word)]
+    paths = [word for word in args.words if not _is_override(word)]
     typed = [word for word in args.words if word not in paths]
     if not paths:
         parser.error("name a run")

@@ -306,7 +306,7 @@ class _Attempt:
             return self._outcome("stopped", stopping.exit_status(number))
         stop = stopping.Stop(number, self.folder.path, self._driver, self._stalls, at_once, self._called)
         self._mark(status=stop.status, **stop.fields())
-        log.error("%s", stop.message(self._cwd, self.ranks))
+        log.log(logging.ERROR if stop.code else logging.INFO, "%s", stop.message(self._cwd, self.ranks))
         if not self.spec.quiet:  # The job is a whole sweep's.
             stop.requeue_if_hung()
         return self._outcome(stop.status, stop.code)

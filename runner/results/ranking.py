@@ -26,10 +26,12 @@ BETTER = {"max": "higher", "min": "lower"}
 _NAMED = 5
 
 
-def add_ranking(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--metric", help="result (the default), best, a key of the result, or a logged name")
+def add_ranking(parser: argparse.ArgumentParser, more: str = "") -> None:
+    parser.add_argument("--metric", help=f"result (the default), best, a key of the result, or a logged name{more}")
     parser.add_argument(
-        "--reduce", choices=("last", "min", "max"), help="which value of a logged metric (default: last)"
+        "--reduce",
+        type=scores.reduction,
+        help="of a logged metric: last (the default), min, max, or mean:N of the last N",
     )
     parser.add_argument("--mode", choices=("min", "max"), help="whether lower or higher is better")
     parser.add_argument(
@@ -115,7 +117,7 @@ class Ranking:
     def _own(self, *keys: str) -> dict[str, list[Any]]:
         return {key: [group.summary[key] for group in self.groups] for key in keys}
 
-    def _context(self) -> dict[str, list[Any]]:
+    def context(self) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {}
         if len({(group.metric, group.mode) for group in self.groups}) > 1:
             columns["metric"] = [group.metric for group in self.groups]
@@ -129,14 +131,14 @@ class Ranking:
         return columns
 
     def _headed(self, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        taken = ["name", "n", "mean", "std", "min", "max", "metric", "mode", "from", "params", "runs", *self._context()]
+        taken = ["name", "n", "mean", "std", "min", "max", "metric", "mode", "from", "params", "runs", *self.context()]
         return dict(zip(headings(columns, taken), columns.values(), strict=True))
 
     def table(self) -> dict[str, list[Any]]:
         """For people: the score first, and the settings as they were typed."""
         names = {"name": [group.runs[0].name for group in self.groups]}
         settings = self._headed(self.settings.columns)
-        return self._own("mean", "std", "n") | names | settings | self._own("min", "max") | self._context()
+        return self._own("mean", "std", "n") | names | settings | self._own("min", "max") | self.context()
 
     def data(self) -> dict[str, list[Any]]:
         """For programs: every parameter that differs, as a value, and last the options of config groups."""
@@ -144,14 +146,14 @@ class Ranking:
         options = {key: column for key, column in self.settings.columns.items() if key not in params}
         names = {"name": [group.runs[0].name for group in self.groups]}
         scores = self._own("n", "mean", "std", "min", "max")
-        return names | self._headed(params) | scores | self._context() | self._headed(options)
+        return names | self._headed(params) | scores | self.context() | self._headed(options)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _unknown_metric(runs: Sequence[StoredRun], metric: str) -> RunnerError:
+def unknown_metric(runs: Sequence[StoredRun], metric: str) -> RunnerError:
     names = {name for run in runs for name in scores.recorded(run)}
     for run in {run.name: run for run in runs}.values():
         names |= scores.logged_names(run)
@@ -178,7 +180,7 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
     rankings = [_rank(part, options) for part in parts]
     finished = [run for run in runs if run.status == "finished"]
     if options.metric and finished and not any(ranking.groups for ranking in rankings):
-        raise _unknown_metric(finished, options.metric)
+        raise unknown_metric(finished, options.metric)
     return rankings
 
 
@@ -240,8 +242,7 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
         if not values:
             continue
         way, reason = (mode, "--mode") if mode else scores.direction(list(values.items()), chosen)
-        label = chosen if not reduce and chosen in scores.recorded(next(iter(values))) else None
-        label = label or f"{reduce or 'last'} {chosen}"
+        label = scores.label(next(iter(values)), chosen, reduce)
         values |= {run: math.nan for run in members if run.status != "finished"}
         for own, sample in samples:
             if each := [run for run in sample if run in values]:

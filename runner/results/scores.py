@@ -1,7 +1,9 @@
 """The number that a run is judged by, and whether more or less of it is better."""
 
+import argparse
 import contextlib
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -66,6 +68,23 @@ def result_scores(runs: Sequence[StoredRun]) -> list[float | None]:
     return [_returned(run.result).get(metrics[run.name] or "") for run in runs]
 
 
+def reduction(text: str) -> str:
+    """Reads the value of `--reduce`."""
+    if not re.fullmatch(r"last|min|max|mean:[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is none of last, min, max and mean:N, as in mean:5")
+    return text
+
+
+def _latest(reduce: str | None) -> int:
+    return int(str(reduce).partition(":")[2] or 0)
+
+
+def label(run: StoredRun, metric: str, reduce: str | None) -> str:
+    if not reduce and metric in recorded(run):
+        return metric
+    return f"mean of the last {_latest(reduce)} {metric}" if _latest(reduce) else f"{reduce or 'last'} {metric}"
+
+
 def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     if not reduce and (metric in ("result", "best") or metric.startswith("result.")):
         return recorded(run).get(metric)
@@ -74,6 +93,9 @@ def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     last = next(values, None)
     if last is None or reduce in (None, "last"):
         return last
+    if latest := _latest(reduce):
+        kept = [last, *islice(values, latest - 1)]
+        return sum(kept) / len(kept)
     sound = [value for value in (last, *values) if not math.isnan(value)]
     return (max if reduce == "max" else min)(sound, default=math.nan)
 

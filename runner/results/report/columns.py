@@ -28,6 +28,28 @@ class Columns:
     media: dict[str, list[tuple[int, Pointer]]] = field(default_factory=dict)
     names: dict[str, None] = field(default_factory=dict)
     """Of all the numbers, read or not."""
+    places: dict[str, np.ndarray] = field(default_factory=dict)
+    """The numbers of each line's rows in the file, if they were asked for."""
+
+    def against(self, name: str, x: str) -> np.ndarray:
+        """A line with the values of `x` for its steps: from the nearest row of the same step, or else interpolated.
+
+        A point before the first `x` or after the last is left out.
+        """
+        if x not in self.lines:
+            return np.empty((2, 0))
+        (steps, values), (known, counts), own, theirs = (
+            self.lines[name],
+            self.lines[x],
+            self.places[name],
+            self.places[x],
+        )
+        found = np.interp(steps, known, counts, left=np.nan, right=np.nan)
+        after, distance = np.searchsorted(theirs, own), np.full(len(own), np.inf)
+        for near in (np.maximum(after - 1, 0), np.minimum(after, len(theirs) - 1)):
+            away = np.where(known[near] == steps, np.abs(theirs[near] - own), np.inf)
+            found, distance = np.where(away < distance, counts[near], found), np.minimum(away, distance)
+        return np.array([found, values])[:, np.isfinite(found)]
 
 
 def _floats(numbers: list[Any]) -> np.ndarray:
@@ -73,8 +95,9 @@ def _line(steps: np.ndarray, values: list[Any]) -> np.ndarray:
     return np.array(pairs, float).reshape(-1, 2).T
 
 
-def read_columns(path: Path, wanted: Container[Any], others: int) -> Columns:
-    """The `wanted` numbers and the first `others`, and the media."""
+def read_columns(path: Path, wanted: Container[Any], others: int, x: str | None = None) -> Columns:
+    """The `wanted` numbers, the first `others` and `x`, and the media."""
+    places, count = defaultdict(list), 0
     found, parts = Columns(), defaultdict(list)
     seen, followed, counts = {"step", "time"}, dict[str, None](), Counter[bool]()
     for block in read_blocks(path):
@@ -87,16 +110,20 @@ def read_columns(path: Path, wanted: Container[Any], others: int) -> Columns:
                 if is_number := _number(firsts[name]) is not None:  # The rest may be media, or begin with None.
                     found.names[name] = None
                 counts[is_number] += 1
-                if name in wanted or counts[is_number] <= (others if is_number else _MOST_OTHER):
+                if name in wanted or name == x or counts[is_number] <= (others if is_number else _MOST_OTHER):
                     followed[name] = None
         for name in (name for name in followed if name in present):
             own_steps, values = _column(rows, steps, name)
             if (line := _line(own_steps, values)).size:
                 parts[name].append(line)
                 found.names.setdefault(name)
+                if x is not None:
+                    places[name] += [n for n, row in enumerate(rows, count) if _number(row.get(name)) is not None]
             if line.shape[1] < len(values):
                 for step, pointer in zip(own_steps, map(pointer_in, values), strict=True):
                     if pointer:
                         found.media.setdefault(name, []).append((int(step), pointer))
+        count += len(rows)
+    found.places = {name: _floats(each) for name, each in places.items()}
     found.lines = {name: np.concatenate(each, axis=1) for name, each in parts.items()}
     return found

@@ -51,8 +51,11 @@ function band(curve, colour) {
   return { x, y, mode: "lines", fill: "toself", fillcolor: `${colour}22`, line: { color: `${colour}55`, width: 0.5 } };
 }
 
-function describePoint({ curve, label, colour, size, shown }, n, unit, smoothing) {
-  const [first, last] = [curve.first[n], curve.last[n]].map(Math.floor);
+// Rows of one step lie spread across it. A logged axis may have fractions of its own.
+const placeOn = (chart, x) => (chart.bySteps ? Math.floor(x) : Number(x.toPrecision(12)));
+
+function describePoint({ curve, label, colour, size, shown }, n, chart, smoothing) {
+  const [unit, first, last] = [chart.unit, placeOn(chart, curve.first[n]), placeOn(chart, curve.last[n])];
   const number = curve.thinned ? rounded : exact;
   const runs = size > 1 && (curve.runs[n] < size ? `${curve.runs[n]} of ${size} runs` : `${size} runs`);
   const over = [curve.rows[n] > 1 && `${curve.rows[n]} rows`, runs].filter(Boolean).join(" and ");
@@ -98,7 +101,7 @@ function curveTraces(chart, choice, once) {
       marker: { color: colour, opacity: 1, size: alone.map((each) => (each ? 7 : 0)), line: { width: 0 } },
       opacity: colour === GREY ? 0.45 : 1,
       line: { color: colour, width: colour === GREY ? 1 : 1.7, dash: line.dashed ? "5px,3px" : "solid" },
-      describe: (n) => describePoint(line, n, chart.unit, choice.smoothing),
+      describe: (n) => describePoint(line, n, chart, choice.smoothing),
     });
     if (curve.broken.length) {
       crosses.push({
@@ -107,7 +110,7 @@ function curveTraces(chart, choice, once) {
         yaxis: "y2",
         mode: "markers",
         marker: { symbol: "x", size: 10, color: colour },
-        describe: (n) => [[swatch(colour), label], `${chart.unit} ${Math.floor(curve.broken[n])}: NaN or infinite`],
+        describe: (n) => [[swatch(colour), label], `${chart.unit} ${placeOn(chart, curve.broken[n])}: NaN or infinite`],
       });
     }
   }

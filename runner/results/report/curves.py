@@ -55,8 +55,9 @@ def _spread(line: np.ndarray) -> np.ndarray:
     if np.all(np.diff(line[0]) > 0):
         return line
     line = line[:, np.argsort(line[0], kind="stable")]
-    _, first, counts = np.unique(line[0], return_index=True, return_counts=True)
-    line[0] += (np.arange(line.shape[1]) - np.repeat(first, counts)) / np.repeat(counts, counts)
+    steps, first, counts = np.unique(line[0], return_index=True, return_counts=True)
+    width = np.diff(steps).min(initial=1)  # Another axis than the step may have finer values.
+    line[0] += width * (np.arange(line.shape[1]) - np.repeat(first, counts)) / np.repeat(counts, counts)
     return line
 
 

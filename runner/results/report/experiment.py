@@ -45,7 +45,7 @@ class Experiment:
         self._place = {run: place for place, run in enumerate(runs)}
         self.labels = {run: _joined(run.name * named, each) for run, each in zip(runs, settings.labels(), strict=True)}
         group_labels = ranking.settings.labels()
-        self._series_labels = [
+        self.series_labels = [
             _joined(
                 group.runs[0].name * named,
                 label,
@@ -59,7 +59,7 @@ class Experiment:
         for first, *rest in self.series[len(ranking.groups) :]:
             label = _joined(first.name * named, others[self._place[first]]) if rest else self.labels[first]
             state = "not ranked" if first.status == "finished" else first.status
-            self._series_labels.append(f"{state}: {label or self.title}")
+            self.series_labels.append(f"{state}: {label or self.title}")
 
     @property
     def scores(self) -> set[str]:
@@ -73,19 +73,22 @@ class Experiment:
         values = {key: column[self._place[run]] for key, column in self._over.items()}
         return _joined(*(f"{key}={value}" for key, value in values.items() if value is not None))
 
-    def _charts(self, titles: Mapping[str, str], kind: str, curves: list[Curves]) -> list[dict[str, Any]]:
+    def _charts(
+        self, titles: Mapping[str, str], kind: str, curves: list[Curves], x: str | None = None
+    ) -> list[dict[str, Any]]:
         """Each line is the index of its series, and of its curves, which are added to `curves`."""
         charts = []
         for name, title in titles.items():
             by_unit = defaultdict(list)
             for index, history in enumerate(self.histories):
                 if found := getattr(history, kind).get(name):
-                    by_unit[str(self.series[index][0].record.unit or "step")].append((index, len(curves)))
+                    by_unit[x or str(self.series[index][0].record.unit or "step")].append((index, len(curves)))
                     curves.append(found)
-            charts += [{"title": printable(title), "unit": printable(u), "lines": each} for u, each in by_unit.items()]
+            about = {"title": printable(title), "bySteps": x in (None, "step")}
+            charts += [about | {"unit": printable(unit), "lines": each} for unit, each in by_unit.items()]
         return charts
 
-    def _learning(self, asked: Collection[str], curves: list[Curves]) -> dict[str, Any]:
+    def _learning(self, asked: Collection[str], x: str | None, curves: list[Curves]) -> dict[str, Any]:
         histories, scores = self.histories, self.scores
         read = dict.fromkeys(name for history in histories for name in history.metrics)
         counters = [
@@ -109,7 +112,7 @@ class Experiment:
             notes.append(
                 f"Only the first {len(self.drawn)} of {len(self.series)} groups are drawn; --top sets how many."
             )
-        return {"notes": notes, "charts": self._charts({name: name for name in chosen}, "metrics", curves)}
+        return {"notes": notes, "charts": self._charts({name: name for name in chosen}, "metrics", curves, x)}
 
     def _parameters(self) -> dict[str, Any]:
         groups, charts = self.ranking.groups, []
@@ -163,13 +166,15 @@ class Experiment:
         note = f"The page holds {held:,} of the {logged:,} that were logged. See each run's media folder for the rest."
         return {"notes": [note] if held < logged else [], "charts": charts}
 
-    def data(self, numbers: Mapping[StoredRun, int], asked: Collection[str], curves: list[Curves]) -> dict[str, Any]:
+    def data(
+        self, numbers: Mapping[StoredRun, int], asked: Collection[str], x: str | None, curves: list[Curves]
+    ) -> dict[str, Any]:
         """`numbers` are the runs' places in the page's list of runs."""
         groups = self.ranking.groups
         series: list[dict[str, Any]] = [
             {"label": label, "runs": [numbers[run] for run in runs], "variants": list(map(self._variant, runs))}
             | {"dashed": all(run.status != "finished" for run in runs)}
-            for label, runs in zip(self._series_labels, self.series, strict=True)
+            for label, runs in zip(self.series_labels, self.series, strict=True)
         ]
         for each, group in zip(series, groups, strict=False):
             each |= {"values": group.values, "mean": group.summary["mean"]}
@@ -182,10 +187,10 @@ class Experiment:
             "title": self.title,
             "notes": self.ranking.notes,
             "series": series,
-            "ranking": ranking_table(self.ranking, self._series_labels[: len(groups)]) if groups else None,
+            "ranking": ranking_table(self.ranking, self.series_labels[: len(groups)]) if groups else None,
             "runs": [numbers[run] for run in self.runs],
             "table": runs_table(self.runs, [self.labels[run] or run.id[:8] for run in self.runs]),
-            "learning": self._learning(asked, curves),
+            "learning": self._learning(asked, x, curves),
             "parameters": self._parameters(),
             "media": self._media(numbers),
             "resources": {"notes": [], "charts": resources},

@@ -13,8 +13,10 @@ import numpy as np
 from runner.device import available_cpus
 from runner.directory.media import Pointer
 from runner.directory.names import METRICS, SYSTEM
+from runner.errors import RunnerError, suggest
 from runner.results.report.columns import read_columns
 from runner.results.report.curves import Curve, is_counter, merge
+from runner.results.tables import printable
 
 RESOURCES = {
     "steps_per_second": ("Iterations a second", 1),
@@ -57,31 +59,34 @@ def _curves(lines: dict[int, np.ndarray]) -> Curves:
     return Curves(mean, members)
 
 
-def _read_history(folders: Sequence[Path], wanted: Collection[str], others: int) -> History:
+def _read_history(folders: Sequence[Path], wanted: Collection[str], others: int, x: str | None) -> History:
     history = History()
     metrics: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     resources: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    is_counting: dict[str, bool] = defaultdict(lambda: True)
     for place, folder in enumerate(folders):
-        columns = read_columns(folder / METRICS, wanted, others)
+        columns = read_columns(folder / METRICS, wanted, others, x)
         history.names |= columns.names
         history.media.append(columns.media)
         for name, line in columns.lines.items():
-            metrics[name][place] = line
+            is_counting[name] &= is_counter(name, line)
+            if (drawn := line if x is None else columns.against(name, x)).size:
+                metrics[name][place] = drawn
         for name, line in read_columns(folder / SYSTEM, RESOURCES, 0).lines.items():
             # A run without loaders reports zeros for them. An idle card is worth seeing.
             if name in RESOURCES and line.shape[1] >= _FEWEST_SAMPLES and (line[1].any() or name == "gpu_utilization"):
                 resources[name][place] = line * [[1], [RESOURCES[name][1]]]
-    history.counters = {
-        name for name, lines in metrics.items() if all(is_counter(name, line) for line in lines.values())
-    }
+    history.counters = {name for name, counts in is_counting.items() if counts or name == x}
     history.metrics = {name: _curves(lines) for name, lines in metrics.items()}
     history.resources = {name: _curves(lines) for name, lines in resources.items()}
     return history
 
 
-def read_histories(groups: Sequence[Sequence[Path]], wanted: Collection[str], others: int) -> list[History]:
+def read_histories(
+    groups: Sequence[Sequence[Path]], wanted: Collection[str], others: int, x: str | None
+) -> list[History]:
     """Of each group of folders, the `wanted` metrics and the first `others`. Long ones are read side by side."""
-    read, size = partial(_read_history, wanted=wanted, others=others), 0
+    read, size = partial(_read_history, wanted=wanted, others=others, x=None if x == "step" else x), 0
     for folder in (folder for group in groups for folder in group):
         with contextlib.suppress(OSError):
             size += (folder / METRICS).stat().st_size
@@ -91,3 +96,9 @@ def read_histories(groups: Sequence[Sequence[Path]], wanted: Collection[str], ot
         with contextlib.suppress(OSError, NotImplementedError), ProcessPoolExecutor(processes) as pool:
             return list(pool.map(read, groups))
     return list(map(read, groups))
+
+
+def check_logged(histories: Sequence[History], names: Sequence[str], x: str | None) -> None:
+    known = {name for history in histories for name in history.names}
+    for name in (name for name in [*names, *[x] * (x not in (None, "step"))] if name not in known):
+        raise RunnerError(printable(f"No run logged a number called {name}. {suggest(str(name), known)}"))

@@ -12,12 +12,11 @@ from importlib.resources import files
 from typing import Any
 
 from runner.directory.replacing import standing
-from runner.errors import RunnerError, suggest
 from runner.files import strict
 from runner.results.ranking import count, rank
 from runner.results.report import media
 from runner.results.report.experiment import MOST_CHARTS, Experiment
-from runner.results.report.histories import Curves, read_histories
+from runner.results.report.histories import Curves, check_logged, read_histories
 from runner.results.report.packing import StringTable, pack_curves
 from runner.results.report.tables import details, trouble, trouble_table
 from runner.results.stored_run import StoredRun
@@ -37,10 +36,8 @@ def _experiments(runs: Sequence[StoredRun], options: argparse.Namespace) -> list
         # More than are drawn, since some will turn out to be counters.
         wanted, others = (set(options.curve), 0) if options.curve else (experiment.scores, MOST_CHARTS + 8)
         folders = [[standing(run.dir) for run in members] for members in experiment.drawn]
-        experiment.histories = read_histories(folders, wanted, others)
-    known = {name for experiment in experiments for history in experiment.histories for name in history.names}
-    for name in (name for name in options.curve if name not in known):
-        raise RunnerError(printable(f"No run logged a number called {name}. {suggest(name, known)}"))
+        experiment.histories = read_histories(folders, wanted, others, options.x)
+    check_logged([history for each in experiments for history in each.histories], options.curve, options.x)
     return experiments
 
 
@@ -48,7 +45,7 @@ def _data(runs: Sequence[StoredRun], options: argparse.Namespace) -> dict[str, A
     experiments, numbers = _experiments(runs, options), {run: number for number, run in enumerate(runs)}
     media.fill([track for each in experiments for track in each.tracks_to_show()])
     curves: list[Curves] = []
-    sections = [each.data(numbers, options.curve, curves) for each in experiments]
+    sections = [each.data(numbers, options.curve, options.x, curves) for each in experiments]
     packed, arrays = pack_curves(curves)
     labels = {run: label for each in experiments for run, label in each.labels.items()}
     lines = StringTable()
