@@ -16,7 +16,7 @@ test: .venv/installed-test
 	$(BIN)/python $(PYTEST) -m 'not slow and not slurm'
 
 # The slow suites too. With ONLY=slow, those alone.
-test-all: .venv/installed-test
+test-all: .venv/installed-test .venv/hydras-sweeper
 	$(BIN)/python $(PYTEST) -m '$(if $(ONLY),$(ONLY) and )not slurm'
 
 # The core tests on Python 3.13, whose frames and bytecode differ, with the oldest torch that pyproject.toml allows.
@@ -48,6 +48,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
 	$(BIN)/python -m compileall -qq -j0 -x /tests/ runner .venv/lib || true
 	touch $@
+
+# Hydra's own sweeper pins an Optuna that `search` cannot use, so its test has both in a folder of their own.
+.venv/hydras-sweeper: | .venv/installed-test
+	$(BIN)/python -m pip install -q --no-deps --target $@ 'hydra-optuna-sweeper<1.4' 'optuna<3' 'sqlalchemy<2' cmaes
 
 .venv313/bin/python:
 	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=$(OLDEST_TORCH).*=cpu*' pip

@@ -27,6 +27,7 @@ EXPERIMENT = f"""
 
     def main(run, report=lambda score: None):
         cfg = run.cfg
+        torch.set_flush_denormal(True)  # Or the worst trials would be ten times as slow as the others.
         x, y, valid_x, valid_y = torch.load(cfg.data, mmap=True)
         train = run.loader("train", torch.utils.data.TensorDataset(x, y), {BATCH}, shuffle=True)
         model = nn.Sequential(nn.Linear(784, cfg.width), nn.ReLU(), nn.Dropout(cfg.dropout), nn.Linear(cfg.width, 10))
@@ -36,15 +37,16 @@ EXPERIMENT = f"""
             model.train()
             for _, (images, labels) in run.enumerate(train):
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(model(images / 255), labels).backward()
+                nn.functional.cross_entropy(model(images), labels).backward()
                 optimizer.step()
             scheduler.step()
             with torch.no_grad():
-                report(run.log(val_acc=(model.eval()(valid_x / 255).argmax(1) == valid_y).float().mean())["val_acc"])
+                report(run.log(val_acc=(model.eval()(valid_x).argmax(1) == valid_y).float().mean())["val_acc"])
 """
 CONFIG = """
     # @package _global_
-    {entry: "fashion:main", data: data.pt, lr: 1e-3, decay: 0.01, dropout: 0.0, width: 64, checkpoint: {monitor: val_acc}}
+    {entry: "fashion:main", checkpoint: {monitor: val_acc},
+     data: data.pt, lr: 1e-3, decay: 0.01, dropout: 0.0, width: 64}
 """
 SPACE = (
     "lr=tag(log,interval(1e-5,1))",
@@ -96,8 +98,9 @@ def one_search(project: Path, seed: int) -> dict[str, float]:
     seconds = seconds_of(project, *RUNNER, *command, roots["search"])
     trials = find_runs(project / f"search{seed}")
     steps, per_epoch = sum(run.record.step for run in trials), SAMPLES // BATCH
-    all_seconds = seconds_of(project, *RUNNER, "rerun", *(str(run.dir) for run in trials), roots["all"])
+    seconds_of(project, *RUNNER, "rerun", *(str(run.dir) for run in trials), roots["all"])
     whole = find_runs(project / f"all{seed}")
+    all_seconds = max(run.record.times["updated"] for run in whole) - whole[0].record.times["created"]
     top = max(whole, key=best)
     seconds_of(project, *RUNNER, "rerun", str(top.dir), "seed=range(8)", roots["seeds"])
     began = time.perf_counter()
@@ -135,9 +138,7 @@ def main() -> None:
         write(project, {"fashion.py": EXPERIMENT, "configs/exp/fashion.yaml": CONFIG.lstrip("\n")})
         train, valid, _ = fashion_mnist("/usr/share/datasets/fashion-mnist")
         parts = [*train[:SAMPLES], *valid.tensors]
-        torch.save(
-            [(p.flatten(1) * 255).round().byte() if p.ndim > 1 else p.clone() for p in parts], project / "data.pt"
-        )
+        torch.save([(each.flatten(1) if each.ndim > 1 else each).clone() for each in parts], project / "data.pt")
         rows = []
         for seed in SEEDS:
             rows.append(one_search(project, seed))

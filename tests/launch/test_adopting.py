@@ -64,11 +64,6 @@ def printed_command(text):
         pytest.param(
             "-m hydra/launcher=basic +model@logger.extra=wide seed=1,2 hydra/job_logging=disabled", marks=slow
         ),
-        pytest.param(
-            "-m hydra/sweeper=optuna hydra.sweeper.n_trials=3 hydra.sweeper.n_jobs=1 hydra.sweeper.sampler.seed=1 "
-            "optimizer.lr=interval(0,1)",
-            marks=slow,
-        ),
     ],
 )
 def test_the_function_gets_what_hydra_gives_it(adopted, tmp_path, line):
@@ -77,8 +72,7 @@ def test_the_function_gets_what_hydra_gives_it(adopted, tmp_path, line):
         (tmp_path / under).mkdir()
         env = {"UNDER": under, "SEEN": tmp_path / under, "SHAPES_OWNER": "me", "PYTHONPATH": adopted.dir / "src"}
         env["PYTHONPATH"] = os.pathsep.join([str(env["PYTHONPATH"]), *os.environ.get("PYTHONPATH", "").split(":")])
-        needs_hydras_sweeper = under == "hydra" and "optuna" in line  # A preloaded process has the runner's.
-        fresh = "joblib" in line or "submitit" in line or needs_hydras_sweeper
+        fresh = "joblib" in line or "submitit" in line
         result = adopted.run(*shlex.split(line), env=env, fresh=fresh)
         assert result.out.endswith("after main\n")
         seen[under] = sorted(path.read_text() for path in (tmp_path / under).iterdir())

@@ -14,7 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from project import LOOPBACK, ON_ONE_THREAD, ROOT, Project, assert_same_run, record, run_ranks, wait_for
+from project import (
+    LOOPBACK,
+    ON_ONE_THREAD,
+    ROOT,
+    Project,
+    assert_same,
+    assert_same_run,
+    record,
+    run_ranks,
+    tracked,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -238,6 +249,21 @@ def test_jobs_that_die_raise_or_are_cancelled_leave_the_rest_and_a_summary(told)
     assert "ValueError: asked to fail" in result.err
     cancelled = next(folder for folder in project.runs() if "cancelled" in folder.name)
     assert record(cancelled)["step"] > 0
+
+
+def search(project):
+    command = ["search", *ON_ONE_THREAD, "length=15", "lr=0.01,0.1"]
+    local = project.run(*command, "directory.root=local", fresh=True)
+    return local, project.run(*command, "hydra/launcher=slurm", fresh=True)
+
+
+@told_by(search)
+def test_a_search_has_the_trials_and_the_bits_that_it_has_locally(told):
+    project, results = told
+    local, queued = (result.out.partition("\nrun  ")[2].partition("To train")[0] for result in results)
+    assert local == queued and "2 trials: 1 finished, 1 paused" in local
+    for pair in zip(project.runs(), project.runs("local"), strict=True):
+        assert_same(*(tracked(each / "checkpoints/latest.pt") for each in pair))
 
 
 def wrong_partition(project):

@@ -1,16 +1,12 @@
-import contextlib
 import os
 import re
-import shlex
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 
 import psutil
 import pytest
-import yaml
 from fake_nvml import FakeCard, FakeNvml
 from project import assert_same_run, is_alive, record, wait_for
 
@@ -248,72 +244,48 @@ def test_there_is_a_job_for_each_device_that_nvml_does_not_know(jobs, machine, c
     assert process.wait().code == 0
 
 
-SEARCHED = """
+STAGES = """
+    import os, pathlib, time, torch
+
     def main(run):
+        run.track(model=(model := torch.nn.Linear(1, 1)))
+        first = model.weight.item()
         for _ in run.steps(1):
-            run.log(**{run.cfg.logged: run.cfg.x})
-        return eval(run.cfg.result, {"x": run.cfg.x})
+            model.weight.data += 1
+            while "HOLD" in os.environ and not pathlib.Path("held").touch() and not os.path.exists("go"):
+                time.sleep(0.02)
+        return [first, model.weight.item()]
 """
-SEARCH = ("-m", "+exp=search", "device=cpu")
 
 
 @pytest.fixture
-def search(project):
-    config = """
-        defaults: [{override /hydra/sweeper: optuna}, {override /hydra/sweeper/sampler: tpe}]
-        x: 0.5
-        logged: val_acc
-        result: x
-        checkpoint: {monitor: val_acc, mode: max}
-        hydra: {sweeper: {n_trials: 2, n_jobs: 2, params: {x: "interval(0, 1)"}}}
-    """
-    project.experiment("search", SEARCHED, config)
+def stages(project):
+    project.experiment("pretrain", STAGES)
+    project.experiment("finetune", STAGES, "init_from: runs/pretrain/*seed=${seed}-*")
     return project
 
 
-def best_value(project):
-    (path,) = project.dir.glob("runs/.sweeps/*/optimization_results.yaml")
-    value = yaml.safe_load(path.read_text())["best_value"]
-    shutil.rmtree(path.parent)
-    return value
+def test_a_job_waits_for_the_job_that_its_init_from_names(stages):
+    stages.run("-m", "+exp=finetune,pretrain", "seed=0,1", "hydra.launcher.n_jobs=2")
+    first, second, *sources = results(stages)
+    assert [first[0], second[0]] == [each[1] for each in sources] and first != second
+
+
+@pytest.mark.slow
+def test_it_waits_for_a_run_of_another_command_too_and_not_for_ever_for_a_circle(stages):
+    source = stages.start("+exp=pretrain", env={"HOLD": 1})
+    wait_for((stages.dir / "held").exists)
+    sweep = stages.start("-m", "+exp=finetune")
+    wait_for(lambda: "which is running" in sweep.text)
+    (stages.dir / "go").touch()
+    assert source.wait().code == sweep.wait().code == 0 and results(stages)[0][0] == results(stages)[1][1]
+    for name, other in ("ab", "ba"):
+        stages.experiment(name, STAGES, f"init_from: {other}")
+    assert "2 refused" in stages.run("-m", "+exp=a,b", code=2).out
 
 
 def results(project):
     return [record(folder)["result"] for folder in project.runs()]
-
-
-@pytest.mark.slow
-def test_a_search_goes_the_way_of_the_mode(search):
-    search.run(*SEARCH)
-    assert best_value(search) == max(results(search))
-    for launcher in ("local", "joblib"):
-        options = [f"hydra/launcher={launcher}", "hydra.launcher.n_jobs=1", "hydra.sweeper.direction=minimize"]
-        refusal = search.run(*SEARCH, *options, code=2)
-        assert "hydra.sweeper.direction=maximize" in refusal.err and "Best parameters" not in refusal.text
-    assert len(search.runs()) == 2
-
-
-@pytest.mark.slow
-def test_a_search_for_another_result_than_the_monitor_needs_its_own_direction(search):
-    assert "does not follow checkpoint.monitor" in search.run(*SEARCH, "result=-x", code=2).err
-    search.run(*SEARCH, "result=-x", "hydra.sweeper.direction=minimize")
-    assert best_value(search) == min(results(search)) and len(search.runs()) == 2
-
-
-@pytest.mark.slow
-def test_a_search_over_seeds_is_refused_with_a_plain_sweep(search):
-    assert " 'seed=range(9)' " in search.refused(*SEARCH, "+hydra.sweeper.params.seed='range(9)'")
-    search.run(*shlex.split(search.refused(*SEARCH, "seed=0,1,2").partition("python -m runner")[2]))
-    assert [record(folder)["params"]["seed"] for folder in search.runs()] == [0, 1, 2]
-
-
-@pytest.mark.slow
-def test_repeating_a_search_with_a_storage_trains_only_what_is_new(search):
-    command = [*SEARCH, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine"]
-    search.run(*command)
-    assert "3 finished (2 had finished before)" in search.run(*command, "hydra.sweeper.n_trials=3").out
-    with contextlib.closing(sqlite3.connect(search.dir / "study.db")) as study:
-        assert sorted(value for (value,) in study.execute("select value from trial_values")) == sorted(results(search))
 
 
 def test_a_sweep_freezes_code_that_is_too_large_for_a_snapshot(project):
