@@ -69,7 +69,7 @@ class Task:
         hydra: Any = HydraConfig.get()
         chosen, overrides = as_written(hydra.runtime.choices), as_written(hydra.overrides.task)
         rerun = self.reruns[chosen.pop(GROUP)] if self.reruns else None
-        origin = read_origin(self.resumes) if self.resumes else rerun and rerun.origin
+        origin = read_origin(self.resumes) if self.resumes else rerun.origin if rerun else None
         first = origin and origin.record
         choices = (first.choices if first else {}) | {k: v for k, v in chosen.items() if not k.startswith("hydra/")}
         written, sources = _entries(config), self.front_end.sources(hydra)

@@ -111,7 +111,8 @@ class Job:
 
 @contextlib.contextmanager
 def composed_as(config: DictConfig) -> Iterator[None]:
-    before, HydraConfig.instance().cfg = HydraConfig.instance().cfg, config  # `set_config` would copy it.
+    before = HydraConfig.instance().cfg
+    HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it.
     try:
         yield
     finally:

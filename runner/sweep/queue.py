@@ -118,7 +118,7 @@ class Queue:
     def _plan_of(self, job: Job) -> tuple[Path, RunRecord] | None:
         if job not in self._planned:
             plan, _ = look(self.jobs.task, self.jobs.config(job))
-            self._planned[job] = plan and (plan.folder, awaiting.planned_record(plan))
+            self._planned[job] = (plan.folder, awaiting.planned_record(plan)) if plan else None
         return self._planned[job]
 
 

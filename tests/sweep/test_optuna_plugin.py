@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import shutil
 import sqlite3
+import sys
 
 import pytest
 import yaml
@@ -37,11 +38,12 @@ def results(project, name="search"):
     return [record(folder)["result"] for folder in project.runs(f"runs/{name}")]
 
 
-def test_it_follows_the_runners_rules(project):
+def test_it_follows_the_runners_rules(project, monkeypatch):
     """One test, as the old Optuna needs a server of its own."""
     project.experiment("search", SEARCHED, CONFIG)
     assert "use the `search` command" in project.refused(*SEARCH)
-    project.libraries = ("hydras_sweeper",)
+    monkeypatch.syspath_prepend(f"{sys.prefix}/hydras-sweeper")  # `make test-all` installs it there.
+    project.libraries = ("optuna",)
 
     stored = [*SEARCH, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine"]
     project.run(*stored)

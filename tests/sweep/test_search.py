@@ -122,11 +122,11 @@ def test_a_trial_that_fails_dies_or_gives_nan_ranks_last(counting):
         "fault='1 / (x != 6 or epoch < 2); x != 5 or os.kill(os.getpid(), 9)'",
         "score='x if x != 4 else 9e999 * 0'",
     )
-    result = counting.run(*COUNT, "x=range(1,7)", *faults)
+    result = counting.run(*COUNT, "x=range(1,7)", *faults, code=1)
     tally = re.search("6 trials: (.*)", result.out)[1].split(", ")
     assert sorted(tally) == ["1 died", "1 failed", "1 finished", "1 not finite", "2 paused"]
     assert reached(counting)[3] == ("finished", 27) and "ZeroDivisionError" in result.err
-    again = counting.run(*COUNT, "x=range(1,7)", *faults)
+    again = counting.run(*COUNT, "x=range(1,7)", *faults, code=1)
     assert set(re.findall(r"x=(\d) .*: started", again.out)) == {"5"} and ending(again) == ending(result)
     assert "No trial has finished" in counting.run(*COUNT, "x=1,2", "fault='1 / 0'", code=1).err
 

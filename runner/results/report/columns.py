@@ -44,7 +44,7 @@ class Columns:
             self.places[name],
             self.places[x],
         )
-        found = np.interp(steps, known, counts, left=np.nan, right=np.nan)
+        found: Any = np.interp(steps, known, counts, left=np.nan, right=np.nan)
         after, distance = np.searchsorted(theirs, own), np.full(len(own), np.inf)
         for near in (np.maximum(after - 1, 0), np.minimum(after, len(theirs) - 1)):
             away = np.where(known[near] == steps, np.abs(theirs[near] - own), np.inf)
@@ -97,7 +97,7 @@ def _line(steps: np.ndarray, values: list[Any]) -> np.ndarray:
 
 def read_columns(path: Path, wanted: Container[Any], others: int, x: str | None = None) -> Columns:
     """The `wanted` numbers, the first `others` and `x`, and the media."""
-    places, count = defaultdict(list), 0
+    places, count = defaultdict[str, list[int]](list), 0
     found, parts = Columns(), defaultdict(list)
     seen, followed, counts = {"step", "time"}, dict[str, None](), Counter[bool]()
     for block in read_blocks(path):

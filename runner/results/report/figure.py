@@ -54,8 +54,7 @@ def draw(runs: Sequence[StoredRun], options: argparse.Namespace, kind: str) -> D
         for _, members, curves in found:
             curve, is_finished = curves.mean, members[0].status == "finished"
             x = (curve.first + curve.last) / 2
-            style = {"linestyle": "-" if is_finished else "--", "marker": "o" * (len(x) == 1), "linewidth": 1.3}
-            lines += axes.plot(x, curve.mean, **style)
+            lines += axes.plot(x, curve.mean, "o" if len(x) == 1 else "-" if is_finished else "--", linewidth=1.3)
             low, high = (np.where(np.isnan(curve.mean), np.nan, each) for each in (curve.low, curve.high))
             axes.fill_between(x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
         axes.set(

@@ -65,6 +65,9 @@ class Search(Sweeper):
             raise JobError(code or (2 if is_refused else 1))
         with contextlib.suppress(OSError):
             summarise(halving.ranked(), goal, list(space.dimensions), self._rerun_with(spec))
+        if any(trial.deaths for trial in halving.trials):
+            log.error("A trial that was killed again and again ranks last. Repeat the command to try it again.")
+            raise JobError(1)
         if not winners(halving.ranked()):
             log.error("No trial has finished with a finite score.")
             raise JobError(1)

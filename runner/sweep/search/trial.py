@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from runner.checkpoint.catalog import saved_steps
+from runner.directory.names import CHECKPOINTS
 from runner.directory.record import RUNGS, RunRecord, read_record
 from runner.errors import RunnerError
 from runner.files import revive
@@ -15,7 +17,7 @@ from runner.sweep.jobs import Job
 END = len(RUNGS)
 """The rung that is a run's end."""
 _DEATHS = 3
-"""A trial whose process is killed so often on its way to one rung, as for its memory, has failed."""
+"""A trial whose process is killed so often in a row with no new checkpoint, as for its memory, has failed."""
 
 
 class Goal(NamedTuple):
@@ -57,6 +59,7 @@ class Trial:
     outcome: Outcome | None = None
     record: RunRecord | None = None
     deaths: int = 0
+    _saved: list[int] = field(default_factory=list)
 
     @property
     def rung(self) -> int:
@@ -79,7 +82,8 @@ class Trial:
             return None
         rung, self.job, self.outcome = self.job.rung or 0, None, outcome
         self.record = record = read_record(outcome.folder) if outcome.folder else None
-        self.deaths = self.deaths + 1 if outcome.status == "died" else 0
+        before, self._saved = self._saved, saved_steps(outcome.folder / CHECKPOINTS)[:1] if outcome.folder else []
+        self.deaths = self.deaths + 1 if outcome.status == "died" and self._saved == before else 0
         if outcome.status in ("finished", "paused") and record:
             self.losses[rung] = self._loss(record, rung)
         elif outcome.status == "failed" or self.deaths >= _DEATHS:
