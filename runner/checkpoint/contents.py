@@ -56,7 +56,7 @@ class CheckpointMeta:
     seed: int = 0
     history: dict[str, Any] = field(default_factory=dict)
     best: list[Score] = field(default_factory=list)
-    rungs: list[Any] = field(default_factory=list)
+    rungs: dict[str, Any] = field(default_factory=dict)
     since_best: dict[str, Any] | None = None
     resets: dict[str, Any] = field(default_factory=dict)
     nonfinite: dict[str, Any] | None = None

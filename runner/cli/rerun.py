@@ -43,7 +43,9 @@ def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
     """A run of each of the best groups. Earlier reruns do not count, so a repeat of the command takes the same."""
     runs = [run for run in select(paths, args.where) if run.record.rerun_of is None]
     finished = [run for run in runs if run.status == "finished"]
-    args.metric = args.metric or ("best" if finished and all(run.best for run in finished) else None)
+    args.metric = args.metric or (
+        "best" if finished and all(run.best and not run.record.earlier_bests for run in finished) else None
+    )
     (ranking,) = rank([runs], args)
     groups = [group for group in ranking.groups if not math.isnan(group.summary["mean"])]
     if not groups:
@@ -51,7 +53,7 @@ def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
     if not groups[0].mode or len({(group.metric, group.mode) for group in groups}) > 1:
         raise RunnerError("\n".join([*ranking.notes[:3], "  --top needs one ranking. Give one experiment's folder."]))
     few = f" Only {count(len(groups), 'setting')} finished. Name a paused trial by its hash." * (len(groups) < args.top)
-    print(ranking.notes[0] + few, file=sys.stderr)
+    print(ranking.notes[0] + few, *ranking.cautions, sep="\n", file=sys.stderr)
     return [load_run(group.runs[0].dir) for group in groups[: args.top]]  # `select` has hidden their secrets.
 
 

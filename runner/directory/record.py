@@ -20,7 +20,6 @@ RUNGS = (27, 9, 3)
 
 
 class Rung(TypedDict):
-    share: float
     step: int
     score: Any
 
@@ -74,6 +73,7 @@ class RunRecord:
     phases: int = 1
     best: Best | None = None
     rungs: list[Rung] = field(default_factory=list)
+    earlier_bests: list[Any] = field(default_factory=list)
     result: Any = None
     error: dict[str, Any] | None = None
     inexact: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Keeps the state of the best rows, by `checkpoint.monitor`."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ def _row_of(file: str) -> int:
 
 
 class Scores(Listener):
-    def __init__(self, driver: Driver, built: Built) -> None:
+    def __init__(self, driver: Driver, built: Built, afresh: Callable[[float], None]) -> None:
+        """`afresh` is given the best score when that no longer counts."""
+        self._afresh = afresh
         self._driver, self._built, self._hinted = driver, built, False
         self._trained, self._seen = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         """The parameters that have been in an optimizer, and those that could have been."""
@@ -160,6 +163,8 @@ class Scores(Listener):
     def _set_best(self, best: list[Score]) -> None:
         if self._driver.checkpoints.best and not self._driver.repeating and self._driver.ranks.rank == 0:
             log.info("The best starts afresh, as other weights train now.")
+        if (before := self._driver.checkpoints.best) and before[0] not in best and not self._driver.replaying:
+            self._afresh(before[0]["score"])
         self._driver.checkpoints.writer.wait()  # The writer reads the list.
         self._driver.checkpoints.best = best
 

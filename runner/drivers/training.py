@@ -54,7 +54,7 @@ class Training(Driver):
         built, replicas = Built(self.state.registry), Replicas(self)
         self._rungs = rungs = Rungs(self)
         self._stops, self._witness, self._guard = Stops(self, rungs), Witness(self), FileGuard(self)
-        self._scores = Scores(self, built)
+        self._scores = Scores(self, built, rungs.best_starts_afresh)
         self._divergence = Divergence(self, setup.folder, context.stops_on_nan, context.report)
         self._display = Display(self, setup.folder, context.sample_every, context.report, context.ownership.loss)
         self.saving = Saving(self, built, self._scores, self._divergence, replicas.compare, self._witness, rungs)
@@ -68,6 +68,7 @@ class Training(Driver):
         self.initial = InitialWeights(context.init_from, optional=self.resumed, storage=setup.storage, ranks=self.ranks)
 
         self._listeners: list[Listener] = [self._scores, Reseeding(self), self.saving, Births(self), self._display]
+        self._listeners.append(rungs)
         if target and not self.is_own(target.meta):
             self._listeners.append(Inheritance(self, target.meta.step))
         if self.ranks.world_size > 1:
@@ -177,7 +178,7 @@ class Training(Driver):
     def _arrived(self, saved: CheckpointMeta, hints: list[str]) -> None:
         self.phase, self._signals.deferred = Phase.PROVING, True
         self.saving.arrived(saved)
-        self._rungs.take(saved.rungs if self.is_own(saved) else [])
+        self._rungs.arrived(saved.rungs if self.is_own(saved) else {})
         if self._rungs.pauses:  # It was killed while it paused.
             self._signals.stop(PAUSED)
         self._proof = Proof(self, self._witness, saved, hints)

@@ -119,9 +119,7 @@ class Script(FrontEnd):
         kept = (job.origin and job.origin.hydra) or held["hydra"] | {"job.name": job.hydra.job.name}
         kept = kept | {"runtime.choices": as_written(job.hydra.runtime.choices) | job.choices}
         kept["runtime.choices"].pop(GROUP, None)
-        entry = ScriptJob(self, job.hydra._get_parent(), None if job.origin else template, kept, job.callbacks)
-        entry.stored_folders = (job.origin and job.origin.record and job.origin.record.configs) or []
-        return template, entry
+        return template, ScriptJob(self, job.hydra._get_parent(), None if job.origin else template, kept, job.callbacks)
 
     def _with_settings(self, written: Config, settings: Config, live: DictConfig) -> Config:
         """The template of a script's job: its own config, with the runner's keys in a section."""

@@ -76,8 +76,6 @@ class ScriptJob(Entry):
     """The template that `config` stands for, unless it was composed from a stored one."""
     hydra: Config = field()
     callbacks: Callbacks | None = None
-    stored_folders: list[str] = field(default_factory=list)
-    """The config folders of the run whose code a rerun has."""
     makes_default_group = False
 
     def __post_init__(self) -> None:
@@ -97,9 +95,8 @@ class ScriptJob(Entry):
         return self.script.file
 
     def config_folders(self, sources: Sources) -> list[Path]:
-        return config_folders(self.config, sources.sweep_copy or sources.project) or list(
-            map(Path, self.stored_folders)
-        )
+        """The config was composed from the sweep's own copy, also where the code is that of a stored run."""
+        return config_folders(self.config, Path(self.config.hydra[HELD].sweep_copy or sources.project))
 
     def load(self, spec: RunSpec, loading: Loading) -> Loaded:
         """The script runs anew when the run has other code, or when importing it drew numbers before a seed."""

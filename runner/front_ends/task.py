@@ -2,6 +2,7 @@
 
 import enum
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class Task:
         self.looks_ahead = False
         """Whether the launcher plans each job before it starts it."""
         self.search: SearchOptions | None = None
+        self.saved_code: Path | None = None
+        """What a search under `code=saved` gives its new trials."""
         self.rungs: dict[int, int] = {}
         """In a search, where each job is to pause, by its number."""
         self.outcomes: list[Outcome] = []
@@ -75,6 +78,7 @@ class Task:
         written, sources = _entries(config), self.front_end.sources(hydra)
         template, entry = self.front_end.describe(Composed(config, hydra, written, choices, origin, self.callbacks))
         self.swept = sources.sweep_copy is not None
+        sources = replace(sources, sweep_copy=self.saved_code or sources.sweep_copy)
         self.overwrites |= ours(template).get("overwrite") is True
         return RunSpec(
             template,

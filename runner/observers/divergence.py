@@ -19,6 +19,10 @@ log = logging.getLogger("runner")
 _ROWS_UNDER_A_SCALER = 3
 
 
+def is_loss(name: str) -> bool:
+    return "loss" in name.lower() and "scale" not in name.lower()
+
+
 class Divergence:
     def __init__(self, view: View, folder: Path, stops: bool, report: Callable[..., None]) -> None:
         self.first: dict[str, Any] | None = None
@@ -42,7 +46,7 @@ class Divergence:
                 continue
             if math.isfinite(value):
                 self._streaks.pop(name, None)
-            elif "loss" in name.lower() and "scale" not in name.lower():
+            elif is_loss(name):
                 (streak := self._streaks.setdefault(name, [])).append(step)
                 if len(streak) >= (_ROWS_UNDER_A_SCALER if self._has_scaler() else 1):
                     self._view.checkpoints.writer.wait()

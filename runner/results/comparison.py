@@ -44,11 +44,15 @@ class Comparison:
         return dict([*columns[:place], *added.items(), *columns[place:]])
 
 
+def _one_of_each(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    return list({run.name: run for run in runs if run.status == "finished"}.values())
+
+
 def _metrics(runs: Sequence[StoredRun], text: str | None) -> list[str | None]:
     """A name that has a comma itself is one metric."""
     if not text or "," not in text:
         return [text]
-    if any(text in scores.logged_names(run) for run in {run.name: run for run in runs}.values()):
+    if any(text in scores.logged_names(run) for run in _one_of_each(runs)):
         return [text]
     return list(dict.fromkeys(filter(None, map(str.strip, text.split(","))))) or [text]
 
@@ -71,8 +75,9 @@ def compare(runs: Sequence[StoredRun], options: argparse.Namespace) -> Compariso
     first, *others = _metrics(runs, options.metric)
 
     def reduce(metric: str | None) -> str | None:
-        is_recorded = metric in ("result", "best") or str(metric).startswith("result.")
-        return None if others and is_recorded else options.reduce
+        is_recorded = any({metric, f"result.{metric}"} & scores.recorded(run).keys() for run in runs)
+        is_logged = others and any(metric in scores.logged_names(run) for run in _one_of_each(runs))
+        return None if others and is_recorded and (metric in ("result", "best") or not is_logged) else options.reduce
 
     (ranking,) = rank([runs], argparse.Namespace(**vars(options) | {"metric": first, "reduce": reduce(first)}))
     comparison = Comparison(ranking.by_mean() if options.json or options.csv else ranking)

@@ -6,7 +6,7 @@ import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -105,6 +105,8 @@ class Ranking:
     """What was ranked by, in which direction and why, and what was left out."""
     over: set[str]
     """The parameters that a group's runs may differ in."""
+    cautions: list[str] = field(default_factory=list)
+    """Those of the notes that put the scores in doubt."""
 
     @cached_property
     def settings(self) -> Settings:
@@ -112,7 +114,9 @@ class Ranking:
 
     def by_mean(self) -> "Ranking":
         """With the groups that have no direction from the lowest to the highest, as scripts have always had them."""
-        return Ranking(sorted(self.groups, key=lambda group: _place(group, "min")), self.notes, self.over)
+        return Ranking(
+            sorted(self.groups, key=lambda group: _place(group, "min")), self.notes, self.over, self.cautions
+        )
 
     def _own(self, *keys: str) -> dict[str, list[Any]]:
         return {key: [group.summary[key] for group in self.groups] for key in keys}
@@ -260,6 +264,7 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     ]
     if options.over and groups:
         notes.append(f"Averaged over {', '.join(options.over)}.")
+    first_caution = len(notes)
     notes += version_notes
     ranked = dict.fromkeys(run for group in groups for run in group.runs)
     if marked := list(filter(inexact, ranked)):
@@ -268,6 +273,7 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
         )
     if marked := list(filter(nonfinite, ranked)):
         notes.append(f"A value became NaN or infinite in {count(len(marked), 'ranked run')} ({_named(marked)}).")
+    cautions = list(map(printable, notes[first_caution:]))
     if marked := [run for run in runs if nonfinite(run) and run not in ranked]:
         notes.append(f"No mean includes {count(len(marked), 'run')} that became NaN or infinite ({_named(marked)}).")
     if unfinished := Counter(run.status for run in runs if run.status != "finished" and run not in ranked):
@@ -278,4 +284,4 @@ def _rank(runs: Sequence[StoredRun], options: argparse.Namespace) -> Ranking:
     if unscored := counted - sum(run.status == "finished" for run in ranked):
         lack = metric or "numeric result; --metric ranks by a logged value"
         notes.append(f"Left out {count(unscored, 'finished run')} with no {lack}.")
-    return Ranking(sorted(groups, key=_place), [printable(note) for note in notes], over)
+    return Ranking(sorted(groups, key=_place), [printable(note) for note in notes], over, cautions)

@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from runner.errors import RunnerError
-from runner.results.ranking import Group, Ranking, count
+from runner.results.ranking import Group, Ranking, count, grouped
 from runner.results.search import load_run
+from runner.results.shown import shown
 from runner.results.tables import fingerprint, printable
 
 _ALPHA = 0.05
@@ -34,6 +35,9 @@ def find_baseline(ranking: Ranking, text: str) -> Group:
     for group in ranking.groups:
         if run.dir.resolve() in (each.dir.resolve() for each in group.runs):
             return group
+    alike = [group for group in ranking.groups if len(grouped([*shown([run]), group.runs[0]], ranking.over)) == 1]
+    if len(alike) == 1:  # A filter has left out that seed.
+        return alike[0]
     cause = f"it is {run.status}" if run.status != "finished" else "it is not among the runs that are ranked"
     raise RunnerError(
         printable(f"{run.dir} cannot be the baseline, as {cause}. Check the paths, --where and --metric.")
@@ -91,4 +95,4 @@ def differences(ranking: Ranking, baseline: Group) -> list[Difference]:
 def describe(found: Sequence[Difference], baseline: Group) -> str:
     made = sum(each.p is not None for each in found)
     corrected = f" Intervals and p-values are corrected for {count(made, 'comparison')} (Bonferroni)." * (made > 1)
-    return f"diff is the mean {baseline.metric} less that of the group of {baseline.runs[0].id[:8]}.{corrected}"
+    return f"diff is each mean less that of the group of {baseline.runs[0].id[:8]}.{corrected}"

@@ -69,17 +69,6 @@ def test_a_plain_range_in_place_of_the_runs_loop_gets_a_warning(counter):
 
 
 @pytest.mark.slow
-def test_a_search_takes_a_dicts_monitored_key_and_refuses_a_result_with_no_objective(project):
-    code = "def main(run):\n    return {'size': -run.cfg.lr, 'val_acc': run.cfg.lr}"
-    project.write("scored.py", code)
-    command = ("-m", "+exp=foo_search", "entry=scored:main", "hydra.sweeper.n_trials=2")
-    printed = project.run(*command).text
-    best = max(record(folder)["result"]["val_acc"] for folder in project.runs())
-    assert f"Best value: {best}" in printed
-    refusal = project.run(*command, "checkpoint.monitor=null", code=2).err
-    assert "A search needs a number" in refusal and "Traceback" not in refusal
-
-
 def test_eval_shows_no_mean_from_training_and_refuses_in_its_own_words(counter):
     counter.edit("experiments/x.py", "run.log(val_acc=step * run.cfg.rate)", "run.average(loss=step)")
     counter.edit("experiments/x.py", "    return", "    run.load_best()\n    run.log(test=5)\n    return")

@@ -42,6 +42,7 @@ def test_the_statistics_are_scipys():
     }
     assert found["alone"]["diff"] == pytest.approx(0.085) and found["alone"]["p"] is found["shifted"]["p"] is None
     assert "corrected for 2 comparisons" in command("compare", "--baseline", base.name[4:])[0]
+    assert by_model("--baseline", base, "--where", "seed!=2")["base"]["test"] == "baseline"
     paused = store({"model": "late"}, status="paused")
     assert "as it is paused" in command("compare", "--baseline", paused, status=2)[1]
 
@@ -54,7 +55,7 @@ def test_further_metrics_and_the_mean_of_the_last_values():
     assert [found[model][key] for model in "ab" for key in ("mean", "loss mean")] == [1, 4, 2, None]
     assert by_model("--metric", "loss", "--reduce", "mean:9")["a"]["mean"] == 2.5
     assert by_model("--metric", "x,y")["a"]["mean"] == 7
-    assert "Did you mean loss?" in command("compare", "--metric", "result,los", status=2)[1]
+    assert "has a number called los." in command("compare", "--metric", "result,los", status=2)[1]
 
 
 def test_latex_rounds_to_the_spread_and_marks_the_best():
@@ -110,3 +111,9 @@ def test_plot_draws_the_mean_against_the_step_or_a_logged_key():
     assert ".pdf or .svg or .png" in command("plot", "loss", "-o", "a.jpg", status=2)[1]
     command("report", "--x", "tokens")
     assert '"title":"loss","bySteps":false,"unit":"tokens"' in Path("report.html").read_text()
+
+
+def test_reduce_leaves_a_key_of_the_result_alone():
+    store({"model": "a"}, result={"test_acc": 0.5}, rows=[{"step": 0, "loss": 1}, {"step": 1, "loss": 2}])
+    found = by_model("--metric", "loss,test_acc", "--reduce", "min")["a"]
+    assert (found["mean"], found["test_acc mean"]) == (1, 0.5)

@@ -66,6 +66,9 @@ def test_it_follows_the_runners_rules(project, monkeypatch):
     assert "2 failed" in project.run(*SEARCH, "name=all", "result='1 / 0'", code=1).out
     assert "needs a number as the result" in project.run(*SEARCH, "name=none", "result=None", code=2).err
 
+    project.run(*SEARCH, "name=dict", "result='dict(size=-x, val_acc=x)'")
+    assert best_value(project) == max(each["val_acc"] for each in results(project, "dict"))
+
     assert " 'seed=range(9)' " in project.refused(*SEARCH, "+hydra.sweeper.params.seed='range(9)'")
     project.run(*shlex.split(project.refused(*SEARCH, "name=seeds", "seed=0,1").partition("python -m runner")[2]))
     assert [record(folder)["params"]["seed"] for folder in project.runs("runs/seeds")] == [0, 1]

@@ -14,7 +14,7 @@ import pytest
 from project import TRAINERS, Project, assert_same, assert_same_run, is_alive, record, rows, tracked, wait_for
 
 slow = pytest.mark.slow
-SUBJECT = ("+exp=subject", "device=cpu", "loader.num_workers=0", "length=45")
+SUBJECT = ("+exp=subject", "device=cpu", "loader.num_workers=0", "length=135")
 SEARCH = ("search", *SUBJECT, "lr=tag(log, interval(1e-4, 1))", "width=4,8", "--trials", "20")
 COUNTING = """
     import os
@@ -63,7 +63,7 @@ def assert_same_search(first, second):
 @slow
 def test_the_seed_alone_decides_a_search(subject, tmp_path):
     whole = subject.run(*SEARCH, "hydra.launcher.n_jobs=1")
-    assert sorted(step for _, step in reached(subject, "lr").values()) == [5] * 17 + [15] * 2 + [45]
+    assert sorted(step for _, step in reached(subject, "lr").values()) == [5] * 13 + [15] * 4 + [45] * 2 + [135]
 
     killed, chance, kills = Project(tmp_path / "killed").with_subject(), random.Random(0), 0
     while True:  # Kills a trial, or else the whole search.
@@ -90,6 +90,7 @@ def test_the_seed_alone_decides_a_search(subject, tmp_path):
     assert_same_run(winner, subject.only_run("alone"))
 
 
+@slow
 def test_the_best_third_go_on_and_more_trials_keep_their_work(counting):
     result = counting.run(*COUNT, "x=range(4)")
     assert reached(counting) == {0: ("paused", 1), 1: ("paused", 1), 2: ("paused", 3), 3: ("finished", 27)}
@@ -113,7 +114,53 @@ def test_the_best_third_go_on_and_more_trials_keep_their_work(counting):
     assert len(rows(freed[0])) == 27
 
     counting.edit("experiments/counting.py", "x = run.cfg.x", "x = -run.cfg.x")
-    assert "code=saved" in counting.run(*COUNT, "x=range(5)", code=2).err
+    assert counting.run(*COUNT, "x=range(5)", code=2).err.count("code=saved") == 1
+    saved = counting.run(*COUNT, "x=range(6)", "code=saved")
+    assert reached(counting)[5] == ("finished", 27) and "different versions" not in saved.out
+
+
+SHAPES = """
+    import torch
+
+    def fit(run, epochs, scores, validates_first=False):
+        model = torch.nn.Linear(1, 1)
+        run.track(model=model)
+        for _ in run.epochs(epochs):
+            if validates_first:
+                run.log(val_acc=scores * bool(run.step))
+            for _ in run.steps(2):
+                torch.nn.init.normal_(model.weight)
+            if not validates_first:
+                run.log(val_acc=scores)
+
+    def main(run):
+        x, shape = run.cfg.x, run.cfg.shape
+        if shape == "folds":
+            for fold in run.epochs(3):
+                fit(run, 9, -x if fold == 2 else x)
+        elif shape == "phases":
+            fit(run, 2, x)
+            fit(run, 27, x)
+        else:
+            fit(run, 27, x, shape == "first")
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "rungs", "steps"),
+    [
+        ("first", [2, 6, 18], 54),
+        pytest.param("folds", [2, 6, 18], 54, marks=slow),
+        pytest.param("phases", [2, 10, 30], 58, marks=slow),
+    ],
+)
+def test_rungs_follow_the_training_in_any_shape_of_loop(project, shape, rungs, steps):
+    project.experiment("shapes", SHAPES, f"x: 0\nshape: {shape}\ncheckpoint: {{monitor: val_acc}}")
+    result = project.run("search", "+exp=shapes", "x=3,6", "--sampler=grid")
+    paused, winner = map(record, project.runs())
+    assert (paused["status"], [each["step"] for each in winner["rungs"]]) == ("paused", rungs)
+    assert re.search(rf"{winner['id'][:8]}  {2 if shape == 'folds' else 6} +finished", result.out)
+    assert f"They took {steps + 2} steps: {(steps + 2) / steps / 2:.1%} of about {2 * steps} " in result.out
 
 
 @slow
@@ -138,6 +185,9 @@ def test_early_stopping_a_low_score_and_no_pruning(counting):
     shutil.rmtree(counting.dir / "runs")
     result = counting.run("search", "+exp=counting", "x=int(interval(1,3))", "--no-pruning", "--trials=9")
     assert set(reached(counting).values()) == {("finished", 27)} and "100.0%" in result.out
+    counting.edit("experiments/counting.py", "break\n", "break\n    return {'only': -x}\n")
+    by_result = counting.run(*COUNT, "x=1,2", "--no-pruning", "checkpoint.monitor=null", "checkpoint.mode=max")
+    assert re.search(r"result +status +x\n\w{8} +-1 +finished +1\n", by_result.out)
 
 
 @pytest.mark.parametrize(

@@ -62,13 +62,13 @@ def draw(runs: Sequence[StoredRun], options: argparse.Namespace, kind: str) -> D
         )
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25, linewidth=0.5)
+        axes.grid(which="both", alpha=0.25, linewidth=0.5)
         legend = axes.legend(lines, ["-"] * len(lines), frameon=False, fontsize=8)
         for text, (label, _, _) in zip(legend.get_texts(), found, strict=True):
             text.set_text(_plain(label))  # A legend would leave out a label that begins with an underscore.
         figure.savefig(content := io.BytesIO(), format=kind, dpi=300, bbox_inches="tight")
 
-    notes = [note for note in ranking.notes if note.startswith(("Not exact", "A value", "The runs of"))]
+    notes = list(ranking.cautions)
     if more := len(experiment.series) - len(experiment.drawn):
         notes.append(f"Left out {count(more, 'more group')}; --top sets how many are drawn.")
     if lacking := sum(map(len, experiment.drawn)) - sum(len(curves.members) for _, _, curves in found):

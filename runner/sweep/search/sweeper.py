@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import random
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -14,13 +15,14 @@ from runner.config.arguments import key_of, quote
 from runner.config.keys import ours
 from runner.config.overrides import parse
 from runner.direction import unclear_mode
+from runner.directory.names import CODE
 from runner.errors import RunnerError
 from runner.front_ends.loaders import PLAIN_SWEEP
 from runner.front_ends.task import JobError
 from runner.launch.spec import RunSpec
 from runner.spelling import KEY, PROGRAM
 from runner.sweep.display import tell_causes
-from runner.sweep.jobs import Job, Jobs, composed_as
+from runner.sweep.jobs import Job, Jobs, composed_as, look
 from runner.sweep.queue import Queued
 from runner.sweep.search.halving import Halving
 from runner.sweep.search.proposals import Proposals
@@ -55,10 +57,13 @@ class Search(Sweeper):
         if spec.settings["device"].get("threads") == "auto":  # A share of the CPUs would follow the number of jobs.
             space = Space([*given, *parse([f"{KEY}device.threads=1"])])
         count = int(min(options.trials or (space.size if options.sampler == "grid" else _USUAL_TRIALS), space.size))
+        if spec.settings["code"] == "saved":
+            jobs.task.saved_code = _code_of(jobs, Proposals(space, options.sampler, spec.settings["seed"]).ask())
         halving = Halving(Proposals(space, options.sampler, spec.settings["seed"]), goal, count, options.prunes)
         code = launcher.run(halving.due, count)
         halving.due()  # Takes in the jobs that have ended last.
-        tell_causes([trial.outcome for trial in halving.trials if trial.outcome] + [*filter(None, [halving.halt])])
+        outcomes = [trial.outcome for trial in halving.trials if trial.outcome and trial.outcome.status != "refused"]
+        tell_causes([*filter(None, [halving.halt]), *outcomes])  # One refusal stands for all.
         if code or halving.halt:
             is_refused = not code and halving.halt and halving.halt.status == "refused"
             log.error("The search has not ended. %sRepeat the command to go on.", "Mend that. " * bool(is_refused))
@@ -86,6 +91,12 @@ def _spec(jobs: Jobs, overrides: tuple[str, ...]) -> RunSpec:
         spec = jobs.task.spec(config)
         spec.settings  # noqa: B018  # Resolved while Hydra has this job's config.
     return spec
+
+
+def _code_of(jobs: Jobs, overrides: tuple[str, ...]) -> Path | None:
+    """That of the first trial. New trials must have it too, or they could not be compared with the others."""
+    plan, _ = look(jobs.task, jobs.config(Job(0, overrides)))
+    return (plan.folder / CODE).absolute() if plan and (plan.folder / CODE).is_dir() else None
 
 
 def _check_space(space: Space, sampler: str) -> None:

@@ -1,6 +1,7 @@
 """One config of a search, and its scores as its run's folder has them."""
 
 import math
+import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Goal(NamedTuple):
 
     def final(self, record: RunRecord) -> Any:
         if record.best and self.monitor:
-            return record.best.get("score")
+            return statistics.fmean(revive([*record.earlier_bests, record.best.get("score")]))
         result = revive(record.result)
         if isinstance(result, dict):
             result = next(iter(result.values())) if len(result) == 1 else result.get(self.monitor)
@@ -71,7 +72,7 @@ class Trial:
         if self.job or rung in self.losses:
             return []
         if self.record and self.record.status == "finished":
-            self.losses[rung] = self._loss(self.record, rung)
+            self._take(self.record, rung)
             return []
         self.job = Job(self.number, self.overrides, rung)
         return [self.job]
@@ -85,32 +86,29 @@ class Trial:
         before, self._saved = self._saved, saved_steps(outcome.folder / CHECKPOINTS)[:1] if outcome.folder else []
         self.deaths = self.deaths + 1 if outcome.status == "died" and self._saved == before else 0
         if outcome.status in ("finished", "paused") and record:
-            self.losses[rung] = self._loss(record, rung)
+            self._take(record, rung)
         elif outcome.status == "failed" or self.deaths >= _DEATHS:
             self.losses[rung] = math.inf
         elif outcome.status != "died":
             return outcome
         return None
 
+    def _take(self, record: RunRecord, rung: int) -> None:
+        """A run that has ended before a rung, as by early stopping, stands at all later ones with its final score."""
+        last = rung if rung < len(record.rungs) else END
+        self.losses |= dict.fromkeys(range(rung, last + 1), self._loss(record, rung))
+
     def _loss(self, record: RunRecord, rung: int) -> float:
-        """A run that has ended before a rung, as by early stopping, stands there with its final score."""
         if rung < len(record.rungs):
-            passed = record.rungs[rung]
-            has_diverged = record.nonfinite and record.nonfinite["step"] <= passed["step"]
-            return math.inf if has_diverged else self.goal.loss(passed["score"])
+            return self.goal.loss(record.rungs[rung]["score"])
         result = revive(record.result)
         if record.nonfinite or (isinstance(result, float) and math.isnan(result)):
             return math.inf
         return self.goal.loss(self.goal.final(record))
 
-    def steps(self) -> tuple[int, float] | None:
-        """Those that the search has needed of it, and about those of its whole loop."""
+    @property
+    def steps(self) -> int:
+        """Those that the search has needed of it."""
         if self.record is None:
-            return None
-        passed = self.record.rungs[: self.rung + 1]
-        if self.record.status == "finished" and len(passed) <= self.rung:
-            return self.record.step, self.record.step
-        if not passed:
-            return None
-        used = passed[-1]["step"] + (self.record.total is not None)  # A flat loop logs before it counts the step.
-        return max(used, self.record.step * (len(passed) <= self.rung)), used / passed[-1]["share"]
+            return 0
+        return self.record.rungs[self.rung]["step"] if self.rung < len(self.record.rungs) else self.record.step
