@@ -1,6 +1,6 @@
 """Stops runs at seeded random moments, with mixed signals and worker counts, and compares how they end.
 
-python -m benchmarks.chaos [--stops 200] [--seed 0] [--form nested]
+python -m benchmarks.chaos [--stops 200] [--seed 0] [--form nested] [--batches 120]
 """
 
 import argparse
@@ -32,7 +32,8 @@ width: 20000
 device: {threads: 1}
 checkpoint: {monitor: score, mode: max, every_steps: 1}
 """
-FORMS = {"nested": "form: nested\nlength: 24", "steps": "form: steps\nlength: 120"}  # 120 batches each.
+FORMS = {"nested": 5, "steps": 1}
+"""The batches in an iteration of each."""
 SIGNALS = [signal.SIGKILL] * 5 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
 
 
@@ -58,11 +59,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--stops", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--form", choices=FORMS, default="nested")
+    parser.add_argument("--batches", type=int, default=120)
     arguments = parser.parse_args(argv)
     draw, landed, differing, runs = random.Random(arguments.seed), Counter[str](), 0, 0
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
-        config = CONFIG + FORMS[arguments.form]
+        config = f"{CONFIG}form: {arguments.form}\nlength: {arguments.batches // FORMS[arguments.form]}"
         write(project, {"experiments/subject.py": SUBJECT.read_text(), "configs/exp/x.yaml": config})
         began, process = time.monotonic(), start(project, "reference", 0)
         wait_for_loop(project, process)

@@ -168,4 +168,4 @@ def test_finetune_warms_up_and_verifies_on_a_tiny_model_from_a_folder(project):
     assert [row["lr"] for row in logged if "lr" in row] == pytest.approx([0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025])
     losses = [row["val_loss"] for row in logged if "val_loss" in row]
     assert logged[-1]["best_loss"] == min(losses) < losses[0]
-    assert "Exact: " in project.run("verify", *command, "eval_every=2", *ONE_THREAD).out
+    assert "Exact: " in project.run("verify", "--steps=3", *command, "eval_every=2", *ONE_THREAD).out

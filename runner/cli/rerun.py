@@ -158,7 +158,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     for key in set(map(key_of, overrides)) & {f"{KEY}resume", f"{KEY}overwrite"}:
         raise RunnerError(f"rerun makes new runs, so it takes no {key}. Give them another {KEY}directory.root instead.")
     keys = [key_of(each) for each in overrides]
-    is_copy = all(key.startswith("hydra") or key == f"{KEY}directory.root" for key in keys)
+    is_copy = all(key.startswith("hydra") or key in (f"{KEY}directory.root", f"{KEY}code") for key in keys)
     overrides += [] if f"{KEY}directory.root" in keys else _root(runs, is_copy)
     sweeps = len(runs) > 1 or "hydra/launcher" in keys or any(each.is_sweep_override() for each in parse(overrides))
     for run in runs:

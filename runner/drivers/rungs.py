@@ -11,7 +11,7 @@ from runner.files import strict
 from runner.loop.stack import Loop
 from runner.observers.divergence import is_loss
 from runner.observers.listener import Listener
-from runner.state.weights import named_weights
+from runner.state.weights import weights_version
 
 _ROUNDING = 1e-9
 _GROWTH = 3
@@ -22,7 +22,6 @@ class _Saved:
     passed: list[Rung] = field(default_factory=list)
     earlier_bests: list[float] = field(default_factory=list)
     """Of the models before the one that trains now, as in the folds of a cross-validation."""
-    has_trained: bool = False
     has_diverged: bool = False
 
 
@@ -31,23 +30,20 @@ class Rungs(Listener):
 
     def __init__(self, driver: Driver) -> None:
         self.pauses = False
-        self._driver, self._now, self._versions = driver, _Saved(), list[int]()
+        self._driver, self._now, self._untrained = driver, _Saved(), list[int]()
 
-    def _weights(self) -> list[int]:
-        return [
-            each._version for each in named_weights(self._driver.state.registry).values() if not each.is_inference()
-        ]
+    def _digests(self) -> list[int]:
+        return [digest for _, digest in weights_version(self._driver.state.registry) or ()]
 
     def enter(self, loop: Loop, new: list[str]) -> None:
-        if loop.key == (0,) and self._driver.policy.monitor is not None:
-            self._versions = self._weights()
+        if loop.key == (0,) and self._driver.policy.monitor is not None and (loop.total or math.inf) <= RUNGS[0]:
+            self._untrained = self._digests()
 
     def _has_trained(self) -> bool:
         """A score from the top of the first iteration says nothing about the settings."""
-        now, loops = self._now, self._driver.loops.open
-        is_first = bool(loops) and loops[0].position == (0, 0)
-        now.has_trained = now.has_trained or not (is_first and self._versions and self._versions == self._weights())
-        return now.has_trained
+        return (
+            self._driver.loops.open[0].position != (0, 0) or not self._untrained or self._untrained != self._digests()
+        )
 
     def _reached(self) -> tuple[float, int]:
         """The share of the top-level loop, of which the first inner loop counts in part, and the run's steps.
@@ -91,10 +87,8 @@ class Rungs(Listener):
         context.report(rungs=list(now.passed), earlier_bests=strict(now.earlier_bests))
 
     def stored(self) -> dict[str, Any]:
-        self._has_trained()
         return asdict(self._now)
 
     def arrived(self, stored: dict[str, Any]) -> None:
         self._now = _Saved(**stored)
-        self._versions = self._weights() if self._versions and not self._now.has_trained else []
         self._report()

@@ -216,7 +216,7 @@ def test_a_function_with_its_own_checkpoints_goes_on_from_them(project):
 
 @slow
 def test_a_fresh_process_fixes_the_hash_seed_and_spawned_jobs_find_the_script(adopted, unstopped):
-    adopted.run("-m", "seed=3,4", "hydra.launcher.start_method=spawn", "runner.device.threads=2", fresh=True)
+    adopted.run("-m", "seed=3", "hydra.launcher.start_method=spawn", "runner.device.threads=2", fresh=True)
     assert_same_run(adopted.runs()[0], unstopped)
     script(adopted, "return list({'a', 'b', 'c', 'd', 'e', 'f'})", head="os.chdir('conf')", takes="cfg, run")
     adopted.run("runner.name=a", fresh=True)

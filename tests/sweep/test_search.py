@@ -129,7 +129,7 @@ SHAPES = """
             if validates_first:
                 run.log(val_acc=scores * bool(run.step))
             for _ in run.steps(2):
-                torch.nn.init.normal_(model.weight)
+                model.weight.data += 1  # As a fused optimizer does, it leaves no trace but the values.
             if not validates_first:
                 run.log(val_acc=scores)
 
@@ -150,6 +150,7 @@ SHAPES = """
     ("shape", "rungs", "steps"),
     [
         ("first", [2, 6, 18], 54),
+        pytest.param("last", [2, 6, 18], 54, marks=slow),
         pytest.param("folds", [2, 6, 18], 54, marks=slow),
         pytest.param("phases", [2, 10, 30], 58, marks=slow),
     ],
@@ -175,6 +176,7 @@ def test_a_trial_that_fails_dies_or_gives_nan_ranks_last(counting):
     assert reached(counting)[3] == ("finished", 27) and "ZeroDivisionError" in result.err
     again = counting.run(*COUNT, "x=range(1,7)", *faults, code=1)
     assert set(re.findall(r"x=(\d) .*: started", again.out)) == {"5"} and ending(again) == ending(result)
+    assert "1 not finite" in counting.run(*COUNT, "x=3,4", faults[1], "--no-pruning", "name=whole").out
     assert "No trial has finished" in counting.run(*COUNT, "x=1,2", "fault='1 / 0'", code=1).err
 
 

@@ -21,7 +21,7 @@ class Choice:
     is_ordered: bool
 
     @property
-    def size(self) -> float:
+    def size(self) -> int:
         return len(self.texts)
 
     def distribution(self) -> BaseDistribution:
@@ -42,23 +42,26 @@ class Interval:
     log: bool
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         return type(self.low) is type(self.high) is int
 
     @property
-    def size(self) -> float:
-        return self.high - self.low + 1 if self._is_whole else math.inf
+    def size(self) -> int:
+        return int(self.high - self.low) + 1 if self.is_whole else _GRADES
 
     def distribution(self) -> BaseDistribution:
-        kind: Any = IntDistribution if self._is_whole else FloatDistribution
+        kind: Any = IntDistribution if self.is_whole else FloatDistribution
         return kind(self.low, self.high, log=self.log)  # type: ignore[no-any-return]
 
     def draw(self, generator: random.Random) -> Any:
-        draw: Any = generator.randint if self._is_whole else generator.uniform
-        return draw(self.low, self.high)
+        if self.is_whole:
+            return generator.randint(int(self.low), int(self.high))
+        share = generator.random()
+        value = self.low * (self.high / self.low) ** share if self.log else self.low + (self.high - self.low) * share
+        return min(value, self.high)
 
     def text(self, value: Any) -> str:
-        if self._is_whole:
+        if self.is_whole:
             return str(value)
         span = value * math.log(self.high / self.low) if self.log else self.high - self.low
         rounded = round(value, math.ceil(math.log10(_GRADES / span)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import random
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from runner.sweep.jobs import Job, Jobs, composed_as, look
 from runner.sweep.queue import Queued
 from runner.sweep.search.halving import Halving
 from runner.sweep.search.proposals import Proposals
-from runner.sweep.search.space import Choice, Space
+from runner.sweep.search.space import Choice, Interval, Space
 from runner.sweep.search.summary import summarise, winners
 from runner.sweep.search.trial import Goal
 
@@ -56,7 +55,7 @@ class Search(Sweeper):
         _check_alike(jobs, space, spec, goal, options.prunes)
         if spec.settings["device"].get("threads") == "auto":  # A share of the CPUs would follow the number of jobs.
             space = Space([*given, *parse([f"{KEY}device.threads=1"])])
-        count = int(min(options.trials or (space.size if options.sampler == "grid" else _USUAL_TRIALS), space.size))
+        count = min(options.trials or (space.size if options.sampler == "grid" else _USUAL_TRIALS), space.size)
         if spec.settings["code"] == "saved":
             jobs.task.saved_code = _code_of(jobs, Proposals(space, options.sampler, spec.settings["seed"]).ask())
         halving = Halving(Proposals(space, options.sampler, spec.settings["seed"]), goal, count, options.prunes)
@@ -110,8 +109,9 @@ def _check_space(space: Space, sampler: str) -> None:
             f"{key} cannot be searched, as the luckiest seed would be called the best. Give it one value.\n"
             f"  Afterwards, train the best trials on more seeds with: python {PROGRAM} rerun RUN {key}=0,1,2"
         )
-    for key in (key for key, each in space.dimensions.items() if sampler == "grid" and each.size == math.inf):
-        raise RunnerError(f"{key} is an interval, which has no grid. List its values, or leave out --sampler grid.")
+    for key, each in space.dimensions.items() if sampler == "grid" else ():
+        if isinstance(each, Interval) and not each.is_whole:
+            raise RunnerError(f"{key} is an interval, which has no grid. List its values, or leave out --sampler grid.")
 
 
 def _goal(spec: RunSpec, prunes: bool) -> Goal:

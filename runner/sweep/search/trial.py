@@ -11,7 +11,8 @@ from runner.directory.record import RUNGS, RunRecord, read_record
 from runner.errors import RunnerError
 from runner.files import revive
 from runner.launch.spec import Outcome
-from runner.results.scores import number
+from runner.results import StoredRun
+from runner.results.scores import logged_names, number
 from runner.spelling import KEY
 from runner.sweep.jobs import Job
 
@@ -34,10 +35,13 @@ class Goal(NamedTuple):
     def score(self, loss: float) -> float:
         return -loss if self.mode == "max" else loss
 
-    def final(self, record: RunRecord) -> Any:
+    def final(self, run: StoredRun) -> Any:
+        record = run.record
         if record.best and self.monitor:
             return statistics.fmean(revive([*record.earlier_bests, record.best.get("score")]))
-        result = revive(record.result)
+        if self.monitor in logged_names(run):  # And never as a finite number.
+            return math.nan
+        result = run.result
         if isinstance(result, dict):
             result = next(iter(result.values())) if len(result) == 1 else result.get(self.monitor)
         if number(result) is None:
@@ -104,7 +108,8 @@ class Trial:
         result = revive(record.result)
         if record.nonfinite or (isinstance(result, float) and math.isnan(result)):
             return math.inf
-        return self.goal.loss(self.goal.final(record))
+        assert self.outcome and self.outcome.folder
+        return self.goal.loss(self.goal.final(StoredRun(self.outcome.folder, record)))
 
     @property
     def steps(self) -> int:
