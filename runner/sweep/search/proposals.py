@@ -22,7 +22,9 @@ class Proposals:
         self._asked: dict[tuple[str, ...], optuna.Trial | None] = {}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed %= 2**32
-        chosen = TPESampler(seed=seed, n_startup_trials=BATCH) if self.learns else RandomSampler(seed)
+        # Modelled together, the keys stay near the first good trial, also those that had no part in its score.
+        tpe = TPESampler(seed=seed, n_startup_trials=BATCH, multivariate=False)
+        chosen = tpe if self.learns else RandomSampler(seed)
         self._study = optuna.create_study(sampler=chosen, study_name="search")
 
     def ask(self) -> tuple[str, ...]:

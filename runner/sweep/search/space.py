@@ -83,7 +83,8 @@ def _dimension(override: Override) -> Choice | Interval:
     sweep.shuffle = False  # Hydra would shuffle with no seed.
     if not (texts := list(dict.fromkeys(override.sweep_string_iterator()))):
         raise RunnerError(f"{typed} has no value to choose.")
-    return Choice(texts, override.is_range_sweep())
+    are_numbers = all(type(each) in (int, float) for each in override.sweep_iterator())
+    return Choice(sorted(texts, key=float) if are_numbers else texts, are_numbers)
 
 
 class Space:

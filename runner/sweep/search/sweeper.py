@@ -31,6 +31,7 @@ from runner.sweep.search.trial import Goal
 
 log = logging.getLogger("runner")
 _USUAL_TRIALS = 27
+_MOST_CHECKED = 50
 _SEEDS = ("seed", "runner.seed")
 
 
@@ -141,10 +142,10 @@ def _goal(spec: RunSpec, prunes: bool) -> Goal:
 
 
 def _check_alike(jobs: Jobs, space: Space, spec: RunSpec, goal: Goal, prunes: bool) -> None:
-    """Each choice is composed once, so that a misspelt one is found before anything trains."""
+    """The choices are composed first, so that a misspelt one is found before anything trains."""
     point = space.draw(random.Random(0))
     for key, dimension in space.dimensions.items():
-        for value in range(len(dimension.texts)) if isinstance(dimension, Choice) and not dimension.is_ordered else ():
+        for value in range(min(dimension.size, _MOST_CHECKED)) if isinstance(dimension, Choice) else ():
             other = _spec(jobs, space.overrides(point | {key: value}))
             if (_goal(other, prunes), other.settings["seed"]) != (goal, spec.settings["seed"]):
                 raise RunnerError(
