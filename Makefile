@@ -51,7 +51,7 @@ $(BIN)/python:
 
 # Hydra's own sweeper pins an Optuna that `search` cannot use, so its test has both in a folder of their own.
 .venv/hydras-sweeper: | .venv/installed-test
-	$(BIN)/python -m pip install -q --no-deps --target $@ 'hydra-optuna-sweeper<1.4' 'optuna<3' 'sqlalchemy<2' cmaes
+	$(BIN)/python -m pip install -q --no-deps --target $@ 'hydra-optuna-sweeper<1.4' 'optuna<3' 'sqlalchemy<2' 'alembic<1.14' cmaes
 
 .venv313/bin/python:
 	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=$(OLDEST_TORCH).*=cpu*' pip

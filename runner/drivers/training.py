@@ -179,7 +179,8 @@ class Training(Driver):
         self.phase, self._signals.deferred = Phase.PROVING, True
         self.saving.arrived(saved)
         self._rungs.arrived(saved.rungs if self.is_own(saved) else {})
-        if self._rungs.pauses:  # It was killed while it paused.
+        if self._rungs.pauses:  # It was killed while it paused, perhaps before it had linked the checkpoint.
+            self._go_live(saved)
             self._signals.stop(PAUSED)
         self._proof = Proof(self, self._witness, saved, hints)
         if self._proof.may_refuse:

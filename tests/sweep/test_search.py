@@ -97,6 +97,13 @@ def test_the_best_third_go_on_and_more_trials_keep_their_work(counting):
     assert "They took 32 steps: 29.6% of about 108" in result.out and "4 trials: 1 finished, 3 paused" in result.out
     assert "Left out 3 unfinished runs (3 paused)" in counting.run("compare").out
 
+    # As after a kill between a checkpoint and its link.
+    (first, *_) = counting.runs()
+    (first / "checkpoints/latest.pt").unlink()
+    (first / "run.json").write_text((first / "run.json").read_text().replace('"paused"', '"running"'))
+    assert ending(counting.run(*COUNT, "x=range(4)")) == ending(result) and reached(counting)[0] == ("paused", 1)
+    assert (first / "checkpoints/latest.pt").exists() and len(rows(first)) == 1
+
     # A trial that has gone on by its own command still stands at each rung with the score that it had there.
     counting.run("+exp=counting", "x=0")
     before = stamps(counting)
