@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from runner.directory.folder import recover
 from runner.directory.names import CHECKPOINTS, STEP_FILE
 from runner.errors import RunnerError
 from runner.front_ends.script_loader import SHARED_KEYS
+from runner.launch.init_source import split_step
 from runner.launch.stored_config import stored_template
 from runner.results import StoredRun, find_runs, load_run
 from runner.snapshot.sources import BUNDLED
@@ -61,10 +61,8 @@ def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
     """The run, and the step if `wanted` names one, as PATH@STEP or by its file."""
     if not isinstance(wanted, str | int | float):
         raise RunnerError("resume takes one run. Sweep over other keys instead, or repeat the sweep's own command.")
-    text, step = str(wanted), None
-    if not os.path.exists(text) and (match := re.fullmatch(r"(.+)@(\d+)", text)):
-        text, step = match[1], int(match[2])
-    elif match := STEP_FILE.fullmatch(Path(text).name):
+    text, step = split_step(str(wanted))
+    if step is None and (match := STEP_FILE.fullmatch(Path(text).name)):
         text, step = str(Path(text).parent), int(match[1])
     run = load_run(text, root)
     if os.path.isfile(text) and text.endswith(".pt") and not text.endswith("latest.pt"):

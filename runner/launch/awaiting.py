@@ -16,8 +16,10 @@ from runner.results import load_run
 
 
 def needs_weights(plan: Plan) -> bool:
-    is_new = plan.spec.settings["overwrite"] or not saved_steps(plan.folder / CHECKPOINTS)
-    return plan.spec.settings["init_from"] is not None and plan.parent is None and bool(is_new)
+    settings = plan.spec.settings
+    if settings["init_from"] is None or plan.parent is not None:
+        return False
+    return bool(settings["overwrite"]) or not saved_steps(plan.folder / CHECKPOINTS)
 
 
 def planned_record(plan: Plan) -> RunRecord:

@@ -70,20 +70,25 @@ def _with_values(group: Group, metric: str, reduce: str | None) -> Group | None:
     return replace(group, values=[found.get(run, math.nan) for run in group.runs], metric=label, mode=mode)
 
 
+def _is_only_recorded(runs: Sequence[StoredRun], metric: str | None) -> bool:
+    """Whether it is the result, a key of it or the best score, and so has no logged values to reduce."""
+    if not any({metric, f"result.{metric}"} & scores.recorded(run).keys() for run in runs):
+        return False
+    return metric in ("result", "best") or not any(metric in scores.logged_names(run) for run in _one_of_each(runs))
+
+
 def compare(runs: Sequence[StoredRun], options: argparse.Namespace) -> Comparison:
     """The first metric decides the order, and the differences are in that one."""
     first, *others = _metrics(runs, options.metric)
 
-    def reduce(metric: str | None) -> str | None:
-        is_recorded = any({metric, f"result.{metric}"} & scores.recorded(run).keys() for run in runs)
-        is_logged = others and any(metric in scores.logged_names(run) for run in _one_of_each(runs))
-        return None if others and is_recorded and (metric in ("result", "best") or not is_logged) else options.reduce
-
-    (ranking,) = rank([runs], argparse.Namespace(**vars(options) | {"metric": first, "reduce": reduce(first)}))
+    reduce = dict.fromkeys((first, *others), options.reduce)
+    if others and options.reduce:
+        reduce |= {metric: None for metric in reduce if _is_only_recorded(runs, metric)}
+    (ranking,) = rank([runs], argparse.Namespace(**vars(options) | {"metric": first, "reduce": reduce[first]}))
     comparison = Comparison(ranking.by_mean() if options.json or options.csv else ranking)
     groups, notes = comparison.ranking.groups, ranking.notes
     for metric in map(str, others):
-        comparison.further[metric] = found = [_with_values(group, metric, reduce(metric)) for group in groups]
+        comparison.further[metric] = found = [_with_values(group, metric, reduce[metric]) for group in groups]
         if groups and not any(found):
             raise unknown_metric([run for group in groups for run in group.runs], metric)
         if not all(found):

@@ -6,7 +6,7 @@ import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -114,9 +114,7 @@ class Ranking:
 
     def by_mean(self) -> "Ranking":
         """With the groups that have no direction from the lowest to the highest, as scripts have always had them."""
-        return Ranking(
-            sorted(self.groups, key=lambda group: _place(group, "min")), self.notes, self.over, self.cautions
-        )
+        return replace(self, groups=sorted(self.groups, key=lambda group: _place(group, "min")))
 
     def _own(self, *keys: str) -> dict[str, list[Any]]:
         return {key: [group.summary[key] for group in self.groups] for key in keys}
