@@ -20,7 +20,7 @@ from runner.checkpoint import Nothing
 from runner.datasets import fashion_mnist
 from runner.results import StoredRun
 
-SAMPLES, BATCH, EPOCHS, TRIALS, SEEDS = 12_288, 256, 27, 81, (0, 1, 2)
+SAMPLES, BATCH, EPOCHS, TRIALS, SEEDS = 12_288, 256, 27, 81, (3, 4, 5)
 EXPERIMENT = f"""
     import torch
     from torch import nn

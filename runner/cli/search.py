@@ -26,7 +26,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     parser = argparse.ArgumentParser(
         f"python {PROGRAM} search",
         usage="%(prog)s [options] [+exp=NAME] KEY=A,B,C 'KEY=tag(log, interval(A, B))' ...",
-        description="Search the keys that have several values. The best third of the trials go on at each rung.",
+        description="Search the keys that have several values. Weak trials are paused, and the best go on.",
         allow_abbrev=False,
     )
     parser.add_argument("--trials", type=int, metavar="N", help="how many configs (default: 27, or the whole grid)")

@@ -63,7 +63,7 @@ def assert_same_search(first, second):
 @slow
 def test_the_seed_alone_decides_a_search(subject, tmp_path):
     whole = subject.run(*SEARCH, "hydra.launcher.n_jobs=1")
-    assert sorted(step for _, step in reached(subject, "lr").values()) == [5] * 13 + [15] * 4 + [45] * 2 + [135]
+    assert sorted(step for _, step in reached(subject, "lr").values()) == [5] * 14 + [15] * 2 + [45] * 3 + [135]
 
     killed, chance, kills = Project(tmp_path / "killed").with_subject(), random.Random(0), 0
     while True:  # Kills a trial, or else the whole search.

@@ -10,6 +10,9 @@ from runner.sweep.search.trial import END, Goal, Trial
 
 BRACKET = 81
 """So many trials compete with one another."""
+_GO_ON = (21, 13, 4, 0)
+"""So many of them go on from each rung, which takes an eighth of all steps. An early score tells good trials from bad
+ones, but hardly from one another, so the first cut is deeper than the second."""
 _HOPELESS = 2 * BATCH
 
 
@@ -56,13 +59,14 @@ class Halving:
     def _promote(self, start: int) -> list[Job]:
         """In the bracket that begins with that trial."""
         alive, jobs = self.trials[start : start + BRACKET], []
-        is_whole = len(alive) == min(BRACKET, self._count - start)
+        size = min(BRACKET, self._count - start)
+        is_whole = len(alive) == size
         for rung in range(self._first, END + 1):
             jobs += [job for trial in alive for job in trial.send_to(rung)]
             if not is_whole or any(rung not in trial.losses for trial in alive):
                 break
-            best = sorted(alive, key=lambda trial: (trial.losses[rung], trial.number))[: math.ceil(len(alive) / 3)]
-            alive = [trial for trial in best if trial.losses[rung] < math.inf]
+            best = sorted(alive, key=lambda trial: (trial.losses[rung], trial.number))
+            alive = [t for t in best[: math.ceil(size * _GO_ON[rung] / BRACKET)] if t.losses[rung] < math.inf]
         return jobs
 
     def ranked(self) -> list[Trial]:
