@@ -6,23 +6,24 @@ WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
 CORE := compiled run nesting passes tracking automatic object_graphs witness resume releases verify stand_ins rank_devices
 OLDEST_TORCH := 2.10
+WEED := .seaweedfs/bin/weed
 
-.PHONY: run test test-all test-python313 test-gpu test-slurm lint bench
+.PHONY: run test test-all test-python313 test-gpu test-slurm test-s3 lint bench
 
 run: .venv/installed-run
 	$(BIN)/python -m runner $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/python $(PYTEST) -m 'not slow and not slurm'
+	$(BIN)/python $(PYTEST) -m 'not slow and not slurm and not s3'
 
 # The slow suites too. With ONLY=slow, those alone.
 test-all: .venv/installed-test .venv/hydras-sweeper
-	$(BIN)/python $(PYTEST) -m '$(if $(ONLY),$(ONLY) and )not slurm'
+	$(BIN)/python $(PYTEST) -m '$(if $(ONLY),$(ONLY) and )not slurm and not s3'
 
 # The core tests on Python 3.13, whose frames and bytecode differ, with the oldest torch that pyproject.toml allows.
 # It needs micromamba, for conda-forge's CPU build.
 test-python313: .venv313/installed
-	.venv313/bin/python $(PYTEST) $(wildcard $(CORE:%=tests/*/test_%.py)) -m 'not slow and not slurm'
+	.venv313/bin/python $(PYTEST) $(wildcard $(CORE:%=tests/*/test_%.py)) -m 'not slow and not slurm and not s3'
 
 test-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
@@ -30,6 +31,10 @@ test-gpu: .venv/installed-gpu
 # Needs root on Debian or Ubuntu: it installs Slurm, and starts and stops a private one-node cluster.
 test-slurm: .venv/installed-test
 	bash tests/slurm.sh $(BIN)/python -m pytest -q -m slurm
+
+# Needs micromamba, for conda-forge's SeaweedFS, and Linux, for a network namespace.
+test-s3: .venv/installed-test $(WEED)
+	bash tests/s3.sh $(WEED) $(BIN)/python $(PYTEST) -m s3 tests/mirror
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -52,6 +57,9 @@ $(BIN)/python:
 # Hydra's own sweeper pins an Optuna that `search` cannot use, so its test has both in a folder of their own.
 .venv/hydras-sweeper: | .venv/installed-test
 	$(BIN)/python -m pip install -q --no-deps --target $@ 'hydra-optuna-sweeper<1.4' 'optuna<3' 'sqlalchemy<2' 'alembic<1.14' cmaes
+
+$(WEED):
+	micromamba create -q -y -p $(CURDIR)/.seaweedfs -c conda-forge seaweedfs
 
 .venv313/bin/python:
 	micromamba create -q -y -p $(CURDIR)/.venv313 -c conda-forge python=3.13 'pytorch=$(OLDEST_TORCH).*=cpu*' pip

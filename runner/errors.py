@@ -36,6 +36,22 @@ class DamagedError(RunnerError):
     """A checkpoint is not as it was written."""
 
 
+class MirrorError(RunnerError):
+    """The mirror's store has failed, and may answer again."""
+
+
+class GoneError(MirrorError):
+    """The store has no such object."""
+
+
+class DeniedError(MirrorError):
+    """The store has refused, and would again."""
+
+
+class PartedError(RunnerError):
+    """A run's folder and its mirror each have something that the other has not."""
+
+
 def closest(name: str, options: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The option that `name` is most likely a misspelling of."""
     matches = difflib.get_close_matches(name, [str(option) for option in options], n=1, cutoff=cutoff)

@@ -233,6 +233,11 @@ class Run:
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""
+        if self.rank in self._driver.ranks.apart:
+            raise MisuseError(
+                f"Rank {self.rank} does not share the disk of the run's folder, so it cannot load {name}.\n"
+                "  Load it on rank 0, and send it to the others with torch.distributed."
+            )
         path = artifacts.find(self._driver.artifact_folders, name)
         value = artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)
         return reveal(value) if self._driver.context.secrets else value

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.directory.names import CHECKPOINTS, LASTING, STEP_FILE, listing
+from runner.directory.names import CHECKPOINTS, LASTING, SHARDS, STEP_FILE, listing
 from runner.directory.store import RunStore
 from runner.errors import DamagedError
 from runner.files import exists, read_json
@@ -31,6 +31,13 @@ Catalog = dict[int, Entry]
 
 def step_file(folder: Path, step: int) -> Path:
     return folder / f"step-{step}.pt"
+
+
+def with_shards(checkpoint: Path) -> dict[str, Path]:
+    """Its files, by their paths from its folder. A storage may write a checkpoint as a folder."""
+    places = checkpoint, checkpoint.resolve().with_suffix(SHARDS)
+    files = ((place, file) for place in places for file in (place, *place.rglob("*")) if file.is_file())
+    return {str(file.relative_to(place.parent)): file for place, file in files}
 
 
 def saved_steps(folder: Path) -> list[int]:

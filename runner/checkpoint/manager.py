@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TypeVar
 
-from runner.checkpoint.catalog import Catalog, Entry, read_lasting, saved_steps, step_file
+from runner.checkpoint.catalog import Catalog, Entry, read_lasting, saved_steps, step_file, with_shards
 from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.draft import Draft, Hooks
 from runner.checkpoint.files import CheckpointFiles
@@ -28,6 +28,7 @@ from runner.errors import DamagedError, RunnerError, SaveError, suggest
 from runner.files import exists, is_passing, patiently
 from runner.inexact import inexact
 from runner.position import Way
+from runner.process.carrying import carry
 from runner.process.ranks import Ranks
 from runner.spelling import KEY
 
@@ -132,6 +133,12 @@ class Manager:
             self._sharded = True
             check_shards(self.folder, index, self._ranks)
         return checkpoint
+
+    def share(self, name: str) -> None:
+        """On all ranks, before they read a checkpoint that this process may have written."""
+        if self._ranks.apart:
+            files = with_shards(self.folder / name) if self._ranks.rank == 0 else {}
+            carry(self._ranks, files, set(self._ranks.apart.values()), self.folder)
 
     def shards_of(self, checkpoint: Checkpoint) -> Opened | None:
         return open_shards(self.folder, index) if (index := checkpoint.meta.shards) else None
@@ -246,7 +253,8 @@ class Manager:
                 self._again = path.name, again
                 after()
 
-        for action in (announce, begin, end):
+        delivery = [functools.partial(self._shards.deliver, self.folder, index)] if index and self._ranks.apart else []
+        for action in (announce, begin, *delivery, end):
             self._shards.together(action) if index else action()
 
     def save_best(self, name: str, capture: Callable[[], Draft]) -> None:

@@ -4,6 +4,7 @@ The ranks write theirs first, so the rename of the checkpoint's file is still th
 others, by a token which is new for each save and which each of them holds too.
 """
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from runner.checkpoint import archive
 from runner.directory.names import CHECKPOINTS, SHARDS
 from runner.errors import DamagedError
 from runner.files import patiently
+from runner.process.carrying import carry
 from runner.process.ranks import Ranks
 
 Index = dict[str, Any]
@@ -84,3 +86,15 @@ class ShardWriting:
         path = _file(home, index, self._ranks.rank)
         path.parent.mkdir(exist_ok=True)
         archive.write(path, own | {"of": [index["token"], self._ranks.rank]})
+
+    def deliver(self, home: Path, index: Index) -> None:
+        """On all ranks. Those on other disks send their files to rank 0, whose folder so has the whole checkpoint."""
+        path = _file(home, index, self._ranks.rank)
+        own = {str(path.relative_to(home)): path} if self._ranks.rank in self._ranks.apart else {}
+        try:
+            carry(self.behind, own, [0], home)
+        finally:
+            for path in own.values():
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()

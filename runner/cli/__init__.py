@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 RUN_THE_FUNCTION = ("eval", "verify", "export", "search", "rerun")
 """These are also given the front end."""
-COMMANDS = ("init", "ls", "show", "compare", "report", "plot", *RUN_THE_FUNCTION, "gpus", "tag", "rm", "clean")
+COMMANDS = ("init", "ls", "show", "compare", "report", "plot", *RUN_THE_FUNCTION, "gpus", "stop", "tag", "rm", "clean")
 
 
 def main(argv: list[str], script: "FrontEnd | None" = None) -> int:

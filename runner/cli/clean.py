@@ -9,6 +9,7 @@ from runner.directory.names import CHECKPOINTS
 from runner.directory.store import RunStore
 from runner.results import StoredRun
 from runner.results.ranking import count
+from runner.results.selection import check_are_local
 
 _NAMED = 4
 
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--only-best", action="store_true", help="delete the latest and the permanent ones too")
     args = parser.parse_intermixed_args(argv)
 
+    check_are_local(args.paths, "clean")
     runs = chosen_runs(args)
     finished = [run for run in runs if run.status in ("finished", "paused")]
     if len(finished) < len(runs):

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
             [
                 dict(zip(headers, row, strict=True))
                 | {"metric": group.metric, "mode": group.mode, "from": group.origin}
-                | {"params": group.params, "runs": [str(run.dir) for run in group.runs]}
+                | {"params": group.params, "runs": [run.place for run in group.runs]}
                 for group, row in zip(ranking.groups, rows, strict=True)
             ]
         )

@@ -30,13 +30,13 @@ def chosen_runs(args: argparse.Namespace) -> list[StoredRun]:
         # `ls` takes these for the whole run, or for everything here.
         if not path or Path(path).expanduser().is_file():
             raise RunnerError(printable(f"{path!r} is not a folder. Name a run's folder, or the start of its hash."))
-    if not (runs := select(args.paths, args.where)):
+    if not (runs := select(args.paths, args.where, want=None, queued=True)):
         print(nothing_found(args.paths, bool(args.where)), file=sys.stderr)
     return runs
 
 
-def _leave(run: StoredRun, reason: object) -> None:
-    print(f"Left {printable(str(run.dir))}: {printable_lines(str(reason))}", file=sys.stderr)
+def leave(run: StoredRun, reason: object) -> None:
+    print(f"Left {printable(run.place)}: {printable_lines(str(reason))}", file=sys.stderr)
 
 
 def _check_choice(run: StoredRun) -> None:
@@ -58,6 +58,8 @@ def plan(
         try:
             if run.status == "running" or is_locked(run.dir):
                 raise RunnerError("it is running. Stop it first.")
+            if run.status == "queued":
+                raise RunnerError("it is queued. Stop it first.")
             if run.dir.is_symlink():
                 raise RunnerError(f"it is a link. To delete there, name {run.dir.resolve()}")
             if read_origin(run.dir).record is None:
@@ -66,11 +68,11 @@ def plan(
                 _check_choice(run)
             found[run] = files_of(run)
         except (RunnerError, OSError) as error:
-            _leave(run, error)
+            leave(run, error)
     return found
 
 
-def _agrees(question: str) -> bool:
+def agrees(question: str) -> bool:
     try:
         return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
     except EOFError:
@@ -101,7 +103,7 @@ def carry_out(
     }
     print_columns({name: values for name, values in (table | columns).items() if any(values)})
     size = format_size(bytes_freed(path for run in runs for path in files[run]))
-    if not (yes or _agrees(f"Delete {summary(runs)}, freeing {size}?")):
+    if not (yes or agrees(f"Delete {summary(runs)}, freeing {size}?")):
         print("Nothing is deleted.")
         return False
     done, freed = [], 0
@@ -117,6 +119,6 @@ def carry_out(
                 delete(run, files[run])
             done.append(run)
         except (RunnerError, OSError) as error:
-            _leave(run, error)
+            leave(run, error)
     print(f"Deleted {summary(done)}, freeing {format_size(freed)}.")
     return len(done) == len(runs)

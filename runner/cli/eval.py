@@ -31,8 +31,10 @@ from runner.launch.init_source import initial_weights
 from runner.launch.masks import masks_of
 from runner.launch.spec import RunSpec
 from runner.logger import format_values
+from runner.mirror.copies import everything
 from runner.process.ranks import Ranks
-from runner.results import StoredRun, load_run
+from runner.results import StoredRun
+from runner.results.obtaining import obtain
 from runner.results.tables import print_json
 from runner.snapshot.importer import Importer
 from runner.snapshot.imports import RunCode
@@ -133,7 +135,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     parser.add_argument("overrides", nargs="*", help="key=value, as for a run")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
-    task, run = Evaluating(front_end), load_run(arguments.run, arguments.root)
+    task, run = Evaluating(front_end), obtain(arguments.run, arguments.root, everything)
     task.checkpoint = chosen_checkpoint(run, arguments.checkpoint)
     if arguments.json:
         logging.basicConfig(level=logging.WARNING, format="%(message)s")

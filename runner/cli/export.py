@@ -1,6 +1,7 @@
 """`python -m runner export RUN -o FILE`: a module's whole weights, as a plain state dict."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,10 @@ from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST
 from runner.errors import RunnerError, suggest
 from runner.front_ends.base import FrontEnd
-from runner.results import StoredRun, load_run
+from runner.mirror.copies import first_of, records
+from runner.mirror.fetching import complete
+from runner.results import StoredRun
+from runner.results.obtaining import obtain
 from runner.snapshot.importer import Importer
 from runner.spelling import PROGRAM
 
@@ -28,6 +32,7 @@ class _Arrived(BaseException):
 def _file(run: StoredRun, wanted: str) -> Path:
     recover(run.dir)
     path = run.dir / CHECKPOINTS / {"best": BEST, "latest": LATEST}.get(wanted, f"step-{wanted}.pt")
+    complete(run.dir, functools.partial(first_of, [f"{CHECKPOINTS}/{path.name}"]))
     if not path.exists():
         kept = [name.removeprefix("step-") for name in run.checkpoints if not name.startswith("best-")]
         raise RunnerError(f"{run.dir} has no checkpoint {wanted}. {suggest(wanted, kept)}")
@@ -57,7 +62,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ends in .safetensors or .pt")
     parser.add_argument("--name", help="the module's name in the checkpoint (default: model, or the only one)")
     arguments = parser.parse_args(argv)
-    output, run = arguments.output.absolute(), load_run(arguments.run, arguments.root)
+    output, run = arguments.output.absolute(), obtain(arguments.run, arguments.root, records)
     arguments.checkpoint = chosen_checkpoint(run, arguments.checkpoint)
     if output.suffix not in (".safetensors", ".pt"):
         raise RunnerError(f"The file's name must end in .safetensors or .pt, and it is {output.name}.")

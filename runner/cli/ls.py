@@ -17,15 +17,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a JSON list")
     args = parser.parse_intermixed_args(argv)
 
-    runs = select(args.paths, args.where)
+    runs = select(args.paths, args.where, want=None, queued=True)
     if args.sort:
         runs = sort(runs, args.sort, args.reverse)
     elif args.reverse:
         runs.reverse()
     if args.json:
-        print_json([facts(run) | {"size": disk_size(run.dir), "params": run.params} | remarks(run) for run in runs])
+        print_json([facts(run) | {"size": disk_size(run), "params": run.params} | remarks(run) for run in runs])
     elif runs:
-        print_columns(table(runs, [disk_size(run.dir) for run in runs]))
+        print_columns(table(runs, [disk_size(run) for run in runs]))
         for line in explain_marks(runs):
             print(line)
     if not runs:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runner.cli.writing import check_output, require_extra, write_output
 from runner.errors import RunnerError, require_integer
+from runner.mirror.copies import records_and_media
 from runner.results.listing import format_size
 from runner.results.ranking import add_ranking, count
 from runner.results.selection import add_selection, nothing_found, select
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
     require_integer("--top", args.top, 1)
     output = check_output(args.output, ".html", ".htm")
     require_extra("The report", "plotly", "orjson")
-    runs = select(args.paths, args.where)
+    runs = select(args.paths, args.where, records_and_media)
     if not runs:
         raise RunnerError(nothing_found(args.paths, bool(args.where)))
 

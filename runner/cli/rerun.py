@@ -21,8 +21,11 @@ from runner.front_ends import reruns
 from runner.front_ends.base import FrontEnd
 from runner.front_ends.stored_runs import STORED, given, script_entry
 from runner.front_ends.task import Task
+from runner.mirror.address import is_mirrored
+from runner.mirror.copies import records
 from runner.process.ranks import Ranks
-from runner.results import StoredRun, load_run
+from runner.results import StoredRun
+from runner.results.obtaining import obtain
 from runner.results.ranking import add_ranking, count, rank
 from runner.results.selection import select
 from runner.results.tables import printable
@@ -35,11 +38,11 @@ _COPIES = "reruns"
 
 def _is_override(word: str) -> bool:
     """The name of a run's folder has an = too, and ends in its hash."""
-    is_path = os.path.exists(word) or re.fullmatch(r"[^=]*/.*-[0-9a-f]{8}/?", word)
+    is_path = os.path.exists(word) or is_mirrored(word) or re.fullmatch(r"[^=]*/.*-[0-9a-f]{8}/?", word)
     return not is_path and bool(re.match(r"~\w|[^=]+=", word))
 
 
-def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
+def _best(paths: Sequence[str], root: str, args: argparse.Namespace) -> list[StoredRun]:
     """A run of each of the best groups. Earlier reruns do not count, so a repeat of the command takes the same."""
     runs = [run for run in select(paths, args.where) if run.record.rerun_of is None]
     finished = [run for run in runs if run.status == "finished"]
@@ -54,15 +57,17 @@ def _best(paths: Sequence[str], args: argparse.Namespace) -> list[StoredRun]:
         raise RunnerError("\n".join([*ranking.notes[:3], "  --top needs one ranking. Give one experiment's folder."]))
     few = f" Only {count(len(groups), 'setting')} finished. Name a paused trial by its hash." * (len(groups) < args.top)
     print(ranking.notes[0] + few, *ranking.cautions, sep="\n", file=sys.stderr)
-    return [load_run(group.runs[0].dir) for group in groups[: args.top]]  # `select` has hidden their secrets.
+    return [
+        obtain(group.runs[0].place, root, records) for group in groups[: args.top]
+    ]  # `select` has hidden their secrets.
 
 
 def _find(path: str, root: str) -> StoredRun:
     """A hash is looked up where the new runs go, and then in the usual place."""
     with contextlib.suppress(RunnerError):
-        return load_run(path, root)
+        return obtain(path, root, records)
     try:
-        return load_run(path)
+        return obtain(path, "runs", records)
     except RunnerError as error:
         raise RunnerError(f"{error}" + "\n  Or take the best of them with --top N." * os.path.isdir(path)) from None
 
@@ -148,7 +153,7 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
         runs = list({(run := _find(path, str(place))).dir.resolve(): run for path in paths}.values())
     else:
         require_integer("--top", args.top, 1)
-        runs = _best(paths, args)
+        runs = _best(paths, str(place), args)
     if len(set(map(script_entry, runs))) > 1:
         raise RunnerError("These are runs of different programs. Give one command for each program.")
     _unpack(runs[0])
@@ -158,8 +163,18 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     for key in set(map(key_of, overrides)) & {f"{KEY}resume", f"{KEY}overwrite"}:
         raise RunnerError(f"rerun makes new runs, so it takes no {key}. Give them another {KEY}directory.root instead.")
     keys = [key_of(each) for each in overrides]
-    is_copy = all(key.startswith("hydra") or key in (f"{KEY}directory.root", f"{KEY}code") for key in keys)
+    of_no_result = [f"{KEY}{key}" for key in ("directory.root", "directory.mirror", "code")]
+    is_copy = all(key.startswith("hydra") or key in of_no_result for key in keys)
     overrides += [] if f"{KEY}directory.root" in keys else _root(runs, is_copy)
+    is_moved = any(key_of(each) == f"{KEY}directory.root" for each in overrides)
+    if (
+        is_moved
+        and f"{KEY}directory.mirror" not in keys
+        and any(ours(r.config)["directory"].get("mirror") for r in runs)
+    ):
+        overrides.append(
+            f"{KEY}directory.mirror=null"
+        )  # A copy would find its original there, and it may be another's.
     sweeps = len(runs) > 1 or "hydra/launcher" in keys or any(each.is_sweep_override() for each in parse(overrides))
     for run in runs:
         print(printable(f"From {run.dir}"), file=sys.stderr, flush=True)

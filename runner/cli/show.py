@@ -6,15 +6,17 @@ import os
 import sys
 from collections.abc import Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.catalog import read_lasting
 from runner.config.keys import leaves
-from runner.directory.names import CHECKPOINTS, SHARDS
+from runner.directory.names import CHECKPOINTS, SHARDS, checkpoint_of
 from runner.directory.replacing import standing
 from runner.directory.rows import read_rows_backward
 from runner.errors import DamagedError, RunnerError
 from runner.logger import brief
+from runner.mirror.copies import LINK, records
 from runner.results import StoredRun, load_run
 from runner.results.difference import changed, code_difference, environment
 from runner.results.inputs import input_difference
@@ -49,7 +51,7 @@ def _lineage(run: StoredRun) -> list[dict[str, Any]]:
         folder = beside(run, str(link.get("dir")))
         ancestors.append({"id": link.get("id"), "dir": folder, "step": link.get("step"), "found": False})
         try:
-            run = load_run(os.path.abspath(folder))
+            run = load_run(folder if run.view else os.path.abspath(folder), want=None)
         except RunnerError:
             break
         if run.id != link.get("id"):
@@ -73,6 +75,11 @@ def _checkpoints(run: StoredRun) -> list[dict[str, Any]]:
         lasting = {f"step-{step}" for step in read_lasting(run.dir / CHECKPOINTS)}
     except DamagedError as error:
         print(printable_lines(str(error)), file=sys.stderr)
+    for name, file in (mirrored := run.view.checkpoints if run.view else {}).items():
+        if name.count("/") == 1 and name.endswith(".pt"):
+            path, target = Path(name), file.seal.removeprefix(LINK) if file.seal.startswith(LINK) else None
+            size = sum(each.size for other, each in mirrored.items() if checkpoint_of(other) == path.name)
+            files.append({"file": path.name, "size": size, "target": target, "kept": path.stem in lasting})
     for path in run.checkpoints.values():
         with contextlib.suppress(OSError):  # A live run may prune it meanwhile.
             target = os.readlink(path) if path.is_symlink() else None
@@ -85,7 +92,8 @@ def _config(run: StoredRun) -> dict[str, Any]:
     try:
         return run.config
     except RunnerError as error:
-        print(printable(f"{error}. Showing the run's parameters instead."), file=sys.stderr)
+        if run.status != "queued":
+            print(printable(f"{error}. Showing the run's parameters instead."), file=sys.stderr)
         return run.params
 
 
@@ -109,7 +117,7 @@ def _print_inexact(run: StoredRun, title: str) -> None:
 
 def _show_one(run: StoredRun, as_json: bool) -> None:
     about: dict[str, Any] = facts(run) | {
-        "size": disk_size(run.dir),
+        "size": disk_size(run),
         "params": run.params,
         "config": _config(run),
         "lineage": _lineage(run),
@@ -140,7 +148,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
         "tags": ", ".join(run.tags),
         "note": run.note,
     }
-    _print_section(str(run.dir), overview)
+    _print_section(run.place, overview)
     _print_inexact(run, "Not exact")
     _print_section("Config", {key: spell(value) or '""' for key, value in leaves(about["config"])})
     _print_section("Environment", {key: cell(value) for key, value in about["environment"].items()})
@@ -212,7 +220,7 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
     print_table(
         ["", "run", "status", "progress", "result"],
         [
-            [side, str(run.dir), marked_status(run), format_progress(run), run.result]
+            [side, run.place, marked_status(run), format_progress(run), run.result]
             for side, run in (("a", first), ("b", second))
         ],
     )
@@ -231,7 +239,10 @@ def _show_two(first: StoredRun, second: StoredRun, as_json: bool) -> None:
         print()
     _print_inputs(inputs)
     _print_text(_about_parting("metrics", metrics, "the runs have logged nothing under the same name and step"))
-    _print_text(_about_parting("weights", weights, "the runs have kept no whole weights of the same step"))
+    lack = (
+        "they are in a mirror" if first.view or second.view else "the runs have kept no whole weights of the same step"
+    )
+    _print_text(_about_parting("weights", weights, lack))
     print()
     if code is None:
         print("The code cannot be compared: it was not saved with both runs.")
@@ -249,7 +260,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a JSON object")
     args = parser.parse_intermixed_args(argv)
 
-    run, *other = shown([load_run(each, args.root) for each in (args.run, args.other) if each is not None])
+    run, *other = shown(
+        [load_run(each, args.root, want=records, queued=True) for each in (args.run, args.other) if each is not None]
+    )
     if other:
         _show_two(run, other[0], args.json)
     else:

@@ -5,6 +5,7 @@ import argparse
 from runner.directory.tags import Tags, change_tags
 from runner.errors import RunnerError, suggest
 from runner.results import load_run
+from runner.results.selection import check_are_local
 from runner.results.tables import printable
 
 
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--root", default="runs", help="where hashes are looked up (default: runs)")
     args = parser.parse_intermixed_args(argv)
 
+    check_are_local([args.run, args.root], "tag")
     run = load_run(args.run, args.root)
     for tag in args.tags:
         if not tag or tag != tag.strip() or "," in tag or not tag.isprintable():

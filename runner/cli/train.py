@@ -18,6 +18,7 @@ from runner.front_ends.compose import run_hydra
 from runner.front_ends.script_job import ScriptJob
 from runner.front_ends.task import JobError, Task
 from runner.launch.leader import followed_run
+from runner.mirror.address import configured
 from runner.results import StoredRun
 from runner.spelling import KEY, PROGRAM
 from runner.sweep import register_launchers
@@ -38,10 +39,11 @@ def _stored_run(overrides: list[str], front_end: FrontEnd) -> tuple[StoredRun, i
     # A hash may look like a number.
     wanted = typed if typed.isalnum() else stored_runs.given(overrides, f"{KEY}resume")
     root = str(stored_runs.given(overrides, f"{KEY}directory.root") or "runs")
+    mirror = configured({"root": root, "mirror": stored_runs.given(overrides, f"{KEY}directory.mirror")})
     if wanted == "latest":
         experiment = None if front_end.entry else stored_runs.given(overrides, "exp")
-        return stored_runs.latest_run(root, experiment, front_end.entry), None
-    run, step = stored_runs.find_run(wanted, root)
+        return stored_runs.latest_run(root, mirror, experiment, front_end.entry), None
+    run, step = stored_runs.find_run(stored_runs.in_mirror(wanted, root, mirror), root)
     check_is_run_of(run, front_end, shlex.quote("runner." * bool(prefix_in(run.params)) + "resume=" + str(run.dir)))
     return run, step
 

@@ -20,7 +20,7 @@ COMMAND_KEYS: Config = {"resume": None, "overwrite": False, "code": None}
 """Keys that say what to do with a run this time, with their defaults."""
 RUNNER_KEYS = (*GROUPS, *COMMAND_KEYS, "name", "entry", "seed", "init_from", "diagnostics")
 LATER_KEYS: Config = {
-    "directory": {"ignore": [], "assume": None},
+    "directory": {"ignore": [], "assume": None, "mirror": None},
     "checkpoint": {"keep_every": None, "stop_after_seconds": None, "frozen": "save", "on_inexact": "refuse"},
     "diagnostics": {"on_nan": "warn", "hang_seconds": None},
 }

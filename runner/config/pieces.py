@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.keys import GROUPS, LATER_KEYS, RUNNER_KEYS, Config, ours, section
 from runner.config.resolving import NOW, RUN_DIR
-from runner.config.sameness import RULE_KEYS, Rules
+from runner.config.sameness import Rules
 from runner.config.template import literal
 from runner.errors import RunnerError, closest, require_choice, require_integer, require_number, suggest
 from runner.spelling import GROUP, KEY
@@ -111,7 +111,7 @@ def group_nodes(config: Config) -> dict[str, Any]:
     """The node of each piece but the loggers. A config from before `checkpoint.storage` has the default."""
     nodes = {group: config[group] for group in GROUPS if group != "logger"}
     if isinstance(nodes["directory"], dict):
-        nodes["directory"] = {key: value for key, value in nodes["directory"].items() if key not in RULE_KEYS}
+        nodes["directory"] = {k: v for k, v in nodes["directory"].items() if k not in LATER_KEYS["directory"]}
     if isinstance(nodes["checkpoint"], dict):
         later = LATER_KEYS["checkpoint"]
         nodes["checkpoint"] = policy = {k: v for k, v in nodes["checkpoint"].items() if k not in later or v != later[k]}

@@ -14,7 +14,7 @@ from runner.errors import RunnerError
 from runner.files import strict
 from runner.spelling import KEY
 
-RULE_KEYS = ("ignore", "assume")
+_RULE_KEYS = ("ignore", "assume")
 PROJECT_DIR = "<project>"
 
 
@@ -47,7 +47,7 @@ class Rules:
     @classmethod
     def of(cls, node: Any) -> "Rules":
         """From the config's `directory`."""
-        ignore, assume = (node.get(key) if isinstance(node, Mapping) else None for key in RULE_KEYS)
+        ignore, assume = (node.get(key) if isinstance(node, Mapping) else None for key in _RULE_KEYS)
         ignore = [ignore] if isinstance(ignore, str) else ignore or []
         if not isinstance(ignore, list) or not all(isinstance(key, str) for key in ignore):
             raise RunnerError(

@@ -27,7 +27,7 @@ def check_is_local(root: str) -> None:
     if re.match(r"[A-Za-z][A-Za-z0-9+]+://", root):
         raise RunnerError(
             f"{KEY}directory.root is {root}, and a run needs a filesystem, with locks and renames.\n"
-            "  Give a local or shared folder, and copy finished runs to the bucket from there."
+            f"  Give a local or shared folder, and keep a copy in the bucket with {KEY}directory.mirror={root}"
         )
 
 

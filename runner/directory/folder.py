@@ -78,6 +78,7 @@ class Folder:
         """Whether checkpoints or a result are set aside, and lost at `commit`."""
         self.outlasts_stop = False
         """Whether to commit before the function is called, and not wait for a loop."""
+        self.is_committed = False
         self._lock, self.store = Lock(path), RunStore(self.path)
         self.ownership, self._as_found = self._lock.ownership, False
         self._writing = threading.RLock()
@@ -185,7 +186,7 @@ class Folder:
             if self._undo is not None:
                 self.ownership.check()
                 replacing.discard(self.path)
-                self._undo, self.replaces_work = None, False
+                self._undo, self.replaces_work, self.is_committed = None, False, True
 
     def roll_back(self) -> bool:
         """Leaves the folder as this process found it, if it still can."""

@@ -32,7 +32,7 @@ def _slurm_job() -> tuple[str | None, int]:
     return job and f"{os.environ.get('SLURM_CLUSTER_NAME', '')}/{job}", int(restarts) if restarts.isdecimal() else 0
 
 
-def describe_self(lock_inode: int) -> bytes:
+def describe_self(lock_inode: int | None) -> bytes:
     job, restarts = _slurm_job()
     holder = {"host": socket.gethostname(), "boot": _boot(), "pid": os.getpid(), "born": psutil.Process().create_time()}
     holder |= {"job": job, "restarts": restarts, "lock": lock_inode, "token": uuid.uuid4().hex}
@@ -75,14 +75,19 @@ class Lease:
         except (psutil.Error, KeyError, TypeError, ValueError):
             return False
 
+    def holder_may_live(self) -> bool:
+        if not self.is_remote():
+            return self.runs_here()
+        (job, restarts), holder = _slurm_job(), self.holder
+        requeued = job is not None and holder.get("job") == job and holder.get("restarts") in range(restarts)
+        return self.seconds_left > 0 and not requeued
+
     def is_live(self) -> bool:
         holder = self.holder
         if not self.content:  # Its holder is about to write it.
             return time.time() - self.renewed < _UNWRITTEN_SECONDS
         if self.is_remote():
-            job, restarts = _slurm_job()
-            requeued = job is not None and holder.get("job") == job and holder.get("restarts") in range(restarts)
-            return self.seconds_left > 0 and not requeued
+            return self.holder_may_live()
         try:  # A copy of a live run has its lease, but another lock file.
             return self.runs_here() and holder.get("lock") in (None, os.stat(self.path.with_name(LOCK)).st_ino)
         except OSError as error:

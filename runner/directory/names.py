@@ -8,8 +8,14 @@ from runner.files import MISSING, patiently
 
 RECORD = "run.json"
 ORIGIN = "origin.json"
+OF_THIS_DISK = ".runner."
+"""Begins the names that are about the folder, and no part of the run."""
 LOCK = ".runner.lock"
 LEASE = ".runner.lease-"
+STOP = ".runner.stop"
+TICKET = ".runner.queued"
+SYNCED = ".runner.mirror"
+INCOMING = ".runner.incoming"
 MANIFEST = ".manifest"
 LOADED = ".loaded"
 KEPT = ".kept"
@@ -51,7 +57,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def is_reserved(name: str) -> bool:
-    hidden = (MANIFEST, LOADED, KEPT, FINISHED, WITNESS, JOURNAL, UID, LOCK, LEASE, REPLACED)
+    hidden = (MANIFEST, LOADED, KEPT, FINISHED, WITNESS, JOURNAL, UID, OF_THIS_DISK, REPLACED)
     return name in (*OURS, CHECKPOINTS) or name.startswith(hidden) or bool(OLD_CODE.fullmatch(name))
 
 

@@ -18,9 +18,9 @@ from runner.directory.migrations import first_manifest
 from runner.directory.names import (
     ASIDE,
     CHECKPOINTS,
-    LEASE,
     LOCK,
     MANIFEST,
+    OF_THIS_DISK,
     TAGS,
     checkpoint_names,
     is_reserved,
@@ -125,7 +125,9 @@ class RunStore:
         if below and (not path.is_dir() or (path.is_symlink() and below != CHECKPOINTS)):
             yield from [below] * exists(path)
         elif not below or not exists(path / LOCK):
-            for name in sorted(name for name in listing(path) if below or not name.startswith((LOCK, LEASE))):
+            for name in sorted(
+                name for name in listing(path) if below or not name.startswith((OF_THIS_DISK, f".{OF_THIS_DISK}"))
+            ):
                 yield from self.files(f"{below}/{name}" if below else name)
 
     def foreign(self) -> list[str]:

@@ -104,6 +104,7 @@ class Scores(Listener):
             self._check_is_since_reset(file)
 
         before = digests(registry)
+        driver.checkpoints.share(file)
         driver.restore_best(file, check, self._built)
         self.since_best = SinceBest(depth, before + digests(registry))
         self.resets.note(is_best=True, is_loaded=True)

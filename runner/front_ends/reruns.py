@@ -18,7 +18,7 @@ from runner.spelling import KEY
 
 GROUP = "rerun_of"
 """The config group whose options are the runs' own configs."""
-_OF_ONE_COMMAND = ("resume", "overwrite", "code", "directory.root")
+_OF_ONE_COMMAND = ("resume", "overwrite", "code", "directory.root", "directory.mirror")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from runner.spelling import KEY
 
 HELD = "runner"
 """The key of Hydra's own node that carries `settings`, and as `hydra` what is put off until the run has a folder."""
-SHARED_KEYS = ("monitor", "mode", "root", "storage", "ignore", "assume")
+SHARED_KEYS = ("monitor", "mode", "root", "mirror", "storage", "ignore", "assume")
 """Those that another option of the same group takes over."""
 NO_LOGGING = {"root": None}
 _PUT_OFF: Config = {"output_subdir": None, "job_logging": NO_LOGGING, "job.chdir": False, "callbacks": {}}

@@ -1,5 +1,6 @@
 """The run that `resume=PATH` or `eval` names, and its own config as Hydra's primary config."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -23,7 +24,10 @@ from runner.errors import RunnerError
 from runner.front_ends.script_loader import SHARED_KEYS
 from runner.launch.init_source import split_step
 from runner.launch.stored_config import stored_template
+from runner.mirror.address import is_mirrored
+from runner.mirror.copies import everything
 from runner.results import StoredRun, find_runs, load_run
+from runner.results.obtaining import localised, obtain
 from runner.snapshot.sources import BUNDLED
 from runner.spelling import KEY, PROGRAM
 
@@ -39,8 +43,23 @@ def given(overrides: list[str], key: str) -> Any:
     return next((value_of(override) for override in reversed(overrides) if key_of(override) == key), None)
 
 
-def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
+def in_mirror(wanted: Any, root: str, mirror: str | None) -> Any:
+    """The URL of a run that is not on this disk, if the command names a mirror. For a hash, too."""
+    text, step = split_step(str(wanted))
+    if mirror is None or not isinstance(wanted, str) or is_mirrored(text) or os.path.exists(os.path.expanduser(text)):
+        return wanted
+    with contextlib.suppress(RunnerError):
+        load_run(text, root)
+        return wanted
+    below = os.path.relpath(os.path.expanduser(text), os.path.expanduser(root))
+    url = load_run(text, mirror, want=None).place if text.isalnum() else f"{mirror}/{below}"
+    return wanted if below.startswith("..") and not text.isalnum() else url + f"@{step}" * (step is not None)
+
+
+def latest_run(root: str, mirror: str | None, experiment: Any, entry: str | None) -> StoredRun:
     runs = find_runs(root) if os.path.exists(os.path.expanduser(root)) else []
+    if mirror and is_mirrored(mirror):
+        runs = list({run.id: run for run in sorted([*find_runs(mirror, want=None), *runs], key=_updated)}.values())
     idle = [
         run
         for run in runs
@@ -54,7 +73,11 @@ def latest_run(root: str, experiment: Any, entry: str | None) -> StoredRun:
             f"running{f' of {experiment}' if experiment else ''} "
             f"in {root}.\n  `python {PROGRAM} ls` lists the runs, and {KEY}directory.root=PATH looks elsewhere."
         )
-    return max(idle, key=lambda run: run.record.times["updated"])
+    return obtain(max(idle, key=_updated).place, root, everything)
+
+
+def _updated(run: StoredRun) -> float:
+    return run.record.times["updated"]
 
 
 def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
@@ -62,9 +85,10 @@ def find_run(wanted: Any, root: str) -> tuple[StoredRun, int | None]:
     if not isinstance(wanted, str | int | float):
         raise RunnerError("resume takes one run. Sweep over other keys instead, or repeat the sweep's own command.")
     text, step = split_step(str(wanted))
+    text = localised(text, root)
     if step is None and (match := STEP_FILE.fullmatch(Path(text).name)):
         text, step = str(Path(text).parent), int(match[1])
-    run = load_run(text, root)
+    run = obtain(text, root, everything)
     if os.path.isfile(text) and text.endswith(".pt") and not text.endswith("latest.pt"):
         raise RunnerError(
             f"A run resumes from its newest checkpoint, so name its folder: {KEY}resume={run.dir}\n"

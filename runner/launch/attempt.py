@@ -18,7 +18,7 @@ from runner.checkpoint.catalog import saved_steps
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config, ours
 from runner.diagnostics.failure import explain
-from runner.directory import foreign
+from runner.directory import foreign, stop_requests
 from runner.directory.folder import Folder, code_version
 from runner.directory.lock import is_locked, outwait_remote_holder
 from runner.directory.names import CHECKPOINTS, LOG
@@ -29,15 +29,28 @@ from runner.errors import LostError, MisuseError, RunnerError, RunningError, Sav
 from runner.files import full_disk, is_passing
 from runner.inexact import inexact, marking, share_reasons
 from runner.inputs.recording import Recording
-from runner.launch import earlier_runs, entry, environment, folder_setup, late_rows, output, refusals, stopping
+from runner.launch import (
+    earlier_runs,
+    entry,
+    environment,
+    folder_setup,
+    late_rows,
+    mirrored_runs,
+    output,
+    refusals,
+    stopping,
+)
 from runner.launch.init_digest import record_weights
 from runner.launch.init_source import initial_weights
 from runner.launch.masks import Masks, masks_of
-from runner.launch.plan import Plan, make_plan
+from runner.launch.mirroring import Mirroring
+from runner.launch.other_disks import on_each_disk
+from runner.launch.plan import Plan
 from runner.launch.scheduler import scheduler_job
 from runner.launch.spec import Outcome, RunSpec
+from runner.mirror import agent
 from runner.process.ranks import Ranks
-from runner.process.signals import Signals, Stopped
+from runner.process.signals import OUSTED, TOLD, Signals, Stopped
 from runner.process.start import started_at
 from runner.snapshot.importer import Importer
 from runner.spelling import KEY
@@ -52,13 +65,9 @@ def launch(spec: RunSpec) -> Outcome:
     spec.entry.enter()
     attempt = _Attempt(spec)
     with attempt.ranks.joined(default_group=spec.entry.makes_default_group):
-        with attempt.signals:
-            try:
-                outcome = attempt.run()
-            finally:
-                if attempt.folder is not None:
-                    attempt.folder.release()
-        if outcome.status == "stopped" and outcome.code > 128:
+        with attempt.signals, attempt.holding:
+            outcome = attempt.mirrored(attempt.run())
+        if outcome.code > 128:
             attempt.signals.pass_on(outcome.code - 128)
         if outcome.status in ("stopped", "paused", "refused"):
             attempt.ranks.outlast_first()
@@ -78,6 +87,10 @@ class _Attempt:
         self.signals.deferred = True  # The folder is not to be left half made.
         self.plan: Plan | None = None
         self.folder: Folder | None = None
+        self.holding = contextlib.ExitStack()
+        self._mirroring: Mirroring | None = None
+        self._last: Outcome | None = None
+        """Once only the upload is left."""
         self._path: Path | None = None
         self._ownership = Ownership()
         self._driver: Training | None = None
@@ -96,7 +109,8 @@ class _Attempt:
             if self.ranks.rank == 0:
                 try:
                     self.ranks.check_same(commands)
-                    start = self._claim()
+                    with agent.halted_by(lambda: self.signals.number):
+                        start = self._claim()
                 except Exception as error:
                     start = self._ended_by(_as_refusal(error) if isinstance(error, OSError) else error, stack)
             start = self.ranks.gather("the start", start)[0]
@@ -114,7 +128,7 @@ class _Attempt:
                 return self._ended_by(error, stack)
 
     def _claim(self) -> Outcome | tuple[Any, ...]:
-        self.plan = plan = make_plan(self.spec)
+        self.plan = plan = mirrored_runs.plan_with_mirror(self.spec, waits=True)
         if scheduler_job():  # Nobody is there to repeat a command that a killed job's lease has refused.
             outwait_remote_holder(plan.folder, lambda: self.signals.number)
             if self.signals.number and is_locked(plan.folder):
@@ -122,14 +136,16 @@ class _Attempt:
         record = refusals.inspect(plan)
         outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is None:
+            mirrored_runs.fetch_for_training(plan, record)
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
             weights = initial_weights(plan.spec.settings, needed=starts and plan.parent is None)
             code, follows = folder_setup.read_code(plan)
-            self.folder = folder_setup.take(plan)
-            self._ownership = self.folder.ownership
+            self._hold(folder_setup.take(plan))
             record = read_record(plan.folder)  # Another process may have come and gone meanwhile.
             refusals.check(plan, record)
             outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
+        if outcome is None or mirrored_runs.is_owed(plan):
+            self._begin_mirroring(plan, plan.overwrites(record), trains=outcome is None)
         if outcome is not None and outcome.status != "finished":  # Another job of the search has been here first.
             return outcome
         if outcome is not None:
@@ -144,6 +160,7 @@ class _Attempt:
             late_rows.send(plan, record)
             return outcome
         assert self.folder is not None
+        self.holding.enter_context(stop_requests.listening(self.folder.path, lambda: self.signals.request(TOLD)))
         self._warnings += earlier_runs.about_unknown_values(plan, record)
         if record is None and plan.parent is None and self.spec.names_near_matches:
             self._warnings += earlier_runs.about_new_run(plan)
@@ -152,6 +169,25 @@ class _Attempt:
         record = self.folder.record
         assert record is not None
         return plan.spec.seeded_as(record).template, plan.folder, record, weights, follows, self._ownership
+
+    def _hold(self, folder: Folder) -> Folder:
+        self.folder, self._ownership = folder, folder.ownership
+        self.holding.callback(folder.release)
+        return folder
+
+    def _begin_mirroring(self, plan: Plan, replaces: bool, trains: bool) -> None:
+        if address := mirrored_runs.address_of(plan):
+            folder = self.folder or self._hold(Folder(plan.folder, []))
+            self._mirroring = Mirroring(address, folder, replaces, trains, lambda: self.signals.request(OUSTED))
+
+    def mirrored(self, outcome: Outcome, at_once: bool = False) -> Outcome:
+        """What the outcome is once the last upload has arrived, or has not."""
+        if self._mirroring is None:
+            return outcome
+        self._last, self.signals.saving = outcome, True
+        outcome = self._mirroring.end(outcome, self.signals, at_once)
+        self._last = outcome
+        return outcome
 
     def _train(
         self,
@@ -163,6 +199,8 @@ class _Attempt:
         follows: bool,
         ownership: Ownership,
     ) -> Outcome:
+        if self.ranks.world_size > 1:
+            path, weights, ownership = on_each_disk(self.ranks, path, weights, ownership)
         spec, folder, signals, self._path = self.spec.but(template=template), self.folder, self.signals, path.absolute()
         self._ownership = ownership
         environment.import_torch()  # With signals deferred: an exception inside its C++ start-up would abort.
@@ -291,7 +329,7 @@ class _Attempt:
 
     def _abandon(self, number: int) -> int:
         try:
-            return self._stopped(number, at_once=True).code
+            return self.mirrored(self._last or self._stopped(number, at_once=True), at_once=True).code
         finally:
             if self.folder is not None:
                 self.folder.give_up()

@@ -2,17 +2,18 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 from runner.checkpoint.catalog import saved_steps
-from runner.config.keys import Config
+from runner.config.keys import Config, setting
 from runner.directory.names import CHECKPOINTS
-from runner.directory.record import RunRecord
+from runner.directory.record import RunRecord, Times
 from runner.errors import RunnerError
 from runner.launch.init_source import matched, root_of, split_step
 from runner.launch.plan import Plan
 from runner.launch.run_patterns import is_match
-from runner.results import load_run
+from runner.results import StoredRun, find_runs, load_run
 
 
 def needs_weights(plan: Plan) -> bool:
@@ -23,7 +24,12 @@ def needs_weights(plan: Plan) -> bool:
 
 
 def planned_record(plan: Plan) -> RunRecord:
-    return RunRecord(plan.id, "queued", params=plan.spec.as_json(plan.spec.params), choices=plan.spec.choices)
+    spec = plan.spec
+    about = {"name": str(spec.settings["name"]), "exp": spec.entry.exp, "program": spec.entry.program}
+    record = RunRecord(
+        plan.id, "queued", params=spec.as_json(spec.params), choices=spec.choices, command=spec.overrides
+    )
+    return record.but(times=Times(created=time.time()), **about)
 
 
 def may_name(settings: Config, folder: Path, record: RunRecord) -> bool:
@@ -43,12 +49,21 @@ def may_name(settings: Config, folder: Path, record: RunRecord) -> bool:
     return False
 
 
-def running_source(settings: Config) -> Path | None:
-    """The run that `init_from` names, if that is running, and has not saved the step that is asked for."""
-    text, step = split_step(str(settings["init_from"]))
+def is_source(plan: Plan, folder: Path, record: RunRecord) -> bool:
+    """A run with the same `init_from` may match its pattern, and is a sibling."""
+    is_sibling = setting(record.params, "init_from") == setting(plan.spec.params, "init_from")
+    return not is_sibling and may_name(plan.spec.settings, folder, record)
+
+
+def pending_source(plan: Plan) -> StoredRun | None:
+    """The run that `init_from` names, if that is running or queued, and has not saved the step that is asked for."""
+    settings = plan.spec.settings
+    (text, step), root = split_step(str(settings["init_from"])), root_of(settings)
     with contextlib.suppress(RunnerError):
         path = matched(text, settings, needed=True)
-        run = load_run(path, root_of(settings))
-        is_there = step in saved_steps(run.dir / CHECKPOINTS) or (path.is_file() and not path.is_symlink())
-        return run.dir if run.status == "running" and not is_there else None
-    return None
+        if path.is_file() and not path.is_symlink():
+            return None
+        run = load_run(load_run(path, root).dir, queued=True)
+        return run if run.status in ("running", "queued") and step not in saved_steps(run.dir / CHECKPOINTS) else None
+    queued = (run for run in find_runs(root, queued=True) if run.status == "queued") if root.is_dir() else ()
+    return next((run for run in queued if is_source(plan, run.dir, run.record)), None)

@@ -29,6 +29,8 @@ from runner.errors import RunnerError
 from runner.files import duplicate, retried, revive
 from runner.launch.plan import Plan, parent_step
 from runner.launch.refusals import check_code
+from runner.mirror.copies import everything
+from runner.mirror.fetching import complete
 
 log = logging.getLogger("runner")
 
@@ -55,6 +57,7 @@ def _link(plan: Plan, parent: Path, before: RunRecord, earlier: Parent) -> Paren
 
 def inherit(plan: Plan, parent: Path, record: RunRecord, earlier: Parent) -> RunRecord:
     """Gives a child its own copy of all that it needs, so that the parent can change or go, and its record."""
+    complete(parent, everything)
     before, path = read_record(parent), plan.folder
     if before is None:
         raise RunnerError(f"{path} began from {parent}, which is gone, so it cannot start again.")

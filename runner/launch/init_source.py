@@ -1,5 +1,6 @@
 """Which weights `init_from` names."""
 
+import functools
 import glob
 import os
 import re
@@ -12,11 +13,16 @@ from runner.checkpoint.safetensor_files import holds_safetensors, pickled_weight
 from runner.checkpoint.storage import WeightsSource
 from runner.config.keys import Config, ours, setting
 from runner.directory.folder import recover
-from runner.directory.names import BEST, CHECKPOINTS, LATEST, is_checkpoint, listing
+from runner.directory.names import BEST, CHECKPOINTS, LATEST, SYNCED, is_checkpoint, listing
 from runner.directory.record import read_record
-from runner.errors import RunnerError, UnreadableError
+from runner.errors import MirrorError, RunnerError, UnreadableError
+from runner.files import exists
 from runner.launch.run_patterns import matches
+from runner.mirror.address import is_url
+from runner.mirror.copies import Want, first_of
+from runner.mirror.fetching import complete
 from runner.results import StoredRun, find_runs, load_run
+from runner.results.obtaining import localised, obtain
 from runner.spelling import KEY, PROGRAM
 
 _SINGLE_FILE = "runner.checkpoint.SingleFile"
@@ -34,7 +40,7 @@ def initial_weights(config: Config, needed: bool) -> WeightsSource | None:
         path = matched(text, config, needed)
         return _find(path, config, needed) if step is None else _at_step(path, step, config)
     except RunnerError as error:
-        if needed or isinstance(error, UnreadableError):
+        if needed or isinstance(error, UnreadableError | MirrorError):
             raise RunnerError(f"{KEY}init_from: {error}") from None
         return None
 
@@ -50,8 +56,9 @@ def root_of(config: Config) -> Path:
 
 def matched(text: str, config: Config, needed: bool) -> Path:
     """The one path that a pattern matches, or the one run of a name."""
-    path, root = Path(os.path.expanduser(text)), root_of(config)
-    if path.exists():
+    root = root_of(config)
+    path = Path(os.path.expanduser(localised(text, root)))
+    if path.exists() or is_url(text):
         return path
     if glob.has_magic(text):
         found = matches(Path(), path) or matches(root, path)
@@ -85,8 +92,12 @@ def _narrower(pattern: Path, found: list[Path]) -> str:
     return f"\n  They differ in {', '.join(keys)}. For the first: {shlex.quote(f'{KEY}init_from={narrower}')}"
 
 
+def _first_of(*checkpoints: str) -> Want:
+    return functools.partial(first_of, [f"{CHECKPOINTS}/{name}" for name in checkpoints])
+
+
 def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
-    run = load_run(path, root_of(config))
+    run = obtain(path, root_of(config), _first_of(step_file(Path(), step).name))
     recover(run.dir)
     steps = saved_steps(run.dir / CHECKPOINTS)
     if step not in steps:
@@ -101,8 +112,11 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
     holder = path.absolute().parent.parent
     if path.absolute().parent.name == CHECKPOINTS and is_checkpoint(path.name) and read_record(holder):
         recover(holder)
+        complete(holder, _first_of(path.name))
         if path.exists():
             return _checkpoint(load_run(holder), path, config, needed)
+    for above in (each for each in path.parents if not path.exists() and exists(each / SYNCED)):
+        complete(above, functools.partial(first_of, [path.relative_to(above).as_posix()]))
     is_run = path.is_dir() and read_record(path) is not None
     if path.is_file() or (path.is_dir() and not is_run and (holds_safetensors(path) or pickled_weights(path))):
         return WeightsSource(path.absolute())
@@ -113,6 +127,7 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
             f"  Name one file of weights, or the run itself: {KEY}init_from={run.dir}"
         )
     recover(run.dir)
+    complete(run.dir, _first_of(BEST, LATEST))
     for file in (run.dir / CHECKPOINTS / name for name in (BEST, LATEST)):
         if file.exists():
             return _checkpoint(run, file, config, needed)

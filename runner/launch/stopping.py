@@ -13,10 +13,11 @@ from runner.checkpoint.catalog import saved_steps
 from runner.directory import foreign
 from runner.directory.names import CHECKPOINTS
 from runner.directory.record import RunRecord
+from runner.directory.tickets import this_job
 from runner.launch.scheduler import is_requeue
 from runner.position import describe
 from runner.process.ranks import Ranks
-from runner.process.signals import ASKED, HUNG, OWN_CAUSES, PAUSED
+from runner.process.signals import ASKED, HUNG, OWN_CAUSES, PAUSED, TOLD
 from runner.spelling import KEY, PROGRAM
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Stop:
         self._stalls = 0 if self._theirs or (self._saved and self._saved.new) else stalls + 1
         self._cause = OWN_CAUSES.get(number) or signal.Signals(number).name
         queued = "SLURM_JOB_ID" in os.environ or "SUBMITIT_LOCAL_JOB_ID" in os.environ
-        self._gives_up = queued and self._stalls >= _MOST_STALLS and number not in (ASKED, PAUSED)
+        self._gives_up = queued and self._stalls >= _MOST_STALLS and number not in (ASKED, PAUSED, TOLD)
         self.status = "paused" if number == PAUSED else "stopped"
         self.code = 1 if self._gives_up else exit_status(number)
 
@@ -64,9 +65,8 @@ class Stop:
         env = os.environ
         restarts = int(env.get("TORCHELASTIC_MAX_RESTARTS", 0)) > int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
         if self._number == HUNG and "SLURM_JOB_ID" in env and not restarts and not self._gives_up:
-            parts = [env[name] for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID") if name in env]
             with contextlib.suppress(OSError, subprocess.SubprocessError):
-                subprocess.run(["scontrol", "requeue", "_".join(parts) or env["SLURM_JOB_ID"]], timeout=30)
+                subprocess.run(["scontrol", "requeue", str(this_job())], timeout=30)
 
     def message(self, cwd: Path, ranks: Ranks) -> str:
         """`cwd` is the folder from which the command will read a relative path."""

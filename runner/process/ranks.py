@@ -29,6 +29,8 @@ class Ranks:
     local_rank: int = 0
     local_size: int = 1
     """How many ranks share this process's CPUs."""
+    apart: dict[int, int] = field(default_factory=dict)
+    """The ranks that do not see the run's folder, each with the one that keeps the copy on its disk."""
     _group: Any = field(default=None, repr=False)
     _store: Any = field(default=None, repr=False)
     _failed: bool = field(default=False, repr=False)

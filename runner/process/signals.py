@@ -17,12 +17,14 @@ from runner.spelling import KEY
 log = logging.getLogger("runner")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-ASKED, TIMED, HUNG, PAUSED = 127, 126, 125, 124
+ASKED, TIMED, HUNG, PAUSED, TOLD, OUSTED = 127, 126, 125, 124, 123, 122
 OWN_CAUSES = {
     ASKED: "run.stop()",
     TIMED: "checkpoint.stop_after_seconds",
     HUNG: "diagnostics.hang_seconds",
     PAUSED: "a search",
+    TOLD: "the command `stop`",
+    OUSTED: "the loss of its mirror",
 }
 """The numbers that stand for a signal's when a run stops by itself."""
 _ECHO_SECONDS = 0.2  # `timeout` and process managers deliver one signal twice: to the process and to its group.
@@ -86,7 +88,9 @@ class Signals:
         """Whether the run has saved for the signal already."""
         self.saving = False
         """The grace period is for reaching a boundary, and does not cut the save short."""
-        self.grace_seconds = grace_seconds
+        self.since = 0.0
+        """When the first came, by `monotonic`."""
+        self.grace_seconds, self._cause = grace_seconds, 0
         self._abandon, self._relayed = abandon, relayed
         self._previous: dict[int, Any] = {}
         self._active = False
@@ -120,24 +124,30 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             os.close(self._pipe)
 
+    def request(self, cause: int) -> None:
+        """From any thread. It acts as SIGTERM does, but under one of the runner's own numbers."""
+        if self._active and not self.number and not self._cause:
+            self._cause = cause
+            os.kill(os.getpid(), signal.SIGTERM)
+
     def _handle(self, number: int, frame: object) -> None:
         if self.number:
             return
-        self.number = number
+        self.number = self._cause or number
         os.write(self._pipe, bytes([number | _FROM_HANDLER]))  # In case the experiment took the wakeup file.
         if not self.deferred:
-            self.stop(number)
+            self.stop(self.number)
 
     def stop(self, number: int) -> NoReturn:
         self.number, self.deferred, self.raised = number, True, True
         raise Stopped(number)
 
     def _watch(self, reader: int) -> None:
-        first, since = 0, 0.0
+        first = 0
         with open(reader, "rb", buffering=0) as pipe:
             while True:
                 if not select.select([pipe], [], [], 0.1 if first else None)[0]:
-                    if time.monotonic() - since > self.grace_seconds and not self.saving:
+                    if time.monotonic() - self.since > self.grace_seconds and not self.saving:
                         self.leave(
                             first, f"No boundary came within {self.grace_seconds:g} s ({KEY}checkpoint.grace_seconds)"
                         )
@@ -147,16 +157,17 @@ class Signals:
                 if not byte:
                     return
                 if number not in STOP_SIGNALS or signal.getsignal(number) != self._handle:
-                    self.overheard = number if number in (signal.SIGTERM, signal.SIGINT) else self.overheard
+                    if number in (signal.SIGTERM, signal.SIGINT):
+                        self.overheard = self._cause or number
                     continue
                 if not first:
-                    first, since = number, time.monotonic()
+                    first, self.since = number, time.monotonic()
                     log.warning(
                         "%s: stopping%s. A second signal leaves at once.",
-                        signal.Signals(number).name,
+                        f"Asked by {OWN_CAUSES[self._cause]}" if self._cause else signal.Signals(number).name,
                         ", with a save at the end of this iteration" if self.saves else "",
                     )
-                elif byte == number and self._is_second(number, first, time.monotonic() - since):
+                elif byte == number and self._is_second(number, first, time.monotonic() - self.since):
                     self.leave(first, "A second signal came")
 
     def _is_second(self, number: int, first: int, seconds: float) -> bool:
@@ -166,6 +177,7 @@ class Signals:
         return seconds > _ECHO_SECONDS or (number != first and not self._relayed)
 
     def leave(self, number: int, why: str) -> None:
+        number = self._cause or number
         status = 128 + number
         try:
             log.warning("%s. Leaving%s.", why, "" if self.saved else " without a new checkpoint")

@@ -52,9 +52,11 @@ def explain_marks(runs: Sequence[StoredRun]) -> list[str]:
     return [text for applies, text in marks if any(map(applies, runs))]
 
 
-def disk_size(folder: str | os.PathLike[str]) -> int:
-    """The bytes that the folder's files take up. A hard link counts once, and no link is followed."""
-    total, linked, pending = 0, set(), [os.fspath(folder)]
+def disk_size(run: StoredRun) -> int:
+    """The bytes that its files take up. A hard link counts once, and no link is followed."""
+    if run.view:
+        return run.view.entry.size
+    total, linked, pending = 0, set(), [os.fspath(run.dir)]
     while pending:
         try:
             with os.scandir(pending.pop()) as listing:
@@ -104,7 +106,7 @@ def facts(run: StoredRun) -> dict[str, Any]:
     times, best = run.record.times, run.best or {}
     return {
         "id": run.id,
-        "dir": str(run.dir),
+        "dir": run.place,
         "name": run.name,
         "status": run.status,
         "step": run.record.step,
@@ -139,7 +141,7 @@ def table(runs: Sequence[StoredRun], sizes: Sequence[int]) -> dict[str, list[Any
     hashes = Counter(run.id[:8] for run in runs)
     monitors = {row["monitor"] for row in rows} - {None}
     before: dict[str, list[Any]] = {
-        "run": [run.id[:8] if hashes[run.id[:8]] == 1 else str(run.dir) for run in runs],
+        "run": [run.id[:8] if hashes[run.id[:8]] == 1 else run.place for run in runs],
         "result": [row["result"] for row in rows],
     }
     if len(monitors) == 1:

@@ -14,7 +14,7 @@ _CONFIG_FILES = (".yaml", ".yml")
 
 def _files(run: StoredRun) -> Iterator[Path]:
     """Today's versions of the config files that the run was composed from, as far as its record tells."""
-    project, choices = run.dir.resolve() / str(run.record.project), run.record.choices
+    project, choices = Path() if run.view else run.dir.resolve() / str(run.record.project), run.record.choices
     chosen = [f"{group.partition('@')[0]}/{option}" for group, option in ({"exp": run.record.exp} | choices).items()]
     for folder in run.record.configs or ["configs"]:
         for name in (run.record.config_name or "config", *chosen):

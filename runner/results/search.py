@@ -6,10 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.directory.names import ORIGIN, RECORD
-from runner.directory.record import read_record
+from runner.directory.names import ORIGIN, RECORD, TICKET
+from runner.directory.record import RunRecord, read_record
+from runner.directory.tickets import standing_tickets
 from runner.errors import RunnerError, suggest
 from runner.files import exists, retried
+from runner.mirror.address import is_mirrored, normalised
+from runner.mirror.copies import Want, records_and_media
+from runner.results.mirrored import mirrored_runs
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
 from runner.spelling import PROGRAM
@@ -34,10 +38,10 @@ def _has_record(folder: str | Path) -> bool:
 
 def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
     with os.scandir(folder) as listing:
-        return {entry.name: entry for entry in listing if not entry.name.startswith(".")}
+        return {entry.name: entry for entry in listing if entry.name[0] != "." or entry.name == TICKET}
 
 
-def _walk(folder: str, real: str, seen: set[str], notes: list[str]) -> Iterator[StoredRun]:
+def _walk(folder: str, real: str, seen: set[str], notes: list[str], submitted: list[Path]) -> Iterator[StoredRun]:
     if real in seen:  # A link to a run, or back up the tree.
         return
     seen.add(real)
@@ -48,6 +52,8 @@ def _walk(folder: str, real: str, seen: set[str], notes: list[str]) -> Iterator[
     except OSError as error:
         notes.append(f"{folder}: {error.strerror}")
         return
+    if entries.pop(TICKET, None):
+        submitted.append(Path(folder))
     if is_run:
         try:
             yield _open(Path(folder))
@@ -57,9 +63,10 @@ def _walk(folder: str, real: str, seen: set[str], notes: list[str]) -> Iterator[
     for is_link, name in folders:
         path = entries[name].path
         # `directory=named` makes a run of the very folder that holds the hashed runs of that name.
-        if is_run and (_OWN_FOLDER.fullmatch(name) or not _has_record(path)):
+        if is_run and (_OWN_FOLDER.fullmatch(name) or not (_has_record(path) or os.path.exists(f"{path}/{TICKET}"))):
             continue
-        for run in _walk(path, os.path.realpath(path) if is_link else os.path.join(real, name), seen, notes):
+        below = os.path.realpath(path) if is_link else os.path.join(real, name)
+        for run in _walk(path, below, seen, notes, submitted):
             found = True
             yield run
     if not found and all(note.endswith(": not a run") for note in notes[before:]):
@@ -75,8 +82,18 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _scan(path: Path, notes: list[str]) -> list[StoredRun]:
-    return list(_walk(str(path), os.path.realpath(path), set(), notes))
+def _with_queued(runs: list[StoredRun], submitted: list[Path]) -> list[StoredRun]:
+    found = {run.dir: run for run in runs}
+    for folder, ticket in standing_tickets(submitted).items():
+        record = found[folder].record if folder in found else RunRecord.of(ticket.record)
+        if record.status != "running":
+            found[folder] = StoredRun(folder, record.but(status="queued", job=ticket.job))
+    return list(found.values())
+
+
+def _scan(path: Path, notes: list[str], queued: bool = False) -> list[StoredRun]:
+    runs = list(_walk(str(path), os.path.realpath(path), set(), notes, submitted := []))
+    return _with_queued(runs, submitted) if queued else runs
 
 
 def _missing(path: Path) -> RunnerError:
@@ -90,12 +107,23 @@ def _missing(path: Path) -> RunnerError:
 
 
 def _listing(runs: list[StoredRun]) -> str:
-    lines = [f"\n  {run.id[:8]}  {printable(str(run.dir))}" for run in runs[:_NOTES]]
+    lines = [f"\n  {run.id[:8]}  {printable(run.place)}" for run in runs[:_NOTES]]
     return "".join(lines) + (f"\n  and {len(runs) - _NOTES} more" if len(runs) > _NOTES else "")
 
 
-def find_runs(path: str | os.PathLike[str] = "runs") -> list[StoredRun]:
-    """Every run at or below `path`, oldest first. Damaged and foreign folders are skipped with a warning."""
+def _oldest_first(runs: list[StoredRun]) -> list[StoredRun]:
+    return sorted(runs, key=lambda run: run.record.times.get("created") or 0)
+
+
+def find_runs(
+    path: str | os.PathLike[str] = "runs", *, want: Want | None = records_and_media, queued: bool = False
+) -> list[StoredRun]:
+    """Every run at or below `path`, oldest first. Damaged and foreign folders are skipped with a warning.
+
+    `want` is what to fetch of a mirror's runs. With `queued`, Slurm is asked which runs wait for it.
+    """
+    if is_mirrored(path):
+        return _oldest_first(mirrored_runs(path, want))
     root = Path(os.path.expanduser(path))
     if not os.path.exists(root):
         if root == Path("runs"):
@@ -104,12 +132,12 @@ def find_runs(path: str | os.PathLike[str] = "runs") -> list[StoredRun]:
     if not root.is_dir():
         return [load_run(root)]
     notes: list[str] = []
-    runs = _scan(root, notes)
+    runs = _scan(root, notes, queued)
     for note in notes[:_NOTES]:
         logging.getLogger("runner").warning("Skipped %s", printable(note))
     if len(notes) > _NOTES:
         logging.getLogger("runner").warning("Skipped %d more folders", len(notes) - _NOTES)
-    return sorted(runs, key=lambda run: run.record.times.get("created") or 0)
+    return _oldest_first(runs)
 
 
 def _run_holding(path: Path) -> StoredRun | None:
@@ -121,20 +149,40 @@ def _run_holding(path: Path) -> StoredRun | None:
     return None
 
 
-def load_run(path: str | os.PathLike[str], root: str | os.PathLike[str] = "runs") -> StoredRun:
+def _mirrored_run(url: str, want: Want | None) -> StoredRun:
+    runs = mirrored_runs(url, want, only_top=True)
+    if len(runs) == 1 and runs[0].place == normalised(url):
+        return runs[0]
+    if runs:
+        raise RunnerError(f"{printable(url)} is not a run. Name one of those in it:{_listing(runs)}")
+    raise RunnerError(f"There is no run at {printable(url)}. `python {PROGRAM} ls MIRROR` lists a mirror's runs.")
+
+
+def load_run(
+    path: str | os.PathLike[str],
+    root: str | os.PathLike[str] = "runs",
+    *,
+    want: Want | None = records_and_media,
+    queued: bool = False,
+) -> StoredRun:
     """The run named by its folder, by a file in it, or by a unique prefix of its hash in `root`."""
-    text, root = os.fspath(path), Path(os.path.expanduser(root))
+    text, home = os.fspath(path), os.fspath(root)
+    root = Path(os.path.expanduser(root))
     if not text:
         raise RunnerError("The run's name is empty. Give its folder, or the start of its hash.")
+    if is_mirrored(text):
+        return _mirrored_run(text, want)
     place = Path(os.path.expanduser(text))
     found = os.path.exists(place)
+    for run in _with_queued([_open(place)] if _has_record(place) else [], [place]) if queued and found else ():
+        return run
     if found and (run := _run_holding(place)):
         return run
     if re.fullmatch(r"[0-9a-fA-F]{1,64}", text):
-        runs = _scan(root, [])
+        runs = mirrored_runs(home, None) if is_mirrored(home) else _scan(root, [], queued)
         matches = [run for run in runs if run.id.startswith(text.lower())]
         if len(matches) == 1:
-            return matches[0]
+            return _mirrored_run(matches[0].place, want) if matches[0].view else matches[0]
         if matches:
             raise RunnerError(
                 f"{len(matches)} runs have a hash that starts with {text}. "
@@ -142,7 +190,7 @@ def load_run(path: str | os.PathLike[str], root: str | os.PathLike[str] = "runs"
             )
         if not found:
             hint = suggest(text, {run.id[:8] for run in runs})
-            raise RunnerError(f"No run in {root} has a hash that starts with {text}. {hint}")
+            raise RunnerError(f"No run in {home} has a hash that starts with {text}. {hint}")
     if not found:
         if os.path.exists(root / place):
             raise RunnerError(printable(f"{place} does not exist. Did you mean {root / place}?"))

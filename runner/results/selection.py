@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import RunnerError, require_choice, suggest
+from runner.mirror.address import is_mirrored
+from runner.mirror.copies import Want, records
 from runner.results.listing import disk_size, facts
 from runner.results.scores import result_scores
 from runner.results.search import find_runs, load_run
@@ -17,12 +19,14 @@ from runner.results.shown import shown
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable, spell
 
-STATUSES = ("running", "finished", "stopped", "paused", "failed", "died")
+STATUSES = ("queued", "running", "finished", "stopped", "paused", "failed", "died")
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="folders that hold runs, or hashes (default: runs)")
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="folders or mirrors that hold runs, or hashes (default: runs)"
+    )
     parser.add_argument(
         "--where",
         action="append",
@@ -46,7 +50,7 @@ def add_status(parser: argparse.ArgumentParser) -> None:
 def _column(runs: Sequence[StoredRun], key: str) -> list[list[Any]]:
     """Each run's values for a key. It has several when it has several tags, or an option beside a parameter."""
     if key == "size":
-        return [[disk_size(run.dir)] for run in runs]
+        return [[disk_size(run)] for run in runs]
     built_in = facts(runs[0])
     if key in built_in:
         return [[facts(run)[key]] for run in runs]
@@ -111,14 +115,21 @@ def _passes(runs: Sequence[StoredRun], test: str) -> list[bool]:
     return [matches(run, values) != (sign == "!=") for run, values in zip(runs, column, strict=True)]
 
 
-def _find(path: str) -> list[StoredRun]:
+def _find(path: str, want: Want | None, queued: bool) -> list[StoredRun]:
     is_hash = re.fullmatch(r"[0-9a-f]{4,64}", path) and not os.path.lexists(path)
-    return [load_run(path)] if is_hash else find_runs(path)
+    return [load_run(path, queued=queued)] if is_hash else find_runs(path, want=want, queued=queued)
 
 
-def select(paths: Sequence[str], tests: Sequence[str]) -> list[StoredRun]:
+def check_are_local(paths: Sequence[str], command: str) -> None:
+    for path in filter(is_mirrored, paths):
+        raise RunnerError(printable(f"{path} is in a mirror, and {command} works on a run's folder. Name that."))
+
+
+def select(
+    paths: Sequence[str], tests: Sequence[str], want: Want | None = records, queued: bool = False
+) -> list[StoredRun]:
     """The runs below any of `paths` that pass every test, as they are to be shown."""
-    runs = [run for path in paths or ["runs"] for run in _find(path)]
+    runs = [run for path in paths or ["runs"] for run in _find(path, want, queued)]
     if len(paths) > 1:
         runs = list({run.dir.resolve(): run for run in runs}.values())
     verdicts = [_passes(runs, test) for test in tests]

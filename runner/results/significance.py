@@ -40,7 +40,7 @@ def find_baseline(ranking: Ranking, text: str) -> Group:
         return alike[0]
     cause = f"it is {run.status}" if run.status != "finished" else "it is not among the runs that are ranked"
     raise RunnerError(
-        printable(f"{run.dir} cannot be the baseline, as {cause}. Check the paths, --where and --metric.")
+        printable(f"{run.place} cannot be the baseline, as {cause}. Check the paths, --where and --metric.")
     )
 
 

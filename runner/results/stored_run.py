@@ -12,6 +12,7 @@ from runner.directory.rows import read_rows
 from runner.directory.tags import Tags, read_tags
 from runner.errors import RunnerError
 from runner.files import retried, revive
+from runner.mirror.views import View, view_at
 
 
 class StoredRun:
@@ -24,7 +25,17 @@ class StoredRun:
         """`run.json` as it is stored, but with the true status."""
 
     def __repr__(self) -> str:
-        return f"StoredRun({str(self.dir)!r}, {self.status})"
+        return f"StoredRun({self.place!r}, {self.status})"
+
+    @property
+    def view(self) -> View | None:
+        """For a run that is read from a mirror. Its `dir` is then a temporary folder, without checkpoints."""
+        return view_at(self.dir)
+
+    @property
+    def place(self) -> str:
+        """Its folder, or its URL."""
+        return str(self.view.address if self.view else self.dir)
 
     @property
     def id(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from runner.config.keys import prefix_in, setting
 from runner.directory.record import read_origin
 from runner.errors import RunnerError
+from runner.mirror import views
 from runner.results.search import load_run
 from runner.results.stored_run import StoredRun
 
@@ -91,6 +92,8 @@ def _quote(word: str) -> str:
 
 def beside(run: StoredRun, stored: str, start: str = ".") -> str:
     """A path that the record holds relative to the run's folder, as seen from `start`."""
+    if run.view:
+        return str(views.beside(run.view.address, stored) or ".")
     return os.path.relpath(os.path.realpath(run.dir / stored), os.path.realpath(start))
 
 
@@ -102,7 +105,7 @@ def reproducing_command(run: StoredRun) -> str | None:
     """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
     if not run.record.command and not run.record.program:
         return None
-    words, project = [], beside(run, run.record.project) if run.record.project else "."
+    words, project = [], beside(run, run.record.project) if run.record.project and not run.view else "."
     for word in map(str, run.record.command or ()):
         name, _, value = word.lstrip("+").partition("=")
         key = _bare(name) if name.startswith("runner") or not prefix_in(run.params) else None
@@ -129,9 +132,11 @@ def reproducing_command(run: StoredRun) -> str | None:
 
 def resuming_command(run: StoredRun) -> str | None:
     key = "runner.resume" if prefix_in(run.params) else "resume"
-    return None if run.status in ("finished", "running") else f"{_program(run)} {_quote(f'{key}={run.dir}')}"
+    return (
+        None if run.status in ("finished", "running", "queued") else f"{_program(run)} {_quote(f'{key}={run.place}')}"
+    )
 
 
 def rerunning_command(run: StoredRun) -> str | None:
     """It needs nothing but the run's folder."""
-    return None if run.record.parent else f"python -m runner rerun {_quote(str(run.dir))}"
+    return None if run.record.parent else f"python -m runner rerun {_quote(run.place)}"

@@ -72,11 +72,11 @@ class Display:
             log.info("%s: waiting, as %s", self.name(job), printable(reason.partition("\n")[0]))
         self._held.add(job)
 
-    def ended(self, job: Job, outcome: Outcome) -> None:
+    def ended(self, job: Job, outcome: Outcome, says: bool) -> None:
         self._running.pop(job, None)
         self._held.discard(job)
         self._ended[outcome.status] += 1
-        if self._live is None and not outcome.skipped:
+        if self._live is None and says and not outcome.skipped:
             log.info("%s: %s %s", self.name(job), outcome.status, cell(outcome.result))
 
     def refresh(self) -> None:
@@ -152,7 +152,9 @@ def tell_causes(outcomes: Sequence[Outcome]) -> None:
     for text in list(dict.fromkeys(filter(None, warnings)))[:_MOST_MESSAGES]:
         log.warning("%s", text)
     causes = dict.fromkeys(
-        o.message if o.status in ("refused", "running") or not o.folder else f"{o.folder / LOG}: {o.message}"
+        o.message
+        if o.status in ("refused", "running", "not mirrored") or not o.folder
+        else f"{o.folder / LOG}: {o.message}"
         for o in outcomes
         if o.code and o.message
     )

@@ -86,4 +86,5 @@ class Freeze(Callback):
         loader.use_copy(self._copy)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        _tidy(self._copy, self._made, os.getpid())
+        if config.hydra.launcher.get("wait", True) or not self._copy.exists():  # Or jobs have yet to read it.
+            _tidy(self._copy, self._made, os.getpid())

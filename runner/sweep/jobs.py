@@ -23,9 +23,9 @@ from runner.config.overrides import apply
 from runner.config.template import as_written
 from runner.errors import RunnerError, RunningError
 from runner.front_ends.task import Task
-from runner.launch import late_rows
+from runner.launch import late_rows, mirrored_runs
 from runner.launch.earlier_runs import about_new_run, stored_outcome
-from runner.launch.plan import Plan, make_plan
+from runner.launch.plan import Plan
 from runner.launch.refusals import inspect
 from runner.launch.spec import Outcome
 from runner.spelling import KEY
@@ -124,10 +124,11 @@ def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
     plan = None
     try:
         with composed_as(config):
-            plan = make_plan(task.spec(config))
+            plan = mirrored_runs.plan_with_mirror(task.spec(config), waits=False)
             record, launcher = inspect(plan), config.hydra.launcher
             ranks = math.prod(launcher.get(key) or 1 for key in ("nodes", "tasks_per_node"))
-            return plan, None if late_rows.are_owed(plan, record) else stored_outcome(plan, record, ranks)
+            is_owed = late_rows.are_owed(plan, record) or (record and mirrored_runs.is_owed(plan))
+            return plan, None if is_owed else stored_outcome(plan, record, ranks)
     except (RunnerError, OSError) as error:
         status = "running" if isinstance(error, RunningError) else "refused"
         if plan is not None:

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.device import available_cpus
 from runner.directory.names import LOG
+from runner.directory.tickets import this_job
 from runner.errors import RunnerError, require_choice, require_integer
 from runner.front_ends.script_loader import select
 from runner.front_ends.task import Task
@@ -130,7 +131,7 @@ class Local(Queued):
                     os.write(2, b"\nSaving every running job. A second signal leaves at once.\n")
                 # The jobs get a Ctrl-C from the terminal too, and would take another SIGINT for a second one.
                 self._send(signal.SIGTERM if number == signal.SIGINT else number)
-            elif time.monotonic() - self._signalled > 0.2:
+            elif time.monotonic() - self._signalled > 0.2 and (number == signal.SIGINT or not this_job()):
                 self._send(signal.SIGKILL)
 
         previous = {number: signal.signal(number, handle) for number in catchable()}

@@ -3,7 +3,7 @@
 import abc
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,16 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from runner.config.keys import setting
 from runner.directory.record import RunRecord
 from runner.front_ends.task import JobError
 from runner.launch import awaiting
 from runner.launch.plan import Plan
 from runner.launch.spec import Outcome
+from runner.mirror import agent
 from runner.sweep.display import Display
 from runner.sweep.jobs import Job, Jobs, look
 
-_RETRY_SECONDS = 2.0
+_RETRY_SECONDS, _QUEUE_SECONDS = 2.0, 30.0
 Schedule = Callable[[], Sequence[Job]]
 """Gives the jobs that have become due since it was last called, by the outcomes of the earlier ones."""
 
@@ -45,6 +45,8 @@ class Queue:
     display: Display
     takes_over: bool
     """Whether a job that is running elsewhere is waited for. If that one dies, this one goes on with it."""
+    waits: bool = True
+    """If not, the launcher sees to it that a job follows a run of another command's whose weights it needs."""
     has_failure: bool = False
     _waiting: list[_Waiting] = field(default_factory=list)
     _started: set[Job] = field(default_factory=set)
@@ -62,7 +64,8 @@ class Queue:
         while not halts() and (entry := self._next()):
             job = entry.job
             self._waiting.remove(entry)
-            plan, known = look(self.jobs.task, config := self.jobs.config(job))
+            with agent.halted_by(halts):
+                plan, known = look(self.jobs.task, config := self.jobs.config(job))
             if known is not None or plan is None:
                 self.settle(job, known or Outcome("refused", 2))
             elif not awaiting.needs_weights(plan) or not self._awaits_weights(entry, plan):
@@ -71,14 +74,20 @@ class Queue:
                 return job, config, plan
         return None
 
-    def settle(self, job: Job, outcome: Outcome) -> None:
+    def look_again(self, job: Job) -> None:
+        self._started.discard(job)
+        self._waiting.append(_Waiting(job))
+
+    def settle(self, job: Job, outcome: Outcome, says: bool = True) -> None:
         self._started.discard(job)
         if outcome.status == "running" and self.takes_over:
             self._put_back(_Waiting(job), outcome.message)
             return
+        if outcome.status == "running" and not self.waits:  # As an earlier submission should be by now.
+            outcome = replace(outcome, code=0)
         job.outcome, self.has_failure = outcome, self.has_failure or bool(outcome.code)
         self._planned.pop(job, None)
-        self.display.ended(job, outcome)
+        self.display.ended(job, outcome, says)
 
     def _next(self) -> _Waiting | None:
         if not self:
@@ -94,25 +103,19 @@ class Queue:
         self.display.waits(entry.job, reason)
 
     def _awaits_weights(self, entry: _Waiting, plan: Plan) -> bool:
-        settings = plan.spec.settings
         if entry.behind is None:
             others = [*self._started, *(each.job for each in self._waiting)]
             is_disturbed = any(each not in self._planned for each in others)
-            entry.behind = [
-                job
-                for job in others
-                if (found := self._plan_of(job))
-                and setting(found[1].params, "init_from") != setting(plan.spec.params, "init_from")
-                and awaiting.may_name(settings, *found)
-            ]
+            entry.behind = [job for job in others if (found := self._plan_of(job)) and awaiting.is_source(plan, *found)]
             if entry.behind:
                 self._put_back(entry, f"it starts from the weights of #{entry.behind[0].number}", 0)
                 return True
             if is_disturbed:  # A config is good only until the next is made.
                 self._waiting.insert(0, entry)
                 return True
-        if source := awaiting.running_source(settings):
-            self._put_back(entry, f"it starts from the weights of {source}, which is running")
+        if source := awaiting.pending_source(plan) if self.waits else None:
+            seconds = _RETRY_SECONDS if source.status == "running" else _QUEUE_SECONDS
+            self._put_back(entry, f"it starts from the weights of {source.dir}, which is {source.status}", seconds)
         return source is not None
 
     def _plan_of(self, job: Job) -> tuple[Path, RunRecord] | None:

@@ -4,6 +4,7 @@ Slurm looks at time limits every 30 s and restarts a job after 10 to 20 s, so ea
 thread of its own, all at once. The test then checks what its story left.
 """
 
+import json
 import os
 import re
 import shutil
@@ -264,6 +265,87 @@ def test_a_search_has_the_trials_and_the_bits_that_it_has_locally(told):
     assert local == queued and "2 trials: 1 finished, 1 paused" in local
     for pair in zip(project.runs(), project.runs("local"), strict=True):
         assert_same(*(tracked(each / "checkpoints/latest.pt") for each in pair))
+
+
+def statuses(project):
+    return {run["params"]["seed"]: run["status"] for run in json.loads(project.run("ls", "--json", fresh=True).out)}
+
+
+def without_waiting(project):
+    """Five jobs, of which an array here takes four."""
+    code = """
+        import pathlib, time
+        def main(run):
+            for step in run.steps(3000 if run.cfg.seed == 1 else 1):
+                pathlib.Path(f"began-{run.cfg.seed}").touch()
+                time.sleep(0.1)
+            return run.cfg.seed
+    """
+    project.experiment("small", code)
+    command = [*SWEEP[:2], "+exp=small", "hydra.launcher.wait=false", "+hydra.launcher.additional_parameters.hold=true"]
+    first = project.run(*command, "seed=0,1,2,3,4", "directory=timestamped", fresh=True)
+    again = project.run(*command, "seed=4,3,2,1,0", "directory=timestamped", fresh=True)
+    jobs, seen = dict(re.findall(r"seed=(\d): Slurm job (\S+)", first.out)), [statuses(project)]
+    project.run("stop", "--where", "seed=3,4", fresh=True)
+    slurm("scancel", jobs["2"])
+    seen.append(statuses(project))
+    project.edit("experiments/small.py", "return run.cfg.seed", "return -1")
+    slurm("scontrol", "release", f"{jobs['0']},{jobs['1']}")
+    wait_for((project.dir / "began-1").exists)
+    project.run("stop", "--where", "seed=1", fresh=True)
+    for job in jobs.values():
+        wait_until_gone(job.partition("_")[0])
+    return jobs, again, [*seen, statuses(project)]
+
+
+@told_by(without_waiting)
+def test_submitted_runs_are_queued_once_and_can_be_stopped(told):
+    project, (jobs, again, seen) = told
+    assert len(jobs) == 5 and len({job.partition("_")[0] for job in jobs.values()}) == 2
+    assert dict(re.findall(r"seed=(\d): queued already, as Slurm job (\S+)", again.out)) == jobs
+    assert seen == [dict.fromkeys(range(5), "queued"), {0: "queued", 1: "queued"}, {0: "finished", 1: "stopped"}]
+    assert sorted(record(folder)["result"] or 0 for folder in project.runs()) == [0, 0]
+
+
+def side_by_side(project):
+    keys = (
+        "hydra.launcher.runs_per_job=3",
+        "hydra.launcher.wait=false",
+        "+hydra.launcher.additional_parameters.hold=true",
+    )
+    process, job = submit(project, "seed=0,1,2", *keys, HOLD="4")
+    process.wait()
+    project.run("stop", "--where", "seed=2", fresh=True)
+    waiting = project.start(*SWEEP, "seed=0,1", fresh=True)
+    wait_for(lambda: waiting.text.count("queued already") == 2)
+    slurm("scontrol", "release", job)
+    wait_until_held(project, 2)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    wait_for(lambda: log_of(project).count("SIGUSR2: stopping") == 2)
+    (project.dir / "go").touch()
+    ask_until(lambda: restarts(job) == 1)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
+    return waiting.wait()
+
+
+@told_by(side_by_side)
+def test_runs_in_one_job_train_at_once_and_go_on_after_its_time_limit(told, reference):
+    project, result = told
+    assert result.code == 0 and "2 finished" in result.out, result.text
+    assert log_of(project).count("Resuming at step 5 of 12") == len(project.runs()) == 2
+    for seed, folder in enumerate(project.runs()):
+        assert_same_run(folder, reference("device.threads=1", *([f"seed={seed}"] if seed else [])))
+
+
+def one_after_another(project):
+    project.write("configs/exp/tuned.yaml", "# @package _global_\ndefaults: [subject, _self_]\ninit_from: subject")
+    result = project.run(*SWEEP[:2], "+exp=tuned,subject", *SWEEP[3:], "hydra.launcher.wait=false", fresh=True)
+    wait_until_gone(re.search(r"tuned: Slurm job (\d+)", result.out)[1])
+
+
+@told_by(one_after_another)
+def test_without_waiting_slurm_has_a_job_wait_for_its_weights(told):
+    assert [record(folder)["status"] for folder in told[0].runs()] == ["finished", "finished"]
 
 
 def wrong_partition(project):

@@ -56,7 +56,7 @@ def ranking_table(ranking: Ranking, labels: Sequence[str]) -> list[Column]:
 
 
 def runs_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Column]:
-    sizes, facts = [listing.disk_size(run.dir) for run in runs], [listing.facts(run) for run in runs]
+    sizes, facts = [listing.disk_size(run) for run in runs], [listing.facts(run) for run in runs]
     table, scores = listing.table(runs, sizes), result_scores(runs)
     if len(set(table["name"])) == 1:
         del table["name"]
@@ -123,7 +123,7 @@ def details(run: StoredRun, lines: StringTable) -> list[tuple[str, str, list[int
         ("Result", "text", cell(run.result)),
         ("Tags", "text", ", ".join(run.tags)),
         ("Note", "text", run.note),
-        ("Folder", "copy", str(run.dir)),
+        ("Folder", "copy", run.place),
         ("Command", "copy", reproducing_command(run)),
         ("Resume", "copy", resuming_command(run)),
         ("Parameters", "block", "\n".join(printable(f"{key}={spell(value)}") for key, value in run.params.items())),
