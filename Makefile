@@ -8,7 +8,7 @@ CORE := compiled run nesting passes tracking automatic object_graphs witness res
 OLDEST_TORCH := 2.10
 WEED := .seaweedfs/bin/weed
 
-.PHONY: run test test-all test-python313 test-gpu test-slurm test-s3 lint bench
+.PHONY: run test test-all test-python313 test-gpu test-slurm test-s3 lint bench bench-s3
 
 run: .venv/installed-run
 	$(BIN)/python -m runner $(ARGS)
@@ -44,6 +44,9 @@ lint: .venv/installed-lint
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-s3: .venv/installed-bench $(WEED)
+	bash tests/s3.sh $(WEED) $(BIN)/python -m benchmarks.mirror
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -19,8 +19,9 @@ class Link:
         with contextlib.suppress(OSError):
             while client := self._listener.accept()[0]:
                 server = socket.create_connection(("127.0.0.1", 8333))
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server, self._up), (server, client, self._down)):
-                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass, args=ends, daemon=True).start()
 
     def _up(self, content):

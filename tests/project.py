@@ -218,10 +218,10 @@ def free_port():
 
 
 def start_ranks(project, count, *arguments, env=None):
-    """`{rank}` in an argument is each rank's number."""
+    """`{rank}` in an argument is each rank's number. `project` may be a list, with one for each rank."""
     shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     return [
-        project.start(
+        (project[rank] if isinstance(project, list) else project).start(
             *(argument.replace("{rank}", str(rank)) for argument in arguments),
             env=LOOPBACK | shared | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}),
         )

@@ -253,8 +253,11 @@ class Manager:
                 self._again = path.name, again
                 after()
 
-        delivery = [functools.partial(self._shards.deliver, self.folder, index)] if index and self._ranks.apart else []
-        for action in (announce, begin, *delivery, end):
+        def deliver() -> None:
+            if index:
+                self._shards.deliver(self.folder, index)
+
+        for action in (announce, begin, *[deliver] * bool(self._ranks.apart), end):
             self._shards.together(action) if index else action()
 
     def save_best(self, name: str, capture: Callable[[], Draft]) -> None:

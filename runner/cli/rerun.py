@@ -23,6 +23,7 @@ from runner.front_ends.stored_runs import STORED, given, script_entry
 from runner.front_ends.task import Task
 from runner.mirror.address import is_mirrored
 from runner.mirror.copies import records
+from runner.mirror.synced import Synced
 from runner.process.ranks import Ranks
 from runner.results import StoredRun
 from runner.results.obtaining import obtain
@@ -131,6 +132,10 @@ def _root(runs: Sequence[StoredRun], is_copy: bool) -> list[str]:
     return [f"{KEY}directory.root={root if root.isidentifier() else quote(root)}"] * (root != stored)
 
 
+def _has_mirror(run: StoredRun) -> bool:
+    return bool(ours(run.config)["directory"].get("mirror") or Synced.of(run.dir).mirror)
+
+
 def main(argv: list[str], front_end: FrontEnd) -> int:
     parser = argparse.ArgumentParser(
         f"python {PROGRAM} rerun",
@@ -168,13 +173,9 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     overrides += [] if f"{KEY}directory.root" in keys else _root(runs, is_copy)
     is_moved = any(key_of(each) == f"{KEY}directory.root" for each in overrides)
     if (
-        is_moved
-        and f"{KEY}directory.mirror" not in keys
-        and any(ours(r.config)["directory"].get("mirror") for r in runs)
-    ):
-        overrides.append(
-            f"{KEY}directory.mirror=null"
-        )  # A copy would find its original there, and it may be another's.
+        is_moved and f"{KEY}directory.mirror" not in keys
+    ):  # A copy would find its original there, and it may be another's.
+        overrides += [f"{KEY}directory.mirror=null"] * any(map(_has_mirror, runs))
     sweeps = len(runs) > 1 or "hydra/launcher" in keys or any(each.is_sweep_override() for each in parse(overrides))
     for run in runs:
         print(printable(f"From {run.dir}"), file=sys.stderr, flush=True)

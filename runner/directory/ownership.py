@@ -1,5 +1,6 @@
 """Whether a process still has the folder that it locked. Whatever writes there by path asks first."""
 
+import contextlib
 import os
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,12 @@ class Ownership:
 
     def unbind(self) -> None:
         self._bound = None
+
+    def is_of(self, folder: Path) -> bool:
+        """Whether that path leads to the locked folder, on this host too."""
+        with contextlib.suppress(OSError):
+            return self._bound is not None and lease_file(folder, self._bound[1]).read_bytes() == self._bound[2]
+        return False
 
     def check(self) -> None:
         """Raises `LostError` from the loss on, and `OSError` when the filesystem gives no answer."""

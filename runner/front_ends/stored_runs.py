@@ -14,10 +14,12 @@ from runner.config.keys import (
     GROUPS,
     Config,
     leaves,
+    ours,
     prefix_in,
     section,
     setting,
 )
+from runner.config.template import literal
 from runner.directory.folder import recover
 from runner.directory.names import CHECKPOINTS, STEP_FILE
 from runner.errors import RunnerError
@@ -26,6 +28,7 @@ from runner.launch.init_source import split_step
 from runner.launch.stored_config import stored_template
 from runner.mirror.address import is_mirrored
 from runner.mirror.copies import everything
+from runner.mirror.synced import Synced
 from runner.results import StoredRun, find_runs, load_run
 from runner.results.obtaining import localised, obtain
 from runner.snapshot.sources import BUNDLED
@@ -119,6 +122,8 @@ def prepared(run: StoredRun, overrides: list[str], project: Path) -> tuple[Confi
     recover(run.dir)
     template, chosen, kept = stored_template(run.dir, project), [], []
     adopted = section(template) is not None
+    if mirror := Synced.of(run.dir).mirror:  # It may have got one since it began.
+        ours(template)["directory"]["mirror"] = literal(mirror)
     for override in overrides:
         key = key_of(override)
         if key == "exp" and not adopted:

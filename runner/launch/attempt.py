@@ -177,6 +177,8 @@ class _Attempt:
 
     def _begin_mirroring(self, plan: Plan, replaces: bool, trains: bool) -> None:
         if address := mirrored_runs.address_of(plan):
+            if self.folder is None:
+                mirrored_runs.fetch_for_moving(plan)
             folder = self.folder or self._hold(Folder(plan.folder, []))
             self._mirroring = Mirroring(address, folder, replaces, trains, lambda: self.signals.request(OUSTED))
 

@@ -116,3 +116,9 @@ def fetch_for_training(plan: Plan, record: RunRecord | None) -> None:
         for name, entry in agent.call(index.entries, Address(mirror)).items():
             if entry.record and awaiting.is_source(plan, root / name, RunRecord.of(entry.record)):
                 pull(Address(mirror, name), root / name, copies.records, entry)
+
+
+def fetch_for_moving(plan: Plan) -> None:
+    """A run that has come from another mirror may have left files there."""
+    if Synced.of(plan.folder).address != address_of(plan):
+        complete(plan.folder, copies.everything)

@@ -39,7 +39,7 @@ def on_each_disk(
     ranks: Ranks, folder: Path, weights: WeightsSource | None, ownership: Ownership
 ) -> tuple[Path, WeightsSource | None, Ownership]:
     """On all ranks. Gives each the three as they are for it."""
-    is_apart = ranks.rank > 0 and ownership.loss() is not None
+    is_apart = ranks.rank > 0 and not ownership.is_of(folder)
     if not ranks.most("the start", is_apart)[0]:
         return folder, weights, ownership
     copy = folder.with_name(f".{folder.name}.ranks")

@@ -24,7 +24,8 @@ from runner.errors import MirrorError, RunnerError
 from runner.process.signals import blocked, die_with_parent
 
 log = logging.getLogger("runner")
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _START = "import sys; sys.path.insert(0, sys.argv[1]); from runner.mirror.agent import serve; serve(int(sys.argv[2]))"
 
 

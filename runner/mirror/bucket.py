@@ -2,17 +2,23 @@
 
 import contextlib
 import functools
+import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.errors import DeniedError, GoneError, MirrorError
 from runner.mirror.address import is_url
 
 CHUNK, AT_ONCE = 8 * 2**20, 12
+_SECONDS, _MOST_SECONDS, _TRIES = 30, 1920, 5
+_connecting = threading.Lock()
+T = TypeVar("T")
 _MOST_CHUNKS = 9000  # S3 takes 10,000 for an object.
 _RETRIES = {"max_retries": 12, "retry_timeout": timedelta(seconds=10), "backoff": {"max_backoff": timedelta(seconds=2)}}
 
@@ -36,66 +42,79 @@ def _cause(error: Exception) -> str:
     )
 
 
+@functools.cache
+def _store(mirror: str, seconds: int) -> Any:
+    """Given as `client_options`, the timeout would displace all those in the environment, such as a proxy."""
+    from obstore.store import LocalStore, from_url
+
+    os.environ.update({f"{cloud}_TIMEOUT": f"{seconds}s" for cloud in ("AWS", "GOOGLE", "AZURE")})
+    if is_url(mirror):
+        return from_url(mirror, retry_config=_RETRIES)  # type: ignore[call-overload]
+    if not os.path.isdir(os.path.dirname(mirror)):
+        raise DeniedError(f"The mirror {mirror} cannot be made, as the folder above it does not exist.")
+    return LocalStore(mirror, mkdir=True, automatic_cleanup=True)
+
+
 class Bucket:
     def __init__(self, mirror: str) -> None:
-        from obstore import exceptions, store
+        self.mirror = mirror
+        self._transfer_seconds = _SECONDS
+        """Short, for a connection that has gone silent. It doubles whenever that was too short for a slow link."""
 
-        self.mirror, self._errors = mirror, exceptions
-        with self._asking():
-            if is_url(mirror):
-                connect: Any = functools.partial(store.from_url, mirror, retry_config=_RETRIES)
-                self._quick, self._slow = (connect(client_options={"timeout": each}) for each in ("20s", "15m"))
-            elif os.path.isdir(os.path.dirname(mirror)):
-                self._quick = self._slow = store.LocalStore(mirror, mkdir=True, automatic_cleanup=True)
-            else:
-                raise DeniedError(f"The mirror {mirror} cannot be made, as the folder above it does not exist.")
+    def _ask(self, request: Callable[[Any], T], is_transfer: bool = False, tries: int = _TRIES) -> T:
+        """obstore retries what the store has failed at, but not each connection that breaks."""
+        from obstore import exceptions
 
-    @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
-        errors = self._errors
+        seconds, began = self._transfer_seconds if is_transfer else _SECONDS, time.monotonic()
         try:
-            yield
-        except (errors.BaseError, OSError, ValueError) as error:
-            is_denied = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError | PermissionError)
-            kind = GoneError if isinstance(error, FileNotFoundError) else DeniedError if is_denied else MirrorError
-            raise kind(
-                f"The mirror {self.mirror} cannot be used: {_cause(error)}\n"
-                "  Check that the bucket exists, and the credentials, region and endpoint in the environment."
-            ) from None
+            with _connecting:
+                store = _store(self.mirror, seconds)
+            return request(store)
+        except exceptions.AlreadyExistsError:
+            raise FileExistsError from None
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            denials = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError | PermissionError
+            kind = GoneError if isinstance(error, FileNotFoundError) else MirrorError
+            kind, cause = DeniedError if isinstance(error, denials) else kind, _cause(error)
+        taken = time.monotonic() - began
+        if is_transfer and taken > seconds:
+            self._transfer_seconds = min(2 * seconds, _MOST_SECONDS)
+        if kind is MirrorError and tries > 1 and (taken < 1 or (is_transfer and taken > seconds)):
+            time.sleep(0.1 * 2 ** (_TRIES - tries))
+            return self._ask(request, is_transfer, tries - 1)
+        raise kind(
+            f"The mirror {self.mirror} cannot be used: {cause}\n"
+            "  Check that the bucket exists, and the credentials, region and endpoint in the environment."
+        )
 
     def keys(self, below: str) -> list[str]:
-        with self._asking():
-            return [each["path"] for each in self._quick.list(below, chunk_size=1000).collect()]
+        return [each["path"] for each in self._ask(lambda store: store.list(below, chunk_size=1000).collect())]
 
     def read(self, key: str) -> bytes:
-        with self._asking():
-            return bytes(self._quick.get(key).bytes())
+        return bytes(self._ask(lambda store: store.get(key).bytes()))
 
-    def read_ranges(self, key: str, ranges: Sequence[tuple[int, int]]) -> Sequence[Any]:
+    def read_ranges(self, key: str, ranges: Sequence[tuple[int, int]]) -> list[Any]:
         """Each is a start and a length."""
         starts, lengths = map(list, zip(*ranges, strict=True))
-        with self._asking():
-            return self._slow.get_ranges(key, starts=starts, lengths=lengths)  # type: ignore[no-any-return]
+        return list(self._ask(lambda store: store.get_ranges(key, starts=starts, lengths=lengths), is_transfer=True))
 
     def create(self, key: str, content: bytes) -> bool:
         """False if it exists."""
-        with self._asking():
-            try:
-                self._quick.put(key, content, mode="create")
-            except self._errors.AlreadyExistsError:
-                return False
+        try:
+            self._ask(lambda store: store.put(key, content, mode="create"))
+        except FileExistsError:
+            return False
         return True
 
     def write(self, key: str, chunks: Iterator[bytes], size: int) -> None:
-        with self._asking():
-            content = chunks if size > CHUNK else b"".join(chunks)
-            self._slow.put(key, content, use_multipart=size > CHUNK, chunk_size=chunk_size(size))
+        content = chunks if size > CHUNK else b"".join(chunks)
+        options = {"use_multipart": size > CHUNK, "chunk_size": chunk_size(size)}
+        self._ask(lambda store: store.put(key, content, **options), is_transfer=True, tries=1)
 
     def delete(self, keys: Iterable[str]) -> None:
-        with self._asking():
-            for key in keys:
-                with contextlib.suppress(FileNotFoundError):
-                    self._quick.delete(key)
+        for key in keys:
+            with contextlib.suppress(GoneError):
+                self._ask(operator.methodcaller("delete", key))
 
 
 open_bucket = functools.cache(Bucket)

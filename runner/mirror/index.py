@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     number: int = 0
     holder: dict[str, Any] | None = None
     renewed: float = 0.0
+    writer: str = ""
+    """The token of the process that has created it."""
     copy: str | None = None
     """The part that lists its files."""
     record: dict[str, Any] | None = None
@@ -156,7 +158,7 @@ def append(address: Address, last: Entry, entry: Entry) -> Entry | None:
             return None
         if there == entry:  # The answer to an earlier try was lost.
             break
-        if not there.holder or there.holder not in (entry.holder, last.holder if entry.holder is None else None):
+        if there.writer != entry.writer:
             return None
     known = numbers(address).get(address.name, [])
     if known[-1:] != [number]:  # Another holder has gone so far ahead that it had pruned this number.

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,11 +49,13 @@ class Uploader:
         self._entry = entry = index.newest(address)
         if is_first:
             self._check(entry)
-        elif entry.holder != job.holder:
+        elif entry.writer != job.holder["token"]:
             raise self._loss()
         is_known = entry.copy in self._synced.copies
         self._copy: Copy = read_copy(address, entry) if is_known and not job.replaces else {}
-        if (taken := index.append(address, entry, entry._replace(holder=job.holder))) is None:
+        if (
+            taken := index.append(address, entry, entry._replace(holder=job.holder, writer=job.holder["token"]))
+        ) is None:
             raise index.running_error(address, index.newest(address)) if is_first else self._loss()
         self._entry = taken
         threading.Thread(target=self._renew, daemon=True).start()
@@ -177,6 +180,6 @@ def remove(address: Address, listed: index.Entry) -> None:
     parts, entry = index.parts(address), index.newest(address)
     if entry.is_held:
         raise RunnerError("it is running. Stop it first.")
-    if entry.copy != listed.copy or index.append(address, entry._replace(holder=None), index.Entry()) is None:
+    if entry.copy != listed.copy or index.append(address, entry, index.Entry(writer=uuid.uuid4().hex)) is None:
         raise RunnerError("it has changed since it was listed. Repeat the command.")
     open_bucket(address.mirror).delete(index.part_key(address, part) for part in parts)

@@ -38,7 +38,7 @@ def view_at(folder: Path) -> View | None:
 @functools.cache
 def _scratch(owner: int) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="runner-mirror-")).resolve()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return folder
 
 

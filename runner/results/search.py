@@ -92,7 +92,8 @@ def _with_queued(runs: list[StoredRun], submitted: list[Path]) -> list[StoredRun
 
 
 def _scan(path: Path, notes: list[str], queued: bool = False) -> list[StoredRun]:
-    runs = list(_walk(str(path), os.path.realpath(path), set(), notes, submitted := []))
+    submitted: list[Path] = []
+    runs = list(_walk(str(path), os.path.realpath(path), set(), notes, submitted))
     return _with_queued(runs, submitted) if queued else runs
 
 
@@ -174,8 +175,8 @@ def load_run(
         return _mirrored_run(text, want)
     place = Path(os.path.expanduser(text))
     found = os.path.exists(place)
-    for run in _with_queued([_open(place)] if _has_record(place) else [], [place]) if queued and found else ():
-        return run
+    if queued and found and (known := _with_queued([_open(place)] if _has_record(place) else [], [place])):
+        return known[0]
     if found and (run := _run_holding(place)):
         return run
     if re.fullmatch(r"[0-9a-fA-F]{1,64}", text):

@@ -36,7 +36,8 @@ def test_an_empty_disk_goes_on_and_a_folder_that_has_parted_is_kept(subject, mir
     subject.run(*command, "directory.mirror=null", env={"STOP": "SIGTERM@8"}, code=143)
 
     before = {path: path.read_bytes() for path in mirror.rglob("*") if path.is_file()}
-    assert "have parted" in (message := subject.refused(*command)) and "step 9, and there at step 7" in message
+    message = subject.refused(*command)
+    assert "have parted" in message and "step 9, and there at step 7" in message
     assert before == {path: path.read_bytes() for path in mirror.rglob("*") if path.is_file()}
     subject.run(*message.split("python -m runner ")[-1].split(), "--yes")
     assert "Resuming at step 9" in subject.run(*command).text

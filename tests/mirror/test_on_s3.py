@@ -93,6 +93,8 @@ def test_runs_that_lose_their_disk_at_any_moment_end_with_the_same_bits(
                 link.is_down = False
             result = process.wait()
             resumes += "Resuming at" in result.text
+            if result.code == 2 and has_outages and "cannot be used" in result.err:  # It was down at the start.
+                continue
             if result.code != -signal.SIGKILL:
                 break
             kills += 1

@@ -137,6 +137,25 @@ def test_kills_and_signals_change_no_bit(sharded, unstopped, kind, count):
 
 
 @slow
+def test_ranks_that_share_no_disk_go_on_from_the_mirror(sharded, unstopped, tmp_path):
+    other = Project(tmp_path / "other")
+    other.experiment("sharded", SHARDED, CONFIG)
+    command = "+exp=sharded", "kind=fsdp", f"directory.mirror={tmp_path / 'mirror'}"
+
+    def attempt(disks, **env):
+        for disk in disks:
+            shutil.rmtree(disk.dir / "runs", ignore_errors=True)
+        return [process.wait() for process in start_ranks(disks, 2, *command, env=env)]
+
+    assert [each.code for each in attempt([other, sharded], STOP="SIGTERM@5")] == [143, 143]
+    results = attempt([sharded, other])
+    assert [each.code for each in results] == [0, 0] and "Resuming at step 6" in results[0].out, results
+    for path in other.dir.glob("runs/sharded/.*.ranks/*.out"):
+        shutil.copy(path, sharded.only_run())
+    assert_same_end(sharded, unstopped("fsdp", 2), 2)
+
+
+@slow
 def test_each_rank_stores_its_own_part_and_keeps_its_own_buffers(unstopped):
     folder = unstopped("fsdp", 2).only_run()
     parts = [torch.load(path)["chunks"] for path in sorted((folder / "checkpoints/step-8.shards").iterdir())]
