@@ -35,7 +35,7 @@ hydra:
         tag       tag a run, or give it a note         export    write a model's weights to a file
         rm        delete runs                          clean     delete checkpoints that are not needed
         search    tune settings, pausing weak trials   rerun     train again from a run's config and code
-        plot      mean curves as PDF, SVG or PNG
+        plot      mean curves as PDF, SVG or PNG       stop      save and stop runs, or cancel queued ones
 
       == Config groups (group=option) ==
 
