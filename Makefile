@@ -34,7 +34,7 @@ test-slurm: .venv/installed-test
 
 # Needs micromamba, for conda-forge's SeaweedFS, and Linux, for a network namespace.
 test-s3: .venv/installed-test $(WEED)
-	bash tests/s3.sh $(WEED) $(BIN)/python $(PYTEST) -m s3 tests/mirror
+	bash tests/s3.sh $(WEED) $(BIN)/python -m pytest -q -m s3 tests/mirror
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -54,6 +54,8 @@ class CheckpointMeta:
 
     # Of a step: what the run itself goes on with.
     seed: int = 0
+    folder: str = ""
+    """The run's, to which its state may hold paths."""
     history: dict[str, Any] = field(default_factory=dict)
     best: list[Score] = field(default_factory=list)
     rungs: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.directory.deletion import bytes_freed, held
 from runner.directory.lock import is_locked
-from runner.directory.names import ORIGIN, RECORD, TAGS
+from runner.directory.names import ORIGIN, RECORD, TAGS, TICKET
 from runner.directory.record import has_sound_record, last_written, read_origin
 from runner.directory.store import RunStore
 from runner.directory.tags import Tags, are_in_doubt, read_tags
@@ -62,6 +62,9 @@ def plan(
                 raise RunnerError("it is queued. Stop it first.")
             if run.dir.is_symlink():
                 raise RunnerError(f"it is a link. To delete there, name {run.dir.resolve()}")
+            if not run.has_begun:
+                found[run] = [run.dir / TICKET]
+                continue
             if read_origin(run.dir).record is None:
                 raise RunnerError(f"it has no {ORIGIN}, so the runner may not have made this folder.")
             if filtered:

@@ -77,7 +77,7 @@ def _checkpoints(run: StoredRun) -> list[dict[str, Any]]:
         print(printable_lines(str(error)), file=sys.stderr)
     for name, file in (mirrored := run.view.checkpoints if run.view else {}).items():
         if name.count("/") == 1 and name.endswith(".pt"):
-            path, target = Path(name), file.seal.removeprefix(LINK) if file.seal.startswith(LINK) else None
+            path, target = Path(name), Path(file.seal).name if file.seal.startswith(LINK) else None
             size = sum(each.size for other, each in mirrored.items() if checkpoint_of(other) == path.name)
             files.append({"file": path.name, "size": size, "target": target, "kept": path.stem in lasting})
     for path in run.checkpoints.values():
@@ -92,7 +92,7 @@ def _config(run: StoredRun) -> dict[str, Any]:
     try:
         return run.config
     except RunnerError as error:
-        if run.status != "queued":
+        if run.has_begun:
             print(printable(f"{error}. Showing the run's parameters instead."), file=sys.stderr)
         return run.params
 
@@ -136,6 +136,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     overview = {
         "hash": run.id[:8],
         "status": run.status + (f" on {host}, pid {run.record.pid}" if run.status == "running" else ""),
+        "Slurm job": str(run.record.job) if run.status == "queued" else "",
         "stopped by": stopped_by(run),
         "not finite": nonfinite(run),
         "rerun of": (run.record.rerun_of or "")[:8],

@@ -50,7 +50,10 @@ def main(argv: list[str]) -> int:
     if not all(args.paths) or not (args.paths or args.where):
         raise RunnerError("Say which runs to stop, as in `stop 3fa9c2d1`, `stop runs/foo` or `stop --status queued`.")
     check_are_local(args.paths, "stop")
-    runs = [run for run in select(args.paths, args.where, queued=True) if run.status in ("running", "queued")]
+    chosen = select(args.paths, args.where, queued=True)
+    runs = [run for run in chosen if run.status in ("running", "queued")]
+    for run in (run for run in chosen if run not in runs and tickets.unkept(run.dir)):
+        tickets.remove_ticket(run.dir)
     if not runs:
         print("None of these runs is running or queued.")
         return 0

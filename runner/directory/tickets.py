@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from runner.directory.lock import is_locked
 from runner.directory.names import LOCK, TICKET, listing
+from runner.directory.record import last_written
 from runner.files import read_json, write_json
 
 
@@ -21,7 +22,16 @@ class Ticket(NamedTuple):
     """For a run that has none yet."""
     others: list[str]
     """The folders of the other runs in that job, from this one's."""
+    logs: str
+    """The folder with Slurm's own output."""
     is_cancelled: bool = False
+    failure: str = ""
+    """Why the job has not begun the run. The ticket then stays only to say so."""
+
+    @property
+    def cause(self) -> str:
+        """For one that no longer stands."""
+        return self.failure or f"Slurm job {self.job} has ended without beginning it. Any output is in {self.logs}"
 
 
 def this_job() -> str | None:
@@ -72,9 +82,22 @@ def owners(jobs: Collection[str]) -> dict[str, int] | None:
 
 def standing_tickets(folders: Iterable[Path]) -> dict[Path, Ticket]:
     """Where Slurm cannot be asked, a ticket stands until its job has removed it."""
-    found = {folder: ticket for folder in folders if (ticket := read_ticket(folder)) and not ticket.is_cancelled}
+    read = ((folder, read_ticket(folder)) for folder in folders)
+    found = {folder: each for folder, each in read if each and not each.is_cancelled and not each.failure}
     known = owners([ticket.job for ticket in found.values()])
     return {folder: ticket for folder, ticket in found.items() if known is None or known.get(ticket.job) == ticket.user}
+
+
+def has_begun(folder: Path, ticket: Ticket) -> bool:
+    """Whether the run's record is from after the submission."""
+    record = last_written(folder)
+    return record is not None and (record.times.get("updated") or 0) > ticket.record["times"]["created"]
+
+
+def unkept(folder: Path) -> Ticket | None:
+    """That of a submission which was not cancelled, and has not begun the run, or not yet."""
+    ticket = read_ticket(folder)
+    return ticket if ticket and not ticket.is_cancelled and not has_begun(folder, ticket) else None
 
 
 def cancel(folder: Path, ticket: Ticket) -> None:
@@ -87,7 +110,7 @@ def release_jobs(cancelled: dict[Path, Ticket]) -> str:
 
     def has_others(folder: Path, job: str) -> bool:
         others = (read_ticket(Path(os.path.normpath(folder.resolve() / each))) for each in cancelled[folder].others)
-        return any(each and each.job == job and not each.is_cancelled for each in others)
+        return any(each and each.job == job and not (each.is_cancelled or each.failure) for each in others)
 
     idle = {folder: ticket.job for folder, ticket in cancelled.items() if not has_others(folder, ticket.job)}
     if not idle or not shutil.which("scancel"):

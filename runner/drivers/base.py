@@ -16,6 +16,7 @@ from runner.checkpoint.contents import Checkpoint, CheckpointMeta, Score
 from runner.checkpoint.initial import InitialWeights
 from runner.checkpoint.manager import Manager
 from runner.checkpoint.policy import Options
+from runner.checkpoint.relocating import relocated
 from runner.checkpoint.storage import Hiding
 from runner.device import available_cpus
 from runner.directory.names import CHECKPOINTS
@@ -249,8 +250,10 @@ class Driver(abc.ABC):
 
     def tracked_in(self, checkpoint: Checkpoint, is_step: bool = True) -> Tracked:
         """A checkpoint's objects, as this rank is to have them."""
-        stored = self.checkpoints.shards_of(checkpoint)
-        return self.state.own_objects(checkpoint.tracked, checkpoint.meta.ranks, stored, is_step)
+        stored, tracked = self.checkpoints.shards_of(checkpoint), checkpoint.tracked
+        if checkpoint.meta.folder not in ("", str(self.setup.folder)) and self.is_own(checkpoint.meta):
+            tracked = relocated(tracked, checkpoint.meta.folder, str(self.setup.folder))
+        return self.state.own_objects(tracked, checkpoint.meta.ranks, stored, is_step)
 
     def begin(self) -> None:  # noqa: B027
         """Once the folder is held, before the experiment's function runs."""

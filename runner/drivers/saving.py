@@ -175,6 +175,7 @@ class Saving(Listener):
             id=driver.context.id,
             code=driver.context.code,
             seed=driver.setup.seed,
+            folder=str(driver.setup.folder),
             **loops,
             births=driver.births(),
             trains=self.trains(),

@@ -134,8 +134,12 @@ class _Attempt:
             if self.signals.number and is_locked(plan.folder):
                 return self._stopped(self.signals.number)
         record = refusals.inspect(plan)
+        if stopping.is_unwanted_restart(record):
+            log.error("%s was stopped on purpose, so torchrun's restart trains nothing.", plan.folder)
+            return self._outcome("stopped", stopping.TRY_AGAIN)
         outcome = earlier_runs.stored_outcome(plan, record, self.ranks.world_size)
         if outcome is None:
+            refusals.check_is_not_queued(plan.folder)
             mirrored_runs.fetch_for_training(plan, record)
             starts = record is None or plan.overwrites(record) or not saved_steps(plan.folder / CHECKPOINTS)
             weights = initial_weights(plan.spec.settings, needed=starts and plan.parent is None)

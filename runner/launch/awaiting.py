@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import time
 from pathlib import Path
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config.keys import Config, setting
 from runner.directory.names import CHECKPOINTS
-from runner.directory.record import RunRecord, Times
+from runner.directory.record import RunRecord
 from runner.errors import RunnerError
 from runner.launch.init_source import matched, root_of, split_step
 from runner.launch.plan import Plan
@@ -29,7 +28,7 @@ def planned_record(plan: Plan) -> RunRecord:
     record = RunRecord(
         plan.id, "queued", params=spec.as_json(spec.params), choices=spec.choices, command=spec.overrides
     )
-    return record.but(times=Times(created=time.time()), **about)
+    return record.but(**about)
 
 
 def may_name(settings: Config, folder: Path, record: RunRecord) -> bool:

@@ -15,6 +15,7 @@ from runner.config.keys import Config, ours, setting
 from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST, SYNCED, is_checkpoint, listing
 from runner.directory.record import read_record
+from runner.directory.tickets import unkept
 from runner.errors import MirrorError, RunnerError, UnreadableError
 from runner.files import exists
 from runner.launch.run_patterns import matches
@@ -140,6 +141,11 @@ def _storage(config: Config) -> str:
 
 def _checkpoint(run: StoredRun, file: Path, config: Config, needed: bool) -> WeightsSource:
     theirs = _storage(ours(run.config)) if (run.dir / "config.yaml").exists() else _SINGLE_FILE
+    if needed and file.name in (BEST, LATEST) and (ticket := unkept(run.dir)):
+        raise RunnerError(
+            f"{run.dir} has been submitted again, as Slurm job {ticket.job}, and still has its earlier weights.\n"
+            f"  Let it train first. To keep those weights: python {PROGRAM} stop {shlex.quote(str(run.dir))}"
+        )
     if needed and run.status != "finished" and file.name in (BEST, LATEST):
         steps = saved_steps(file.parent)
         now = f"{run.dir}@{steps[0]}" if steps else file.resolve()

@@ -1,12 +1,13 @@
 """Whether a plan may go ahead, given what its folder holds. Writes nothing of its own."""
 
 import os
+import shlex
 from pathlib import Path
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity
 from runner.config.keys import ours
-from runner.directory import foreign
+from runner.directory import foreign, tickets
 from runner.directory.folder import check_is_ours, recover
 from runner.directory.lock import running_error
 from runner.directory.names import CHECKPOINTS, IMPORTS, METRICS, RECORD, REPLACED
@@ -22,7 +23,7 @@ from runner.launch.scheduler import is_requeue
 from runner.launch.spec import RunSpec
 from runner.launch.stored_config import stored_template
 from runner.snapshot.imports import RunCode
-from runner.spelling import KEY
+from runner.spelling import KEY, PROGRAM
 
 
 def inspect(plan: Plan) -> RunRecord | None:
@@ -36,6 +37,18 @@ def inspect(plan: Plan) -> RunRecord | None:
         check_ignored_keys(plan.spec, plan.folder.parent)
     check(plan, record)
     return record
+
+
+def check_is_not_queued(folder: Path) -> None:
+    """For a command that is going to train there, which makes the ticket of a job that is gone pointless."""
+    if (ticket := tickets.read_ticket(folder)) is None or ticket.job == tickets.this_job() or ticket.is_cancelled:
+        return
+    if tickets.standing_tickets([folder]):
+        raise RunnerError(
+            f"{folder} is queued, as Slurm job {ticket.job}.\n"
+            f"  To train it here, first cancel that: python {PROGRAM} stop {shlex.quote(str(folder))}"
+        )
+    tickets.remove_ticket(folder)
 
 
 def check(plan: Plan, record: RunRecord | None) -> None:

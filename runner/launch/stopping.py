@@ -36,6 +36,12 @@ def stalls_so_far(record: RunRecord | None) -> int:
     return record.stalls if record and is_requeue(record) else 0
 
 
+def is_unwanted_restart(record: RunRecord | None) -> bool:
+    """torchrun restarts its ranks after any stop."""
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and is_requeue(record)
+    return is_restart and record is not None and record.stopped_by == OWN_CAUSES[TOLD]
+
+
 class Stop:
     def __init__(
         self, number: int, folder: Path, driver: "Training | None", stalls: int, at_once: bool, called: bool

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from runner.directory.names import CHECKPOINTS, MANIFEST, MEDIA, RECORD, REPLACED
-from runner.directory.store import RunStore
+from runner.directory.names import CHECKPOINTS, MANIFEST, MEDIA, RECORD
 from runner.errors import MirrorError
-from runner.files import MISSING, PARTIAL
-from runner.mirror.synced import stamp_of
+from runner.files import MISSING
+from runner.mirror.synced import own_names, seal_now, stamp_of
 
 _TRIES, _MOST_HELD = 200, 500
 
@@ -21,19 +20,15 @@ class Capture:
         """A file that still has its stamp is not opened."""
         self.links: dict[str, str] = {}
         self.files: dict[str, os.stat_result] = {}
-        self._folder, self._stamps, self._store = folder, stamps, RunStore(folder)
+        self._folder, self._stamps = folder, stamps
         self._held: dict[str, BinaryIO] = {}
-
-    def _names(self, below: str = "") -> list[str]:
-        names = self._store.files(below)
-        return [name for name in names if not name.endswith(PARTIAL) and REPLACED not in name.split("/")]
 
     def _take(self, name: str, holds: bool) -> None:
         path = self._folder / name
         with contextlib.suppress(*MISSING):
             status = path.lstat()
-            if stat.S_ISLNK(status.st_mode):
-                self.links[name] = os.readlink(path)
+            if stat.S_ISLNK(status.st_mode) and (seal := seal_now(self._folder, name)):
+                self.links[name] = seal
             elif stat.S_ISREG(status.st_mode):
                 if holds and stamp_of(status) != self._stamps.get(name):
                     self._held[name] = file = open(path, "rb", buffering=0)  # noqa: SIM115
@@ -44,16 +39,16 @@ class Capture:
         """The checkpoints are taken first, so the rest has at least what they count on, such as the history's rows."""
         try:
             for _ in range(_TRIES):
-                checkpoints = self._names(CHECKPOINTS)
+                checkpoints = own_names(self._folder, CHECKPOINTS)
                 for name in (RECORD, *checkpoints, MANIFEST):
                     self._take(name, holds=True)
-                if self._names(CHECKPOINTS) == checkpoints:
+                if own_names(self._folder, CHECKPOINTS) == checkpoints:
                     break
                 self.__exit__()
             else:
                 raise MirrorError(f"The checkpoints of {self._folder} change faster than they can be listed.")
             most = len(self._held) + _MOST_HELD
-            for name in self._names():
+            for name in own_names(self._folder):
                 if name.partition("/")[0] not in (RECORD, CHECKPOINTS, MANIFEST):
                     self._take(name, holds=len(self._held) < most and not name.startswith(f"{MEDIA}/"))
         except BaseException:

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -40,7 +39,7 @@ class Piece(NamedTuple):
 
 class File(NamedTuple):
     seal: str
-    """Its size and CRC, or `LINK` and its target."""
+    """Its size and CRC, or `LINK` and its target's path in the run's folder."""
     pieces: tuple[Piece, ...] = ()
     is_read_only: bool = False
 
@@ -75,8 +74,7 @@ def first_of(choices: Iterable[str], seals: Mapping[str, str]) -> Iterable[str]:
     found: list[str] = []
     for choice in choices:
         found = found or [name for name in seals if f"{name}/".startswith(f"{choice}/")]
-    links = ((name, seals[name].removeprefix(LINK)) for name in found if seals[name].startswith(LINK))
-    found += [os.path.join(os.path.dirname(name), target) for name, target in links]
+    found += [seals[name].removeprefix(LINK) for name in found if seals[name].startswith(LINK)]
     ours = {name: checkpoint_of(name) for name in seals if name.startswith(f"{CHECKPOINTS}/")}
     whole = {ours[name] for name in found if name in ours}
     return [*records(seals), *(name for name in seals if name in found or ours.get(name) in whole)]

@@ -46,13 +46,13 @@ def lacking_error(folder: Path, synced: Synced) -> RunnerError:
     )
 
 
-def _parted(address: Address, entry: index.Entry, folder: Path, clashes: list[str]) -> PartedError:
-    here, there, place = last_written(folder), entry.record or {}, shlex.quote(shown(folder))
-    sides = f"Here it is at step {here and here.step}, and there at step {there.get('step')}, from {there.get('host')}."
+def _parted(address: Address, entry: index.Entry, folder: Path) -> PartedError:
+    here, there = last_written(folder), entry.record or {}
     return PartedError(
         f"{shown(folder)} and its mirror have parted, and neither has been changed.\n"
-        f"  {f'Each has its own {clashes[0]}.' if clashes else sides} Choose one, and repeat the command:\n"
-        f"  to go on from the mirror  python {PROGRAM} rm {place}   (or move that folder away)\n"
+        f"  Here it is at step {here and here.step}, and there at step {there.get('step')}, from {there.get('host')}. "
+        "Choose one, and repeat the command:\n"
+        f"  to go on from the mirror  python {PROGRAM} rm {shlex.quote(shown(folder))}   (or move that folder away)\n"
         f"  to go on from the folder  python {PROGRAM} rm {shlex.quote(str(address))}"
     )
 
@@ -88,12 +88,15 @@ def _holding(folder: Path) -> Iterator[bool]:
 def _outdated(address: Address, entry: index.Entry, copy: Copy, folder: Path, synced: Synced) -> set[str]:
     """What the mirror has changed or deleted since the two were the same."""
     seals = seals_of(copy)
-    if synced.is_ahead(folder) and (seal_now(folder / RECORD) != seals.get(RECORD) or not _has_ended(entry)):
-        raise _parted(address, entry, folder, [])
+    if synced.is_ahead(folder) and (seal_now(folder, RECORD) != seals.get(RECORD) or not _has_ended(entry)):
+        raise _parted(address, entry, folder)
     moved = {name for name in {*seals, *synced.seals} if seals.get(name) != synced.seals.get(name)}
     own = {name for name in moved - {LOG, SYSTEM, MANIFEST} if synced.has_changed(folder, name)}
-    if clashes := sorted(name for name in own if name in seals and seal_now(folder / name) != seals[name]):
-        raise _parted(address, entry, folder, clashes)
+    if clashes := sorted(name for name in own if name in seals and seal_now(folder, name) != seals[name]):
+        raise PartedError(
+            f"{shown(folder)} and its mirror each have their own {', '.join(clashes[:5])}.\n"
+            "  Neither has been changed. Rename or delete the folder's version, and repeat the command."
+        )
     return moved - own
 
 
@@ -119,7 +122,10 @@ def _put_in_place(folder: Path, copy: Copy, names: Collection[str]) -> None:
                 fetched.chmod(fetched.stat().st_mode & (0o444 if file.is_read_only else 0o666))
             duplicate(fetched, path)
             fetched.unlink()
-        elif "/" in (target := file.seal.removeprefix(LINK)):
+        elif "/" in (target := os.path.relpath(folder / file.seal.removeprefix(LINK), path.parent)) or target in (
+            ".",
+            "..",
+        ):
             path.symlink_to(target)
         else:
             point(path, path.with_name(target))
@@ -146,6 +152,11 @@ def _update(address: Address, folder: Path, want: Want, entry: index.Entry) -> N
             raise damage_error(address, name)
         log.warning("%s is damaged in %s.", name, address)  # The empty file is passed over as any damaged one is.
     if entry.copy not in synced.copies:
+        if RECORD in outdated and exists(folder / RECORD):
+            more = f"\n  Its checkpoints and your own files are left there. {KEY}resume=RUN fetches them." * bool(
+                absent - names
+            )
+            log.warning("%s has gone on elsewhere, and is brought up to its mirror.%s", shown(folder), more)
         Synced(*address, [], synced.seals | dict.fromkeys(outdated | names, ARRIVING), synced.stamps).write(folder)
         for name in sorted(outdated, key=lambda name: name not in (ORIGIN, RECORD)):
             (folder / name).unlink(missing_ok=True)

@@ -35,7 +35,7 @@ def _requests(copy: Copy, names: Iterable[str], place: Path) -> Iterator[tuple[s
 def download(address: Address, entry: index.Entry, copy: Copy, names: Iterable[str], place: Path) -> list[str]:
     """Into a folder of the caller's own, which may have some already. Gives those that the mirror has damaged."""
     names = [
-        name for name in names if not copy[name].seal.startswith(LINK) and seal_now(place / name) != copy[name].seal
+        name for name in names if not copy[name].seal.startswith(LINK) and seal_now(place, name) != copy[name].seal
     ]
     for name in names:
         (place / name).parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def download(address: Address, entry: index.Entry, copy: Copy, names: Iterable[s
                     file.write(content)
 
     list(pool("parts").map(fetch, _requests(copy, names, place)))
-    damaged = [name for name in names if seal_now(place / name) != copy[name].seal]
+    damaged = [name for name in names if seal_now(place, name) != copy[name].seal]
     if damaged and index.newest(address).copy != entry.copy:
         raise GoneError(f"{address} changes faster than it can be fetched. Wait for the run to stop.")
     for name in damaged:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 from runner.directory.names import CHECKPOINTS
 from runner.files import MISSING
-from runner.mirror.address import Address, is_inside
+from runner.mirror.address import Address
 from runner.mirror.bucket import CHUNK, chunk_size, open_bucket
 from runner.mirror.capture import Capture
-from runner.mirror.copies import LINK, Copy, File, Piece
+from runner.mirror.copies import Copy, File, Piece
 from runner.mirror.index import part_key
 from runner.mirror.synced import checksum, lasting_stamp, spelt_seal, stamp_of
 
@@ -48,7 +48,7 @@ class Sending:
 
     def add(self, capture: Capture, stamps: dict[str, list[int] | None]) -> None:
         """`stamps` are those of files that the last copy has as they are."""
-        self.copy |= {name: File(LINK + target) for name, target in capture.links.items() if is_inside(target)}
+        self.copy |= {name: File(seal) for name, seal in capture.links.items()}
         for name, status in capture.files.items():
             if stamp_of(status) == stamps.get(name):
                 self.copy[name], self.stamps[name] = self._before[name], stamps[name]

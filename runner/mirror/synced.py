@@ -1,19 +1,21 @@
 """What a run's folder remembers of its mirror: the copy that it was last the same as."""
 
 import os
+import re
 import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.directory.names import RECORD, SYNCED, TAGS
+from runner.directory.names import RECORD, REPLACED, SYNCED, is_reserved
 from runner.directory.store import RunStore
-from runner.files import MISSING, exists, read_json, write_json
-from runner.mirror.address import Address
+from runner.files import MISSING, PARTIAL, exists, read_json, write_json
+from runner.mirror.address import Address, is_inside
 from runner.mirror.copies import LINK
 
 ARRIVING = "arriving"
 """The seal of a file that a fetch is replacing."""
+_UNFINISHED = re.compile(rf"\..+\.\d+-\d+{re.escape(PARTIAL)}")
 _TICK_SECONDS, _SMALL = 2, 2**26
 
 
@@ -37,10 +39,22 @@ def spelt_seal(size: int, crc: int) -> str:
     return f"{size}:{crc:08x}"
 
 
-def seal_now(path: Path) -> str | None:
-    if path.is_symlink():
-        return LINK + os.readlink(path)
+def own_names(folder: Path, below: str = "") -> list[str]:
+    """All that belongs in a copy: no unfinished write, and nothing that an overwrite has set aside."""
+    names = ((name, name.split("/")) for name in RunStore(folder).files(below))
+    return [name for name, parts in names if REPLACED not in parts and not _UNFINISHED.fullmatch(parts[-1])]
+
+
+def seal_now(folder: Path, name: str) -> str | None:
+    """None for what cannot be copied: a link that leads out of the folder, a pipe, a socket."""
+    path = folder / name
     try:
+        if path.is_symlink():
+            target = os.readlink(path)
+            places = (os.path.relpath(each / name / ".." / target, each) for each in (folder, folder.resolve()))
+            return next((LINK + place for place in places if is_inside(place)), None)
+        if not path.is_file():
+            return None
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             return spelt_seal(size, checksum(file.fileno(), 0, size))
@@ -77,14 +91,17 @@ class Synced:
         """Whether the folder has a version of its own."""
         if self.seals.get(name) == ARRIVING or not exists(path := folder / name):
             return False
-        return stamp_of(path.lstat()) != self.stamps.get(name) and seal_now(path) != self.seals.get(name)
+        return stamp_of(path.lstat()) != self.stamps.get(name) and seal_now(folder, name) != self.seals.get(name)
 
     def is_ahead(self, folder: Path) -> bool:
         """Whether the run has gone on here. Every attempt begins by rewriting the record."""
         return len(self.copies) > 1 or self.has_changed(folder, RECORD)
 
     def owes(self, folder: Path, address: Address) -> bool:
-        return self.address != address or not self.copies or self.is_ahead(folder) or self.has_changed(folder, TAGS)
+        if self.address != address or not self.copies or self.is_ahead(folder):
+            return True
+        theirs = (name for name in own_names(folder) if not is_reserved(name.partition("/")[0]))
+        return any(self.has_changed(folder, name) for name in theirs)
 
     def absent(self, folder: Path) -> set[str]:
         """The files that only the mirror has, although the run has not deleted them."""

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from runner.directory.names import ORIGIN, RECORD, TICKET
 from runner.directory.record import RunRecord, read_record
-from runner.directory.tickets import standing_tickets
+from runner.directory.tickets import standing_tickets, unkept
 from runner.errors import RunnerError, suggest
 from runner.files import exists, retried
 from runner.mirror.address import is_mirrored, normalised
 from runner.mirror.copies import Want, records_and_media
 from runner.results.mirrored import mirrored_runs
 from runner.results.stored_run import StoredRun
-from runner.results.tables import printable
+from runner.results.tables import printable, printable_lines
 from runner.spelling import PROGRAM
 
 _NOTES = 10
@@ -83,11 +83,19 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _with_queued(runs: list[StoredRun], submitted: list[Path]) -> list[StoredRun]:
-    found = {run.dir: run for run in runs}
-    for folder, ticket in standing_tickets(submitted).items():
-        record = found[folder].record if folder in found else RunRecord.of(ticket.record)
-        if record.status != "running":
-            found[folder] = StoredRun(folder, record.but(status="queued", job=ticket.job))
+    """A submission that has come to nothing counts as a failed run, unless the folder has an earlier one."""
+    found, standing = {run.dir: run for run in runs}, standing_tickets(submitted)
+    for folder in submitted:
+        if ticket := standing.get(folder):
+            record = found[folder].record if folder in found else RunRecord.of(ticket.record)
+            if record.status != "running":
+                found[folder] = StoredRun(folder, record.but(status="queued", job=ticket.job))
+        elif (ticket := unkept(folder)) and folder in found:
+            text = f"{folder} is as it was before its last submission: {ticket.cause}"
+            logging.getLogger("runner").warning("%s", printable_lines(text))
+        elif ticket:
+            error = {"type": "Not begun", "message": ticket.cause}
+            found[folder] = StoredRun(folder, RunRecord.of(ticket.record).but(status="failed", error=error))
     return list(found.values())
 
 

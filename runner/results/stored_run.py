@@ -38,6 +38,11 @@ class StoredRun:
         return str(self.view.address if self.view else self.dir)
 
     @property
+    def has_begun(self) -> bool:
+        """False for one that has only been submitted."""
+        return bool(self.record.uid or self.record.times.get("updated"))
+
+    @property
     def id(self) -> str:
         """The hash of the run's identity."""
         return self.record.id

@@ -131,6 +131,8 @@ def reproducing_command(run: StoredRun) -> str | None:
 
 
 def resuming_command(run: StoredRun) -> str | None:
+    if not run.has_begun:
+        return None
     key = "runner.resume" if prefix_in(run.params) else "resume"
     return (
         None if run.status in ("finished", "running", "queued") else f"{_program(run)} {_quote(f'{key}={run.place}')}"
@@ -139,4 +141,4 @@ def resuming_command(run: StoredRun) -> str | None:
 
 def rerunning_command(run: StoredRun) -> str | None:
     """It needs nothing but the run's folder."""
-    return None if run.record.parent else f"python -m runner rerun {_quote(run.place)}"
+    return None if run.record.parent or not run.has_begun else f"python -m runner rerun {_quote(run.place)}"

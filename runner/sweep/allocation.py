@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import setup_globals
 
 from runner.directory import tickets
+from runner.launch.scheduler import is_requeue
 from runner.launch.spec import Outcome
 from runner.sweep.jobs import Job, Jobs
 from runner.sweep.local import Local
@@ -31,9 +32,20 @@ def _requeue_if_preempted(number: int, frame: object) -> None:
 
 
 def _is_wanted(folder: Path) -> bool:
-    """A job may start before its tickets are written."""
-    ticket = tickets.read_ticket(folder)
-    return ticket is None or (ticket.job == tickets.this_job() and not ticket.is_cancelled)
+    """A job may start before its tickets are written. In a requeued one, a run that has none has ended."""
+    if (ticket := tickets.read_ticket(folder)) is None:
+        return not is_requeue(None)
+    return ticket.job == tickets.this_job() and not ticket.is_cancelled and not ticket.failure
+
+
+def _settle(folder: Path, outcome: Outcome | None) -> None:
+    """Nobody may be waiting for the job, so the ticket keeps the cause of what the run's record does not show."""
+    if (ticket := tickets.read_ticket(folder)) is None or ticket.job != tickets.this_job() or ticket.failure:
+        return
+    if outcome and outcome.code and tickets.unkept(folder):
+        tickets.write_ticket(folder, ticket._replace(failure=outcome.message or outcome.status))
+    else:
+        tickets.remove_ticket(folder)
 
 
 def _alone(jobs: Jobs, job: Job, start: Callable[[Job], Any]) -> Outcome:
@@ -42,12 +54,20 @@ def _alone(jobs: Jobs, job: Job, start: Callable[[Job], Any]) -> Outcome:
     return jobs.task.outcomes[0] if jobs.task.outcomes else Outcome("failed", 1, message=str(returned._return_value))
 
 
-def _side_by_side(jobs: Jobs, wanted: list[Job], slots: int) -> dict[int, Outcome]:
+def _side_by_side(jobs: Jobs, wanted: dict[Job, Path], slots: int) -> dict[int, Outcome]:
     jobs.task.front_end.start()
-    local, own = Local(n_jobs=slots), [Job(job.number, job.overrides, job.rung) for job in wanted]
-    local.jobs, batches = jobs, iter([own])
-    code = local.run(lambda: next(batches, ()), slots)
-    if code > 128 and any(job.outcome is None or job.outcome.code > 128 for job in own):
+    own = {Job(job.number, job.overrides, job.rung): folder for job, folder in wanted.items()}
+    local, batches, open_ones = Local(n_jobs=slots), iter([list(own)]), dict(own)
+
+    def schedule() -> Sequence[Job]:
+        for job in [job for job in open_ones if job.outcome and job.outcome.code <= 128]:
+            _settle(open_ones.pop(job), job.outcome)
+        return next(batches, ())
+
+    local.jobs = jobs
+    code = local.run(schedule, slots)
+    schedule()
+    if code > 128 and open_ones:
         if callable(handler := signal.getsignal(code - 128)):
             handler(code - 128, None)  # It requeues the job.
         raise SystemExit(code)
@@ -61,14 +81,13 @@ def run(jobs: Jobs, runs: list[tuple[Job, Path]], state: Any, alone: Callable[[J
     signal.signal(signal.SIGTERM, _requeue_if_preempted)  # A run calls this once it has saved.
     Singleton.set_state(state)
     setup_globals()
-    wanted = [job for job, folder in runs if _is_wanted(folder)]
+    wanted = {job: folder for job, folder in runs if _is_wanted(folder)}
     if alone is None:
         outcomes = _side_by_side(jobs, wanted, len(runs))
     elif wanted or submitit.JobEnvironment().num_tasks > 1:  # Ranks must agree, so they start, and are then stopped.
         outcomes = {job.number: _alone(jobs, job, alone) for job, _ in runs}
     else:
         outcomes = {}
-    for _, folder in runs if submitit.JobEnvironment().global_rank == 0 else ():
-        if (ticket := tickets.read_ticket(folder)) and ticket.job == tickets.this_job():
-            tickets.remove_ticket(folder)
+    for job, folder in runs if submitit.JobEnvironment().global_rank == 0 else ():
+        _settle(folder, outcomes.get(job.number))
     return outcomes

@@ -153,7 +153,7 @@ def tell_causes(outcomes: Sequence[Outcome]) -> None:
         log.warning("%s", text)
     causes = dict.fromkeys(
         o.message
-        if o.status in ("refused", "running", "not mirrored") or not o.folder
+        if o.status in ("refused", "running", "not mirrored", "not started") or not o.folder
         else f"{o.folder / LOG}: {o.message}"
         for o in outcomes
         if o.code and o.message

@@ -68,6 +68,9 @@ class Queue:
                 plan, known = look(self.jobs.task, config := self.jobs.config(job))
             if known is not None or plan is None:
                 self.settle(job, known or Outcome("refused", 2))
+            elif source := next((each for each in entry.behind or () if each.outcome and each.outcome.code), None):
+                message = f"#{job.number} starts from the weights of #{source.number}, which has not finished."
+                self.settle(job, Outcome("refused", 2, plan.folder, message=message, params=plan.spec.params))
             elif not awaiting.needs_weights(plan) or not self._awaits_weights(entry, plan):
                 self.jobs.name_near_match(plan)
                 self._started.add(job)

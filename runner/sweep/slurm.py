@@ -17,7 +17,7 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import SlurmLauncher
 
 from runner.directory import tickets
-from runner.directory.record import read_record
+from runner.directory.record import Times, read_record
 from runner.errors import RunnerError, require_integer
 from runner.files import revive, taking_turns
 from runner.launch import awaiting, mirrored_runs
@@ -131,7 +131,10 @@ class Slurm(Queued, SlurmLauncher):
                         message = f"{plan.folder} is queued with another config. Choose another name, or stop it."
                         queue.settle(job, Outcome("refused", 2, plan.folder, message=message, params=plan.spec.params))
                     elif ticket:
-                        note(_Watched(ticket.job, {job: plan}), "queued already, as Slurm job")
+                        note(
+                            _Watched(ticket.job, {job: plan}),
+                            "queued already, with the code that it had then, as Slurm job",
+                        )
                     elif new.setdefault(plan.folder, (job, plan))[0] is not job:
                         continue
                     del plans[job]
@@ -154,6 +157,7 @@ class Slurm(Queued, SlurmLauncher):
     def _submit(self, plans: _Plans, after: str | None) -> Iterator[_Watched]:
         pairs, size, state = iter(plans.items()), self._runs_per_job, Singleton.get_state()
         shares = list(iter(lambda: dict(itertools.islice(pairs, size)), {}))
+        now = time.time()
         for plan in plans.values():
             tickets.remove_ticket(plan.folder)  # Its job is gone, or has been told to leave this run out.
         calls = [([(job, plan.folder) for job, plan in share.items()], state) for share in shares]
@@ -161,8 +165,9 @@ class Slurm(Queued, SlurmLauncher):
             self._has_submitted, folders = True, [plan.folder.resolve() for plan in share.values()]
             for plan, own in zip(share.values(), folders, strict=True):
                 others = [os.path.relpath(each, own) for each in folders if each != own]
-                record = awaiting.planned_record(plan).stored()
-                tickets.write_ticket(plan.folder, tickets.Ticket(str(handle.job_id), os.getuid(), record, others))
+                record = awaiting.planned_record(plan).but(times=Times(created=now)).stored()
+                ticket = tickets.Ticket(str(handle.job_id), os.getuid(), record, others, str(handle.paths.folder))
+                tickets.write_ticket(plan.folder, ticket)
             yield _Watched(str(handle.job_id), share, handle)
 
 
@@ -191,13 +196,14 @@ def _returned(handle: Any) -> dict[int, Outcome]:
 
 
 def _from_record(plan: Plan, job: _Watched) -> Outcome:
-    record, params = read_record(plan.locate()), plan.spec.params
-    status = record.status if record else "not started"
-    is_new = record and (not plan.spec.settings["overwrite"] or (record.times.get("updated") or 0) > plan.spec.began)
-    if record and status == "finished" and is_new and not mirrored_runs.is_owed(plan):
+    unkept, record, params = tickets.unkept(plan.folder), read_record(plan.locate()), plan.spec.params
+    if unkept or record is None:
+        return Outcome("not started", 1, plan.folder, message=unkept.cause if unkept else "", params=params)
+    status, error = record.status, record.error or {}
+    if status == "finished" and not mirrored_runs.is_owed(plan):
         return Outcome("finished", 0, plan.folder, revive(record.result), params=params)
-    message = f"Slurm job {job.id} left no result." + (
-        f" Its output is in {job.handle.paths.folder}" if job.handle else ""
-    )
-    status = "not started" if status in ("finished", "paused") else status
-    return Outcome(status, 1, plan.folder, message=message, params=params)
+    if status == "paused" and plan.spec.rung is not None and len(record.rungs) > plan.spec.rung:
+        return Outcome("paused", 0, plan.folder, params=params)
+    messages = {"failed": f"{error.get('type')}: {error.get('message')}", "died": f"Slurm job {job.id} left no result."}
+    status = {"finished": "not mirrored", "paused": "not started"}.get(status, status)
+    return Outcome(status, 1, plan.folder, message=messages.get(status, ""), params=params)

@@ -114,6 +114,40 @@ def test_what_is_deleted_here_stays_in_the_mirror_and_an_overwrite_replaces_it(s
     assert [path.name.partition("-")[2] for path in mirror.rglob("*.pt")] == ["step-3.pt"]
 
 
+@slow
+def test_own_files_links_and_paths_to_them_reach_a_project_in_another_place(project, mirror, tmp_path):
+    code = """
+        import os, signal
+        def main(run):
+            best, scores = None, {}
+            for step in run.steps(6):
+                if step == 0:
+                    (best := run.dir / "a b.partial").write_text("first")
+                    (run.dir / "links").mkdir()
+                    (run.dir / "links/last").symlink_to(best)
+                    scores[str(best)] = 1
+                if step == 2 and "STOP" in os.environ:
+                    os.kill(os.getpid(), signal.SIGTERM)
+            return [open(path).read() for path in (best, *scores, run.dir / "links/last")]
+    """
+    other, command = Project(tmp_path / "other"), ("+exp=files", f"directory.mirror={mirror}")
+    for each in (project, other):
+        each.experiment("files", code)
+    project.run(*command, env={"STOP": 1}, code=143)
+    shutil.rmtree(project.dir / "runs")
+    other.run(*command)
+    assert record(other.only_run())["result"] == ["first"] * 3
+
+    project.run(*command)
+    for each, text in ((other, "theirs"), (project, "ours")):
+        (each.only_run() / "figure.txt").write_text(text)
+    other.run(*command)
+    assert "each have their own figure.txt" in project.refused(*command)
+    (project.only_run() / "figure.txt").rename(project.only_run() / "ours.txt")
+    project.run(f"resume={next(mirror.glob('files/*'))}")
+    assert (project.only_run() / "figure.txt").read_text() == "theirs"
+
+
 def test_a_mirror_that_cannot_be_one_is_refused(subject):
     for mirror, cause in {
         "s3://key:secret@bucket": "takes no credentials",

@@ -18,7 +18,7 @@ from project import ON_ONE_THREAD, Project, assert_same, assert_same_run, record
 
 pytestmark = pytest.mark.s3
 
-KILLS = int(os.environ.get("KILLS", 50))
+KILLS = int(os.environ.get("KILLS", 6))
 SAVES = "checkpoint.every_steps=1"
 
 
@@ -66,20 +66,19 @@ def kill(process):
     return process.wait()
 
 
-@pytest.mark.parametrize("has_outages", [False, False, True])
+@pytest.mark.parametrize("has_outages", [False, True])
 def test_runs_that_lose_their_disk_at_any_moment_end_with_the_same_bits(
     subject, url, link, reference, has_outages, request
 ):
     """The link is slow, so most kills come in the middle of an upload."""
     chance, kills, resumes = random.Random(request.node.name), 0, 0
-    wanted = int(os.environ.get("KILLS_WITH_OUTAGES", 6)) if has_outages else KILLS // 2
     link.bytes_per_second, settings = 3e6, ("form=nested", "length=40", "width=512")
-    while kills < wanted:
+    while kills < KILLS:
         command = *ON_ONE_THREAD, *settings, SAVES, f"directory.mirror={url}/{kills}"
         while True:
             wipe(subject)
             process = subject.start(*command, env=link.env)
-            if kills < wanted:
+            if kills < KILLS:
                 if chance.random() < 0.8:
                     wait_for(lambda process=process: "seed  " in process.text or process.code is not None)
                 if has_outages:

@@ -21,6 +21,7 @@ from project import (
     record,
     rows,
     run_ranks,
+    start_ranks,
     tracked,
     wait_for,
 )
@@ -86,6 +87,20 @@ def test_torchrun_restarts_stopped_ranks_and_they_resume(subject, unstopped):
     result = process.wait()
     assert result.code == 0, result.text
     assert "Resuming at step 4 of 12" in result.out  # Its own restart does not overwrite again.
+    assert_same_run(subject.only_run(), unstopped(2))
+
+
+@slow
+def test_the_command_stop_saves_all_ranks_and_outlasts_a_restart(subject, unstopped):
+    job = {"TORCHELASTIC_RUN_ID": "job"}
+    ranks = start_ranks(subject, 2, *ON_ONE_THREAD, env=job | {"HOLD": 3})
+    wait_for(lambda: len(list(subject.dir.glob("held-*"))) == 2)
+    stop = subject.start("stop", record(subject.only_run())["id"][:8])
+    wait_for(lambda: "Asked by the command `stop`" in ranks[0].text)
+    (subject.dir / "go").touch()
+    assert [each.wait().code for each in (*ranks, stop)] == [75, 75, 0] and "stopped at 4/12" in stop.text
+    run_ranks(subject, 2, *ON_ONE_THREAD, env=job | {"TORCHELASTIC_RESTART_COUNT": 1}, codes=75)
+    run_ranks(subject, 2, *ON_ONE_THREAD)
     assert_same_run(subject.only_run(), unstopped(2))
 
 

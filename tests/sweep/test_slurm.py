@@ -286,6 +286,7 @@ def without_waiting(project):
     first = project.run(*command, "seed=0,1,2,3,4", "directory=timestamped", fresh=True)
     again = project.run(*command, "seed=4,3,2,1,0", "directory=timestamped", fresh=True)
     jobs, seen = dict(re.findall(r"seed=(\d): Slurm job (\S+)", first.out)), [statuses(project)]
+    assert "is queued, as Slurm job" in project.run("+exp=small", "directory=timestamped", fresh=True, code=2).err
     project.run("stop", "--where", "seed=3,4", fresh=True)
     slurm("scancel", jobs["2"])
     seen.append(statuses(project))
@@ -302,8 +303,12 @@ def without_waiting(project):
 def test_submitted_runs_are_queued_once_and_can_be_stopped(told):
     project, (jobs, again, seen) = told
     assert len(jobs) == 5 and len({job.partition("_")[0] for job in jobs.values()}) == 2
-    assert dict(re.findall(r"seed=(\d): queued already, as Slurm job (\S+)", again.out)) == jobs
-    assert seen == [dict.fromkeys(range(5), "queued"), {0: "queued", 1: "queued"}, {0: "finished", 1: "stopped"}]
+    assert dict(re.findall(r"seed=(\d): queued already, .* Slurm job (\S+)", again.out)) == jobs
+    assert seen == [
+        dict.fromkeys(range(5), "queued"),
+        {0: "queued", 1: "queued", 2: "failed"},
+        {0: "finished", 1: "stopped", 2: "failed"},
+    ]
     assert sorted(record(folder)["result"] or 0 for folder in project.runs()) == [0, 0]
 
 
@@ -338,14 +343,21 @@ def test_runs_in_one_job_train_at_once_and_go_on_after_its_time_limit(told, refe
 
 
 def one_after_another(project):
+    """The second time, the run that has the weights fails before it has replaced them."""
     project.write("configs/exp/tuned.yaml", "# @package _global_\ndefaults: [subject, _self_]\ninit_from: subject")
-    result = project.run(*SWEEP[:2], "+exp=tuned,subject", *SWEEP[3:], "hydra.launcher.wait=false", fresh=True)
-    wait_until_gone(re.search(r"tuned: Slurm job (\d+)", result.out)[1])
+    command = *SWEEP[:2], "+exp=tuned,subject", *SWEEP[3:], "hydra.launcher.wait=false", "hydra.launcher.runs_per_job=2"
+    wait_until_gone(re.search(r"tuned: Slurm job (\d+)", project.run(*command, fresh=True).out)[1])
+    first = list(map(record, project.runs()))
+    project.edit("experiments/subject.py", "def main(run):", "def main(run):\n    assert run.cfg.init_from, 'broken'")
+    wait_until_gone(re.search(r"tuned: Slurm job (\d+)", project.run(*command, "overwrite=true", fresh=True).out)[1])
+    return first, project.run("ls", fresh=True)
 
 
 @told_by(one_after_another)
-def test_without_waiting_slurm_has_a_job_wait_for_its_weights(told):
-    assert [record(folder)["status"] for folder in told[0].runs()] == ["finished", "finished"]
+def test_without_waiting_a_job_waits_for_its_weights_and_takes_no_earlier_ones(told):
+    project, (first, listed) = told
+    assert [each["status"] for each in first] == ["finished", "finished"] and first == list(map(record, project.runs()))
+    assert "AssertionError: broken" in listed.err and "still has its earlier weights" in listed.err
 
 
 def wrong_partition(project):

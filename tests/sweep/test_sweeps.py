@@ -284,6 +284,13 @@ def test_it_waits_for_a_run_of_another_command_too_and_not_for_ever_for_a_circle
     assert "2 refused" in stages.run("-m", "+exp=a,b", code=2).out
 
 
+@pytest.mark.slow
+def test_it_takes_no_earlier_weights_when_the_job_that_was_to_replace_them_fails(stages):
+    stages.run("+exp=pretrain")
+    stages.write("experiments/pretrain.py", "def main(run):\n    raise ValueError")
+    assert "1 failed, 1 refused" in stages.run("-m", "+exp=pretrain,finetune", "overwrite=true", code=1).out
+
+
 def results(project):
     return [record(folder)["result"] for folder in project.runs()]
 
