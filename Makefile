@@ -6,6 +6,8 @@ WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
 CORE := compiled run nesting passes tracking automatic object_graphs witness resume releases verify stand_ins rank_devices
 OLDEST_TORCH := 2.10
+# Large parts of libraries that nothing here imports.
+UNUSED := /tests/|/databricks/|/plotly/graph_objs/.+/|/transformers/models/(?!auto|gpt2|bert/|llama/)\w+/(?!__init__|configuration)
 WEED := .seaweedfs/bin/weed
 
 .PHONY: run test test-all test-python313 test-gpu test-slurm test-s3 lint bench bench-s3
@@ -54,7 +56,7 @@ $(BIN)/python:
 # The tests' many processes write no bytecode, and pip would compile it on one core. Some libraries ship files that do not compile.
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
-	$(BIN)/python -m compileall -qq -j0 -x /tests/ runner .venv/lib || true
+	$(if $(filter lint,$*),,$(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' runner .venv/lib || true)
 	touch $@
 
 # Hydra's own sweeper pins an Optuna that `search` cannot use, so its test has both in a folder of their own.

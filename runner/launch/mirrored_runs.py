@@ -4,11 +4,13 @@ import os
 import re
 from pathlib import Path
 
+from runner.checkpoint.catalog import saved_steps
 from runner.config import identity
 from runner.config.keys import Config
 from runner.directory import Timestamped
+from runner.directory.names import CHECKPOINTS, STEP_FILE
 from runner.directory.record import RunRecord
-from runner.errors import PartedError
+from runner.errors import PartedError, RunnerError
 from runner.launch import awaiting
 from runner.launch.init_source import root_of, split_step
 from runner.launch.plan import Plan, make_plan
@@ -17,6 +19,7 @@ from runner.mirror import agent, copies, index
 from runner.mirror.address import Address, configured, is_mirrored
 from runner.mirror.fetching import complete, pull
 from runner.mirror.synced import Synced
+from runner.spelling import KEY
 
 
 def _below(folder: Path, root: Path) -> str | None:
@@ -90,7 +93,8 @@ def plan_with_mirror(spec: RunSpec, waits: bool) -> Plan:
     if plan.parent is not None and plan.branch is not None:
         parent = _address(plan.parent, spec.settings, own.mirror)
         if pull(parent, plan.parent, copies.everything, agent.call(index.newest, parent)):
-            return plan_with_mirror(spec, waits)
+            plan = make_plan(spec)
+            own = _address(plan.folder, spec.settings, own.mirror)
     has_come = [
         _bring(
             plan,
@@ -104,11 +108,25 @@ def plan_with_mirror(spec: RunSpec, waits: bool) -> Plan:
     return make_plan(spec) if any(has_come) else plan
 
 
+def _check_loses_no_steps(plan: Plan, record: RunRecord | None) -> None:
+    """A run that started again would replace the mirror's copy. Only `clean` asks for that, of a paused trial."""
+    synced = Synced.of(plan.folder)
+    has_steps = synced.copies and any(
+        STEP_FILE.fullmatch(name.removeprefix(f"{CHECKPOINTS}/")) for name in synced.seals
+    )
+    if has_steps and not (record and record.status == "paused") and not saved_steps(plan.folder / CHECKPOINTS):
+        raise RunnerError(
+            f"{plan.folder} has lost its checkpoints, and {synced.address} has earlier ones.\n"
+            f"  To go on from those, move the folder away. To start again, add {KEY}overwrite=true."
+        )
+
+
 def fetch_for_training(plan: Plan, record: RunRecord | None) -> None:
     """The rest of the run, and the records of those that its `init_from` may name."""
     settings, root = plan.spec.settings, root_of(plan.spec.settings)
     if not plan.overwrites(record):
         complete(plan.folder, copies.everything)
+        _check_loses_no_steps(plan, record)
     if settings["init_from"] is None or (mirror := configured(settings["directory"])) is None:
         return
     text = split_step(str(settings["init_from"]))[0]

@@ -109,7 +109,9 @@ class Bucket:
     def write(self, key: str, chunks: Iterator[bytes], size: int) -> None:
         content = chunks if size > CHUNK else b"".join(chunks)
         options = {"use_multipart": size > CHUNK, "chunk_size": chunk_size(size)}
-        self._ask(lambda store: store.put(key, content, **options), is_transfer=True, tries=1)
+        self._ask(
+            lambda store: store.put(key, content, **options), is_transfer=True, tries=1 if size > CHUNK else _TRIES
+        )
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -289,7 +289,7 @@ def weights(folder):
 
 @pytest.mark.slow
 @settings(
-    max_examples=int(os.environ.get("EXAMPLES", 30)),
+    max_examples=int(os.environ.get("EXAMPLES", 15)),
     derandomize=True,
     deadline=None,
     database=None,

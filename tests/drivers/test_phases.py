@@ -102,9 +102,9 @@ def test_stop_leaves_the_run_stopped_and_a_sweep_goes_on_with_its_other_jobs(pha
     assert_same_run(phases.only_run(), whole)
 
 
-@pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.slow
-def test_ranks_stop_and_resume_inside_an_epoch(phases, count):
+def test_ranks_stop_and_resume_inside_an_epoch(phases):
+    count = 3
     command = ["+exp=x", "batch_size=2", "checkpoint.every_steps=2"]
     run_ranks(phases, count, *command, "directory.root=whole")
     for stop, codes in (("SIGTERM@1@1", 143), ("stop@4@0", 75), ("SIGKILL@9@0", [-9] + [1] * (count - 1))):

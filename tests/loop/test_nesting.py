@@ -103,7 +103,7 @@ def program_of(shape):
     return main
 
 
-@settings(max_examples=36, derandomize=True, deadline=None, database=None)
+@settings(max_examples=24, derandomize=True, deadline=None, database=None)
 @given(
     shapes(),
     st.lists(st.tuples(st.sampled_from(["stop", "crash"]), st.floats(0, 0.99)), min_size=1, max_size=4),

@@ -78,6 +78,16 @@ def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(subject, mirror, comm
 
 
 @slow
+def test_a_folder_that_has_lost_its_checkpoints_does_not_start_again_over_the_mirror(subject, command):
+    subject.run(*command, env={"STOP": "SIGTERM@1"}, code=143)
+    shutil.rmtree(subject.only_run() / "checkpoints")
+    alone = subject.run(*ON_ONE_THREAD, "checkpoint.every_steps=1", env={"STOP": "SIGTERM@5"}, code=143)
+    assert "Resuming at step 2" in alone.text
+    shutil.rmtree(subject.only_run() / "checkpoints")
+    assert "has lost its checkpoints" in subject.run(*command, code=2).err
+
+
+@slow
 def test_one_machine_at_a_time_writes(subject, mirror, command, reference, tmp_path):
     first = subject.start(*command, "checkpoint.every_steps=1", env={"HOLD": 5})
     wait_for(lambda: list(mirror.rglob("*step-5.pt")) and (subject.dir / "held").exists())

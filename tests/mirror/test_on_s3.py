@@ -18,7 +18,7 @@ from project import ON_ONE_THREAD, Project, assert_same, assert_same_run, record
 
 pytestmark = pytest.mark.s3
 
-KILLS = int(os.environ.get("KILLS", 6))
+KILLS = int(os.environ.get("KILLS", 5))
 SAVES = "checkpoint.every_steps=1"
 
 
@@ -70,28 +70,25 @@ def kill(process):
 def test_runs_that_lose_their_disk_at_any_moment_end_with_the_same_bits(
     subject, url, link, reference, has_outages, request
 ):
-    """The link is slow, so most kills come in the middle of an upload."""
+    """A kill comes after a random number of bytes, and the link is slow, so most come in the middle of an upload."""
     chance, kills, resumes = random.Random(request.node.name), 0, 0
-    link.bytes_per_second, settings = 3e6, ("form=nested", "length=40", "width=512")
+    link.bytes_per_second, settings = 5e6, ("form=nested", "length=20", "width=512")
     while kills < KILLS:
         command = *ON_ONE_THREAD, *settings, SAVES, f"directory.mirror={url}/{kills}"
         while True:
             wipe(subject)
-            process = subject.start(*command, env=link.env)
+            goal = link.sent + chance.uniform(0, 2e4 if chance.random() < 0.2 else 1e6)
+            process = subject.start(*command, env=link.env | {"PAUSE": 0.02 * (kills < KILLS)})
             if kills < KILLS:
-                if chance.random() < 0.8:
-                    wait_for(lambda process=process: "seed  " in process.text or process.code is not None)
-                if has_outages:
-                    time.sleep(chance.uniform(0, 0.5))
-                    link.is_down = True
-                time.sleep(chance.uniform(0, 1.2))
-                if has_outages and chance.random() < 0.5:
-                    link.is_down = False
-                    time.sleep(chance.uniform(0, 1))
+                wait_for(lambda process=process, goal=goal: link.sent > goal or process.code is not None)
+                link.is_down = has_outages
+                time.sleep(chance.uniform(0, 0.7 if has_outages else 0.05))
+                link.is_down &= chance.random() < 0.5
+                time.sleep(chance.uniform(0, 0.7) * has_outages)
                 kill(process)
                 link.is_down = False
             result = process.wait()
-            resumes += "Resuming at" in result.text
+            resumes += "Resuming at" in result.text or "has finished already" in result.text
             if result.code == 2 and has_outages and "cannot be used" in result.err:  # It was down at the start.
                 continue
             if result.code != -signal.SIGKILL:

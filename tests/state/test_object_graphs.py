@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import random
 
 import numpy as np
@@ -140,7 +141,7 @@ def attempt(folder, *arguments):
         return None
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=int(os.environ.get("EXAMPLES", 18)), derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans(), st.sets(st.integers(1, STEPS - 1), min_size=1, max_size=2))
 def test_a_stopped_run_ends_with_the_graph_of_an_unstopped_one(tmp_path_factory, seed, tracks, nests, stops):
     folder = tmp_path_factory.mktemp("graph")

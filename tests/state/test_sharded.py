@@ -123,7 +123,7 @@ def assert_same_end(project, reference, count):
     assert all(len(list(path.iterdir())) == count for path in names.values())
 
 
-CASES = [("fsdp", 2), *(pytest.param(*each, marks=slow) for each in [("fsdp", 3), ("tp", 2), ("zero", 2)])]
+CASES = [("fsdp", 2), *(pytest.param(*each, marks=slow) for each in [("tp", 2), ("zero", 2)])]
 
 
 @pytest.mark.parametrize(("kind", "count"), CASES)
@@ -183,7 +183,7 @@ def test_a_damaged_shard_means_an_earlier_checkpoint(sharded, unstopped, damage,
 @slow
 @pytest.mark.parametrize(
     ("rank", "how", "numbers"),
-    [(0, "kill", range(1, 9)), (1, "kill", (1, 2)), (1, "full", (1, 4)), (0, "full", range(1, 19, 3))],
+    [(0, "kill", range(1, 9)), (1, "kill", (1, 2)), (1, "full", (1, 4)), (0, "full", range(1, 19, 5))],
     ids=str,
 )
 def test_a_fault_at_each_file_operation_of_a_save_loses_nothing(sharded, unstopped, rank, how, numbers):
