@@ -38,7 +38,7 @@ class Agent:
 
     def _start(self) -> None:
         if importlib.util.find_spec("obstore") is None:
-            raise RunnerError("A mirror needs obstore. Install it with: pip install 'exact-runner[mirror]'")
+            raise RunnerError("A mirror needs the `mirror` extra. In a clone of the runner: pip install '.[mirror]'")
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2]), str(theirs.fileno())]
         with theirs, blocked():  # For good: Slurm signals every process of a job, and this one has the last save.

@@ -40,7 +40,7 @@ class _Keys(SlurmQueueConf):
     runs_per_job: int = 1
 
 
-ConfigStore.instance().store(group="hydra/launcher", name="slurm_keys", node=_Keys)
+ConfigStore.instance().store(group="hydra/launcher", name="submitit_slurm_keys", node=_Keys)
 
 
 @dataclasses.dataclass

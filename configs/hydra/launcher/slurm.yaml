@@ -1,5 +1,5 @@
 defaults:
-  - slurm_keys
+  - submitit_slurm_keys
   - _self_
 
 _target_: hydra_plugins.exact_runner.Slurm
