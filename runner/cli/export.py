@@ -1,7 +1,6 @@
 """`python -m runner export RUN -o FILE`: a module's whole weights, as a plain state dict."""
 
 import argparse
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from runner.directory.folder import recover
 from runner.directory.names import BEST, CHECKPOINTS, LATEST
 from runner.errors import RunnerError, suggest
 from runner.front_ends.base import FrontEnd
-from runner.mirror.copies import first_of, records
+from runner.mirror.copies import checkpoint, records
 from runner.mirror.fetching import complete
 from runner.results import StoredRun
 from runner.results.obtaining import obtain
@@ -32,7 +31,7 @@ class _Arrived(BaseException):
 def _file(run: StoredRun, wanted: str) -> Path:
     recover(run.dir)
     path = run.dir / CHECKPOINTS / {"best": BEST, "latest": LATEST}.get(wanted, f"step-{wanted}.pt")
-    complete(run.dir, functools.partial(first_of, [f"{CHECKPOINTS}/{path.name}"]))
+    complete(run.dir, checkpoint(path.name))
     if not path.exists():
         kept = [name.removeprefix("step-") for name in run.checkpoints if not name.startswith("best-")]
         raise RunnerError(f"{run.dir} has no checkpoint {wanted}. {suggest(wanted, kept)}")

@@ -58,9 +58,8 @@ def _best(paths: Sequence[str], root: str, args: argparse.Namespace) -> list[Sto
         raise RunnerError("\n".join([*ranking.notes[:3], "  --top needs one ranking. Give one experiment's folder."]))
     few = f" Only {count(len(groups), 'setting')} finished. Name a paused trial by its hash." * (len(groups) < args.top)
     print(ranking.notes[0] + few, *ranking.cautions, sep="\n", file=sys.stderr)
-    return [
-        obtain(group.runs[0].place, root, records) for group in groups[: args.top]
-    ]  # `select` has hidden their secrets.
+    places = (group.runs[0].place for group in groups[: args.top])
+    return [obtain(place, root, records) for place in places]  # `select` has hidden their secrets.
 
 
 def _find(path: str, root: str) -> StoredRun:
@@ -172,10 +171,8 @@ def main(argv: list[str], front_end: FrontEnd) -> int:
     is_copy = all(key.startswith("hydra") or key in of_no_result for key in keys)
     overrides += [] if f"{KEY}directory.root" in keys else _root(runs, is_copy)
     is_moved = any(key_of(each) == f"{KEY}directory.root" for each in overrides)
-    if (
-        is_moved and f"{KEY}directory.mirror" not in keys
-    ):  # A copy would find its original there, and it may be another's.
-        overrides += [f"{KEY}directory.mirror=null"] * any(map(_has_mirror, runs))
+    if is_moved and f"{KEY}directory.mirror" not in keys and any(map(_has_mirror, runs)):
+        overrides.append(f"{KEY}directory.mirror=null")  # A copy would find its original there, or it is another's.
     sweeps = len(runs) > 1 or "hydra/launcher" in keys or any(each.is_sweep_override() for each in parse(overrides))
     for run in runs:
         print(printable(f"From {run.dir}"), file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from runner.directory.lease import LEASE_SECONDS, Lease, describe_self, lease_file, leases, live_lease
 from runner.directory.names import LOCK, LOG, METRICS, RECORD
@@ -40,11 +41,15 @@ def running_error(folder: Path) -> RunningError:
         if (lease and holder) or holder.get("status") == "running":
             break
         time.sleep(0.02)
-    remote = lease is not None and lease.is_remote()
+    return held_error(folder, holder, lease)
+
+
+def held_error(place: object, holder: dict[str, Any], lease: Lease | None) -> RunningError:
+    is_remote = lease is not None and lease.is_remote()
     return RunningError(
-        f"{folder} is already running on {holder.get('host', 'another host')}, pid {holder.get('pid', '?')}\n"
+        f"{place} is already running on {holder.get('host', 'another host')}, pid {holder.get('pid', '?')}\n"
         "  Wait for it or stop it, or change a key (such as seed) to start another run."
-        + (f"\n  If it has been killed, the run is free in {lease.seconds_left:.0f} s." if lease and remote else "")
+        + (f"\n  If it has been killed, the run is free in {lease.seconds_left:.0f} s." if lease and is_remote else "")
     )
 
 

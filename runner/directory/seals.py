@@ -10,8 +10,17 @@ _COMMENT = b"\x0e\0crc32="
 _ENDING = len(_COMMENT) + 8
 
 
+def spelt_seal(size: int, crc: int) -> str:
+    return f"{size}:{crc:08x}"
+
+
+def stamp_of(status: os.stat_result) -> list[int]:
+    """While this stays the same, a seal need not be taken again."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def seal_of_bytes(content: bytes) -> str:
-    return f"{len(content)}:{zlib.crc32(content):08x}"
+    return spelt_seal(len(content), zlib.crc32(content))
 
 
 def _stated(path: Path) -> str | None:
@@ -38,7 +47,7 @@ def _computed(path: Path) -> str:
     with open(path, "rb") as file:
         while chunk := file.read(2**22):
             crc = zlib.crc32(chunk, crc)
-        return f"{file.tell()}:{crc:08x}"
+        return spelt_seal(file.tell(), crc)
 
 
 def seal(path: Path) -> str | None:

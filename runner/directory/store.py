@@ -26,7 +26,7 @@ from runner.directory.names import (
     is_reserved,
     listing,
 )
-from runner.directory.seals import seal, seal_of_bytes, stated_seal
+from runner.directory.seals import seal, seal_of_bytes, stamp_of, stated_seal
 from runner.files import OWNED, PARTIAL, atomic_write, delete, exists, point
 
 log = logging.getLogger("runner")
@@ -37,7 +37,7 @@ def is_below(name: str, place: str) -> bool:
     return name == place or name.startswith(f"{place}/")
 
 
-def _whole(name: str) -> str | None:
+def whole_of(name: str) -> str | None:
     """The file that an unfinished write was to become."""
     begun = _UNFINISHED.fullmatch(Path(name).name)
     return str(Path(name).with_name(begun[1])) if begun else None
@@ -49,7 +49,7 @@ class RunStore:
     def __init__(self, folder: Path, migrates: bool = True) -> None:
         self.folder, self._manifest, self._migrates = folder, Manifest(folder / MANIFEST), migrates
         self._first: Entries | None = None
-        self._seals: dict[str, tuple[tuple[int, ...], str | None]] = {}
+        self._seals: dict[str, tuple[list[int], str | None]] = {}
         self._lock = threading.RLock()
 
     def entries(self) -> Entries:
@@ -84,7 +84,7 @@ class RunStore:
         with self._lock:
             entries = self.entries()
             if always or self._manifest.lines > 2 * len(entries) + 1000:
-                kept = {TAGS, *map(_whole, self.unfinished("")), *(k for k, v in entries.items() if v.seal == ANY)}
+                kept = {TAGS, *map(whole_of, self.unfinished("")), *(k for k, v in entries.items() if v.seal == ANY)}
                 self._manifest.write({k: v for k, v in entries.items() if k in kept or exists(self.folder / k)})
 
     def _seal(self, name: str) -> str | None:
@@ -92,7 +92,7 @@ class RunStore:
         if not path.is_file():
             return seal(path)
         status = path.stat()
-        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        stamp = stamp_of(status)
         if status.st_size < 2**20 or self._seals.get(name, [None])[0] != stamp:  # A large file is read once.
             self._seals[name] = stamp, seal(path)
         return self._seals[name][1]
@@ -104,7 +104,7 @@ class RunStore:
             if entry.seal == BEGUN:
                 return path.is_symlink() or stated_seal(path) is not None
             return entry.seal == ANY or (entry.seal != UNKNOWN and entry.seal == self._seal(name))
-        if (whole := _whole(name)) == MANIFEST or whole in entries:
+        if (whole := whole_of(name)) == MANIFEST or whole in entries:
             return True
         top = name.partition("/")[0]
         return name == MANIFEST or entries.get(top, Listed("")).seal == ANY or exists(self.folder / top / OWNED)
@@ -218,7 +218,7 @@ class RunStore:
     def unfinished(self, below: str) -> list[str]:
         """What a kill has left of the runner's writes."""
         entries = self.entries()
-        return [name for name in self.files(below) if _whole(name) and self.is_ours(name, entries)]
+        return [name for name in self.files(below) if whole_of(name) and self.is_ours(name, entries)]
 
     def delete_below(self, places: Iterable[str]) -> None:
         """Deletes all that is the runner's at or below `places`."""

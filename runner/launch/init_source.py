@@ -19,8 +19,8 @@ from runner.directory.tickets import unkept
 from runner.errors import MirrorError, RunnerError, UnreadableError
 from runner.files import exists
 from runner.launch.run_patterns import matches
+from runner.mirror import copies
 from runner.mirror.address import is_url
-from runner.mirror.copies import Want, first_of
 from runner.mirror.fetching import complete
 from runner.results import StoredRun, find_runs, load_run
 from runner.results.obtaining import localised, obtain
@@ -93,12 +93,8 @@ def _narrower(pattern: Path, found: list[Path]) -> str:
     return f"\n  They differ in {', '.join(keys)}. For the first: {shlex.quote(f'{KEY}init_from={narrower}')}"
 
 
-def _first_of(*checkpoints: str) -> Want:
-    return functools.partial(first_of, [f"{CHECKPOINTS}/{name}" for name in checkpoints])
-
-
 def _at_step(path: Path, step: int, config: Config) -> WeightsSource:
-    run = obtain(path, root_of(config), _first_of(step_file(Path(), step).name))
+    run = obtain(path, root_of(config), copies.checkpoint(step_file(Path(), step).name))
     recover(run.dir)
     steps = saved_steps(run.dir / CHECKPOINTS)
     if step not in steps:
@@ -113,11 +109,11 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
     holder = path.absolute().parent.parent
     if path.absolute().parent.name == CHECKPOINTS and is_checkpoint(path.name) and read_record(holder):
         recover(holder)
-        complete(holder, _first_of(path.name))
+        complete(holder, copies.checkpoint(path.name))
         if path.exists():
             return _checkpoint(load_run(holder), path, config, needed)
     for above in (each for each in path.parents if not path.exists() and exists(each / SYNCED)):
-        complete(above, functools.partial(first_of, [path.relative_to(above).as_posix()]))
+        complete(above, functools.partial(copies.first_of, [path.relative_to(above).as_posix()]))
     is_run = path.is_dir() and read_record(path) is not None
     if path.is_file() or (path.is_dir() and not is_run and (holds_safetensors(path) or pickled_weights(path))):
         return WeightsSource(path.absolute())
@@ -128,7 +124,7 @@ def _find(path: Path, config: Config, needed: bool) -> WeightsSource:
             f"  Name one file of weights, or the run itself: {KEY}init_from={run.dir}"
         )
     recover(run.dir)
-    complete(run.dir, _first_of(BEST, LATEST))
+    complete(run.dir, copies.checkpoint(BEST, LATEST))
     for file in (run.dir / CHECKPOINTS / name for name in (BEST, LATEST)):
         if file.exists():
             return _checkpoint(run, file, config, needed)

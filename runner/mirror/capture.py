@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from runner.directory.names import CHECKPOINTS, MANIFEST, MEDIA, RECORD
+from runner.directory.seals import stamp_of
 from runner.errors import MirrorError
 from runner.files import MISSING
-from runner.mirror.synced import own_names, seal_now, stamp_of
+from runner.mirror.synced import own_names, seal_now
 
 _TRIES, _MOST_HELD = 200, 500
 

@@ -1,5 +1,6 @@
 """A whole copy of a run: the list of its files, and where their bytes are."""
 
+import functools
 import gzip
 import json
 import re
@@ -78,6 +79,11 @@ def first_of(choices: Iterable[str], seals: Mapping[str, str]) -> Iterable[str]:
     ours = {name: checkpoint_of(name) for name in seals if name.startswith(f"{CHECKPOINTS}/")}
     whole = {ours[name] for name in found if name in ours}
     return [*records(seals), *(name for name in seals if name in found or ours.get(name) in whole)]
+
+
+def checkpoint(*names: str) -> Want:
+    """The first of these in `checkpoints/` that the copy has."""
+    return functools.partial(first_of, [f"{CHECKPOINTS}/{name}" for name in names])
 
 
 def seals_of(copy: Copy) -> dict[str, str]:

@@ -122,10 +122,9 @@ def _put_in_place(folder: Path, copy: Copy, names: Collection[str]) -> None:
                 fetched.chmod(fetched.stat().st_mode & (0o444 if file.is_read_only else 0o666))
             duplicate(fetched, path)
             fetched.unlink()
-        elif "/" in (target := os.path.relpath(folder / file.seal.removeprefix(LINK), path.parent)) or target in (
-            ".",
-            "..",
-        ):
+            continue
+        target = os.path.relpath(folder / file.seal.removeprefix(LINK), path.parent)
+        if "/" in target or target in (".", ".."):
             path.symlink_to(target)
         else:
             point(path, path.with_name(target))
@@ -197,7 +196,9 @@ def pull(address: Address, folder: Path, want: Want, entry: index.Entry) -> bool
     return True
 
 
-def complete(folder: Path, want: Want) -> None:
-    """Fetches what a run lacks of these files, from the mirror that it came from."""
-    if (synced := Synced.of(folder)).mirror and _lacks(folder, synced, want):
-        agent.call(_pull, synced.address, folder.absolute(), want, None, Path.cwd())
+def complete(folder: Path, want: Want) -> bool:
+    """Fetches what a run lacks of these files, from the mirror that it came from. Says whether it lacked any."""
+    if not (synced := Synced.of(folder)).mirror or not _lacks(folder, synced, want):
+        return False
+    agent.call(_pull, synced.address, folder.absolute(), want, None, Path.cwd())
+    return True

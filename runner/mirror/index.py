@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.directory.lease import LEASE_SECONDS, Lease
+from runner.directory.lock import held_error
 from runner.errors import DamagedError, GoneError, MirrorError, RunnerError, RunningError
 from runner.migrations import FORMAT, check_format
 from runner.mirror.address import INDEX, PARTS, Address, is_inside, splits
@@ -110,13 +111,7 @@ def find(text: str) -> tuple[Address, dict[str, Entry]]:
 
 
 def running_error(address: Address, entry: Entry) -> RunningError:
-    holder, lease = entry.holder or {}, entry.lease
-    return RunningError(
-        f"{address} is already running on {holder.get('host', 'another host')}, pid {holder.get('pid', '?')}\n"
-        "  Wait for it or stop it, or change a key (such as seed) to start another run."
-        + f"\n  If it has been killed, the run is free in {lease.seconds_left:.0f} s."
-        * lease.is_remote()
-    )
+    return held_error(address, entry.holder or {}, entry.lease)
 
 
 def outwait(address: Address, entry: Entry) -> Entry:

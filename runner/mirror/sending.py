@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from runner.directory.names import CHECKPOINTS
+from runner.directory.seals import spelt_seal, stamp_of
 from runner.files import MISSING
 from runner.mirror.address import Address
 from runner.mirror.bucket import CHUNK, chunk_size, open_bucket
 from runner.mirror.capture import Capture
 from runner.mirror.copies import Copy, File, Piece
 from runner.mirror.index import part_key
-from runner.mirror.synced import checksum, lasting_stamp, spelt_seal, stamp_of
+from runner.mirror.synced import checksum, lasting_stamp
 
 _SMALL, _FEW_PIECES = 2**18, 8
 

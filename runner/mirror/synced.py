@@ -1,26 +1,21 @@
 """What a run's folder remembers of its mirror: the copy that it was last the same as."""
 
 import os
-import re
 import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.directory.names import RECORD, REPLACED, SYNCED, is_reserved
-from runner.directory.store import RunStore
-from runner.files import MISSING, PARTIAL, exists, read_json, write_json
+from runner.directory.seals import spelt_seal, stamp_of
+from runner.directory.store import RunStore, whole_of
+from runner.files import MISSING, exists, read_json, write_json
 from runner.mirror.address import Address, is_inside
 from runner.mirror.copies import LINK
 
 ARRIVING = "arriving"
 """The seal of a file that a fetch is replacing."""
-_UNFINISHED = re.compile(rf"\..+\.\d+-\d+{re.escape(PARTIAL)}")
 _TICK_SECONDS, _SMALL = 2, 2**26
-
-
-def stamp_of(status: os.stat_result) -> list[int]:
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def lasting_stamp(status: os.stat_result) -> list[int] | None:
@@ -35,14 +30,9 @@ def checksum(descriptor: int, start: int, end: int, crc: int = 0) -> int:
     return crc
 
 
-def spelt_seal(size: int, crc: int) -> str:
-    return f"{size}:{crc:08x}"
-
-
 def own_names(folder: Path, below: str = "") -> list[str]:
     """All that belongs in a copy: no unfinished write, and nothing that an overwrite has set aside."""
-    names = ((name, name.split("/")) for name in RunStore(folder).files(below))
-    return [name for name, parts in names if REPLACED not in parts and not _UNFINISHED.fullmatch(parts[-1])]
+    return [name for name in RunStore(folder).files(below) if REPLACED not in name.split("/") and not whole_of(name)]
 
 
 def seal_now(folder: Path, name: str) -> str | None:

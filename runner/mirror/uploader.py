@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from runner.directory.lease import LEASE_SECONDS
 from runner.directory.names import CHECKPOINTS, MANIFEST, RECORD, TAGS, WITNESS, is_reserved
 from runner.directory.ownership import Ownership
+from runner.directory.seals import stamp_of
 from runner.errors import LostError, MirrorError, RunnerError, RunningError
 from runner.files import MISSING, read_json
 from runner.mirror import index
@@ -21,7 +22,7 @@ from runner.mirror.capture import Capture
 from runner.mirror.copies import Copy, packed, parts_of, read_copy, seals_of
 from runner.mirror.fetching import lacking_error
 from runner.mirror.sending import Sending
-from runner.mirror.synced import Synced, stamp_of
+from runner.mirror.synced import Synced
 
 _RENEWAL_SECONDS = LEASE_SECONDS / 10
 _REST = 10

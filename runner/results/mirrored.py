@@ -1,4 +1,4 @@
-"""Runs that a URL names, and runs that have left files in their mirror."""
+"""The runs that a URL names, read without their checkpoints."""
 
 import logging
 import os

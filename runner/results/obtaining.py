@@ -15,8 +15,7 @@ def obtain(path: str | os.PathLike[str], root: str | os.PathLike[str], want: cop
     """As `load_run`. A run that a URL names is fetched into `root`, or into `runs` if that is the URL."""
     run = load_run(path, root, want=None)
     if run.view is None:
-        complete(run.dir, want)
-        return load_run(run.dir)
+        return load_run(run.dir) if complete(run.dir, want) else run
     folder = Path(os.path.expanduser("runs" if is_mirrored(root) else root), run.view.address.name)
     pull(run.view.address, folder, want, run.view.entry)
     return load_run(folder)
