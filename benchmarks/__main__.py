@@ -21,6 +21,7 @@ BENCHMARKS = [
     "flat",
     "shared_list",
     "results",
+    "following",
 ]
 
 for name in sys.argv[1:] or BENCHMARKS:

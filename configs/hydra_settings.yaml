@@ -28,7 +28,7 @@ hydra:
 
       == Commands (each takes --help) ==
 
-        init      write a starter experiment here      report    one HTML page of curves
+        init      write a starter experiment here      report    one HTML page of curves; --serve keeps it current
         ls        list runs                            eval      score a run's checkpoint
         show      one run, or how two differ           verify    prove that an experiment resumes exactly
         compare   rank runs, grouped over seeds        gpus      the cards, their load and claims
@@ -36,6 +36,7 @@ hydra:
         rm        delete runs                          clean     delete checkpoints that are not needed
         search    tune settings, pausing weak trials   rerun     train again from a run's config and code
         plot      mean curves as PDF, SVG or PNG       stop      save and stop runs, or cancel queued ones
+        watch     follow runs while they train
 
       == Config groups (group=option) ==
 

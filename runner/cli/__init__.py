@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 RUN_THE_FUNCTION = ("eval", "verify", "export", "search", "rerun")
 """These are also given the front end."""
-COMMANDS = ("init", "ls", "show", "compare", "report", "plot", *RUN_THE_FUNCTION, "gpus", "stop", "tag", "rm", "clean")
+_READ_RUNS = ("ls", "watch", "show", "compare", "report", "plot")
+COMMANDS = ("init", *_READ_RUNS, *RUN_THE_FUNCTION, "gpus", "stop", "tag", "rm", "clean")
 
 
 def main(argv: list[str], script: "FrontEnd | None" = None) -> int:

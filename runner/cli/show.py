@@ -35,6 +35,7 @@ from runner.results.listing import (
     stopped_by,
 )
 from runner.results.parting import Parting, metrics_parting, weights_parting
+from runner.results.scanner import Scanner
 from runner.results.shown import shown
 from runner.results.tables import cell, print_json, print_table, printable, printable_lines, spell
 from runner.results.typed import beside, reproducing_command, rerunning_command, resuming_command
@@ -136,7 +137,7 @@ def _show_one(run: StoredRun, as_json: bool) -> None:
     overview = {
         "hash": run.id[:8],
         "status": run.status + (f" on {host}, pid {run.record.pid}" if run.status == "running" else ""),
-        "Slurm job": str(run.record.job) if run.status == "queued" else "",
+        "Slurm job": (run.record.job or "") if run.status == "queued" else "",
         "stopped by": stopped_by(run),
         "not finite": nonfinite(run),
         "rerun of": (run.record.rerun_of or "")[:8],
@@ -262,7 +263,11 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     run, *other = shown(
-        [load_run(each, args.root, want=records, queued=True) for each in (args.run, args.other) if each is not None]
+        [
+            load_run(each, args.root, want=records, scanner=Scanner(queued=True))
+            for each in (args.run, args.other)
+            if each is not None
+        ]
     )
     if other:
         _show_two(run, other[0], args.json)

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from runner.directory import stop_requests, tickets
+from runner.directory import stop_requests, tickets, waiting_lists
 from runner.directory.lock import is_locked
 from runner.directory.record import read_record
 from runner.errors import RunnerError
@@ -41,7 +41,7 @@ def _stop(running: list[StoredRun]) -> list[StoredRun]:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "python -m runner stop",
-        description="Save and stop runs on any host that shares their folder, and cancel those that wait for Slurm.",
+        description="Save and stop runs on any host that shares their folder, and cancel those that are queued.",
     )
     add_selection(parser)
     add_status(parser)
@@ -62,6 +62,7 @@ def main(argv: list[str]) -> int:
         for folder, ticket in submitted.items():
             tickets.cancel(folder, ticket)
         waiting = [run.dir for run in runs if run.status == "queued"]
+        waiting_lists.cancel({run.dir: run.id for run in runs if run.status == "queued"})
         complaint = tickets.release_jobs({folder: submitted[folder] for folder in waiting if folder in submitted})
         for folder in waiting:
             print(printable(f"{folder}: cancelled"), flush=True)

@@ -147,6 +147,7 @@ class Folder:
         for name in (LOG, IMPORTS, INPUTS, RECORD):
             self._keep(self.path / name, appended=name != RECORD)
         self.record, self._seconds = record.but(format=FORMAT, migrated=[]), record.times.get("seconds") or 0.0
+        fields |= {"pace": None, "card": None}  # Those of the attempt before.
         self.update(status="running", error=None, stopped_by=None, host=socket.gethostname(), pid=os.getpid(), **fields)
 
     def _keep(self, path: Path, appended: bool) -> None:

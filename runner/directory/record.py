@@ -1,4 +1,7 @@
-"""`run.json`, and `origin.json`, which has the first of these records. docs/formats.md describes the fields."""
+"""`run.json`, and `origin.json`, which has the first of these records.
+
+docs/reference/formats.md describes the fields.
+"""
 
 import dataclasses
 import functools
@@ -50,6 +53,11 @@ class Parent(TypedDict, total=False):
     ranks: int
 
 
+class Pace(TypedDict, total=False):
+    steps_per_second: float | None
+    seconds_left: float | None
+
+
 class SavedBy(TypedDict, total=False):
     ranks: int
     elastic: bool
@@ -70,9 +78,11 @@ class RunRecord:
     total: int | None = None
     unit: str | None = None
     position: list[dict[str, Any]] | None = None
+    pace: Pace | None = None
     phases: int = 1
     best: Best | None = None
     rungs: list[Rung] = field(default_factory=list)
+    is_trial: bool = False
     earlier_bests: list[Any] = field(default_factory=list)
     result: Any = None
     error: dict[str, Any] | None = None
@@ -97,6 +107,7 @@ class RunRecord:
     git: dict[str, Any] | None = None
     hardware: dict[str, Any] | None = None
     host: str | None = None
+    card: str | None = None
     pid: int | None = None
     job: str | None = None
     times: Times = field(default_factory=lambda: Times())

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO, TypeVar
 from runner.files import MISSING, patiently, revive
 
 _BLOCK = 1 << 16
+_OVERLAP = 256
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 12
 T = TypeVar("T")
 
 
@@ -51,21 +53,65 @@ class _File:
             file.close()
 
 
+class Tail:
+    """A reader that keeps its place. Each read takes in the bytes before that place too, to see that they stand."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.place, self._before = path, 0, b""
+
+    def _read(self, file: _File) -> bytes:
+        start, size = self.place - len(self._before), len(self._before) + _BLOCK
+        try:
+            return file.read(start, lambda opened: opened.read(size) + opened.readline())
+        except (*MISSING, IsADirectoryError):
+            return b""
+
+    def blocks(self) -> Iterator[bytes | None]:
+        """The new lines, many at a time, without the last one's newline.
+
+        None says that the file was cut back or replaced, and that what follows is from its start.
+        """
+        with contextlib.closing(_File(self.path)) as file:
+            while True:
+                if not (read := self._read(file)).startswith(self._before):
+                    self.place, self._before = 0, b""
+                    yield None
+                    continue
+                block = read[len(self._before) :]
+                is_last, whole = len(block) < _BLOCK, block.rfind(b"\n") + 1
+                if whole < len(block) and not parse_rows([block[whole:]]):
+                    block, is_last = block[:whole], True  # What a live run appends next is the other half of that line.
+                if block:
+                    self.place, self._before = self.place + len(block), (self._before + block)[-_OVERLAP:]
+                    yield block.removesuffix(b"\n")
+                if is_last:
+                    return
+
+    def leap(self) -> list[bytes]:
+        """Moves near the file's end, if that is far. Gives a few lines from each of several places on the way."""
+
+        def some_lines(opened: BinaryIO) -> tuple[bytes, int]:
+            opened.readline()
+            return opened.read(_SAMPLE_BYTES) + opened.readline(), opened.tell()
+
+        samples = []
+        with contextlib.suppress(*MISSING), contextlib.closing(_File(self.path)) as file:
+            start = self.place
+            way = file.read(0, lambda opened: opened.seek(0, os.SEEK_END)) - 2 * _BLOCK - start
+            for number in range(1, _SAMPLES + 1) if way > 4 * _BLOCK else ():
+                lines, end = file.read(start + way * number // _SAMPLES, some_lines)
+                if lines.endswith(b"\n") and end > self.place:
+                    self.place, self._before = end, lines[-_OVERLAP:]
+                    samples.append(lines[:-1])
+        return samples
+
+
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The file's rows, oldest first. A torn line is left out, and a missing file has no rows."""
-    for block in read_blocks(path):
+    for block in Tail(path).blocks():
+        if block is None:
+            return
         yield from parse_rows(block.split(b"\n"))
-
-
-def read_blocks(path: Path) -> Iterator[bytes]:
-    """The file's lines, many at a time, without the last one's newline."""
-    with contextlib.suppress(*MISSING, IsADirectoryError), contextlib.closing(_File(path)) as file:
-        start = 0
-        while block := file.read(start, lambda opened: opened.read(_BLOCK) + opened.readline()):
-            yield block.removesuffix(b"\n")
-            if not block.endswith(b"\n"):
-                return  # What a live run appends next is the other half of this line.
-            start += len(block)
 
 
 def read_rows_backward(path: Path) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,11 +80,13 @@ def owners(jobs: Collection[str]) -> dict[str, int] | None:
     return {job: int(user) for job, user in map(str.split, asked.stdout.splitlines())}
 
 
-def standing_tickets(folders: Iterable[Path]) -> dict[Path, Ticket]:
+def standing_tickets(
+    folders: Iterable[Path], ask: Callable[[Collection[str]], dict[str, int] | None] = owners
+) -> dict[Path, Ticket]:
     """Where Slurm cannot be asked, a ticket stands until its job has removed it."""
     read = ((folder, read_ticket(folder)) for folder in folders)
     found = {folder: each for folder, each in read if each and not each.is_cancelled and not each.failure}
-    known = owners([ticket.job for ticket in found.values()])
+    known = ask([ticket.job for ticket in found.values()])
     return {folder: ticket for folder, ticket in found.items() if known is None or known.get(ticket.job) == ticket.user}
 
 

@@ -13,6 +13,7 @@ from runner.launch.init_source import matched, root_of, split_step
 from runner.launch.plan import Plan
 from runner.launch.run_patterns import is_match
 from runner.results import StoredRun, find_runs, load_run
+from runner.results.scanner import Scanner
 
 
 def needs_weights(plan: Plan) -> bool:
@@ -54,15 +55,20 @@ def is_source(plan: Plan, folder: Path, record: RunRecord) -> bool:
     return not is_sibling and may_name(plan.spec.settings, folder, record)
 
 
+def _is_coming(run: StoredRun) -> bool:
+    """A job that waits in a local sweep does not count: it may be waiting for the one that asks."""
+    return run.status == "running" or (run.status == "queued" and run.record.job is not None)
+
+
 def pending_source(plan: Plan) -> StoredRun | None:
     """The run that `init_from` names, if that is running or queued, and has not saved the step that is asked for."""
-    settings = plan.spec.settings
+    settings, scanner = plan.spec.settings, Scanner(queued=True)
     (text, step), root = split_step(str(settings["init_from"])), root_of(settings)
     with contextlib.suppress(RunnerError):
         path = matched(text, settings, needed=True)
         if path.is_file() and not path.is_symlink():
             return None
-        run = load_run(load_run(path, root).dir, queued=True)
-        return run if run.status in ("running", "queued") and step not in saved_steps(run.dir / CHECKPOINTS) else None
-    queued = (run for run in find_runs(root, queued=True) if run.status == "queued") if root.is_dir() else ()
-    return next((run for run in queued if is_source(plan, run.dir, run.record)), None)
+        run = load_run(load_run(path, root).dir, scanner=scanner)
+        return run if _is_coming(run) and step not in saved_steps(run.dir / CHECKPOINTS) else None
+    queued = (run for run in find_runs(root, scanner=scanner) if run.status == "queued") if root.is_dir() else ()
+    return next((run for run in queued if _is_coming(run) and is_source(plan, run.dir, run.record)), None)

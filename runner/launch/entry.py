@@ -126,6 +126,7 @@ def prepared(
         log.info("run      %s", folder)
         log.info("device   %s (%s), %d threads%s", device, reason, described["hardware"]["threads"], others)
         log.info("seed     %d", settings["seed"])
+        context.report(card=environment.card_of(device) + others)
         if secrets:
             log.info("secrets  %s (not stored, and no part of the run's identity)", ", ".join(secrets))
         if drivers and drivers[0].resumed and writes:

@@ -85,6 +85,14 @@ def describe(device: "torch.device", world_size: int) -> dict[str, dict[str, Any
     return {"versions": versions, "hardware": hardware}
 
 
+def card_of(device: "torch.device") -> str:
+    """By the machine's number for it: to a process that sees only one card, any card is `cuda:0`."""
+    if device.type != "cuda":
+        return str(device)
+    index, visible = device.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return f"gpu {(visible[index].strip()[:12] if index < len(visible) else '') or index}"
+
+
 def recorded_cards(record: RunRecord, world_size: int) -> list[list[int]] | None:
     return layout.that_matters(record.hardware, record.fixed_ranks is None, world_size)
 

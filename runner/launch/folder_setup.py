@@ -113,7 +113,8 @@ def fill(plan: Plan, folder: Folder, record: RunRecord | None, code: dict[Path, 
         # A copy that differs from today's file in its comments is the one that the recorded hash is of.
         retouched = {file for file in RunCode(path).retouched(sources) if (path / CODE / file).exists()}
         folder.store.write({f"{CODE}/{file.as_posix()}": text for file, text in code.items() if file not in retouched})
-    folder.begin(record, job=scheduler_job(), takes_run=plan.spec.entry.takes_run)
+    is_trial = record.is_trial or plan.spec.rung is not None
+    folder.begin(record, job=scheduler_job(), takes_run=plan.spec.entry.takes_run, is_trial=is_trial)
     with marking(record.inexact, folder.update):  # At once, or a stop in the first seconds would lose the mark.
         for reason in reasons:
             inexact(reason)

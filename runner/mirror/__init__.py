@@ -1,1 +1,1 @@
-"""`directory.mirror`: a copy of each run in object storage. docs/formats.md describes what lies there."""
+"""`directory.mirror`: a copy of each run in object storage. docs/reference/formats.md describes what lies there."""

@@ -11,6 +11,7 @@ from runner.diagnostics.model import describe_model
 from runner.diagnostics.sampler import Sampler
 from runner.directory.names import SYSTEM
 from runner.logger import format_values
+from runner.loop.stack import Loop
 from runner.observers.listener import Listener
 from runner.observers.progress import Progress
 from runner.observers.view import View
@@ -33,6 +34,12 @@ class Display(Listener):
         self._sampler: Sampler | None = None
         self._progress: Progress | None = None
         self._standing: dict[str, Any] = {}
+        self._unit: str | None = None
+
+    def enter(self, loop: Loop, new: list[str]) -> None:
+        """A loop inside the first epoch changes what a step is. A run that is killed now must have said so."""
+        if self._progress is not None and self._view.loops.unit != self._unit:
+            self.report()
 
     def begin(self) -> None:
         """When a top-level loop begins, or a resume has arrived in one."""
@@ -71,7 +78,8 @@ class Display(Listener):
         else:
             standing = {"step": loops.step} | self._standing
         goal = {"monitor": view.policy.monitor, "mode": view.policy.mode}
-        self._report(**standing, best={**goal, **best[0]} if best else None)
+        progress, self._unit = self._progress, loops.unit
+        self._report(**standing, pace=progress and progress.pace, best={**goal, **best[0]} if best else None)
 
     def _banner(self) -> None:
         if workers := self._view.loaders.workers:

@@ -11,11 +11,15 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from runner.diagnostics.stacks import is_paused
+from runner.directory.record import Pace
 from runner.loop.stack import Loop, Stack
+from runner.observers.rate import Rate
 
 log = logging.getLogger("runner")
 _LINE_SECONDS = 10.0
 _REPORT_SECONDS = 3.0
+_LOOKS_FOR_SPEED, _LOOKS_FOR_TIME_LEFT = 10, 1200
+"""The time left has to take in the validations too, which may be far apart."""
 
 
 class _Terminal:
@@ -40,7 +44,8 @@ class Progress:
         """When each loop was first seen, and how far it was. The rate counts only what this process has done."""
         self._furthest: dict[Loop, float] = {}
         self._top = loops.open[0]
-        self._look()
+        self._speed, self._advance = Rate(loops.step, _LOOKS_FOR_SPEED), Rate(self._far(), _LOOKS_FOR_TIME_LEFT)
+        self.pace: Pace | None = None
         self._terminal = _Terminal() if sys.stderr.isatty() and os.isatty(2) else None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="runner-progress")
@@ -58,6 +63,15 @@ class Progress:
         self._furthest = dict(reversed(reached.items()))
         self._firsts = {loop: self._firsts.get(loop, (time.monotonic(), far)) for loop, far in reached.items()}
         return self._furthest
+
+    def _far(self) -> float:
+        return self._look().get(self._top, self._top.count)
+
+    def _measure_pace(self) -> None:
+        far, total = self._far(), self._top.total
+        speed, advance = self._speed.per_second(self._loops.step), self._advance.per_second(far)
+        left = round(max(total - far, 0) / advance, 1) if total and advance else None
+        self.pace = Pace(steps_per_second=speed and float(f"{speed:.4g}"), seconds_left=left)
 
     def _meters(self) -> list[str]:
         reached = self._look()
@@ -100,6 +114,7 @@ class Progress:
             with contextlib.suppress(OSError, RuntimeError):  # A closed terminal, or a dict that the loop is changing.
                 if now - reported >= _REPORT_SECONDS:
                     reported = now
+                    self._measure_pace()
                     self._report()
                 self._look()
                 self._values()  # Asking keeps those on a device fresh for the next line.

@@ -1,6 +1,7 @@
 """One row of facts for each run, as `ls`, `show` and the report give them."""
 
 import contextlib
+import math
 import os
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 from runner.position import describe
 from runner.results.settings import Settings
 from runner.results.stored_run import StoredRun
-from runner.results.tables import cell
+from runner.results.tables import cell, printable_lines
 
 INEXACT_MARK = "*"
 INEXACT = "the run may differ from one that was never stopped"
@@ -40,14 +41,36 @@ def error_text(run: StoredRun) -> str:
     return trace if str(error.get("message")) in trace else f"{trace}\n{summary}".lstrip()
 
 
+def has_diverged(run: StoredRun) -> bool:
+    return bool(nonfinite(run)) or (isinstance(run.result, float) and not math.isfinite(run.result))
+
+
 def marked_status(run: StoredRun) -> str:
-    return run.status + INEXACT_MARK * bool(run.record.inexact) + NONFINITE_MARK * bool(nonfinite(run))
+    return run.status + INEXACT_MARK * bool(run.record.inexact) + NONFINITE_MARK * has_diverged(run)
+
+
+def trouble(run: StoredRun) -> str:
+    """In a line, why the run needs a look. Empty if it does not."""
+    error = run.record.error or {}
+    failure = f"{error.get('type')}: {error.get('message')}".strip().partition("\n")[0][:200] if error else "Failed"
+    ending = {
+        "failed": failure,
+        "stopped": f"Stopped by {stopped_by(run)}" if stopped_by(run) else "Stopped",
+        "died": "Its process ended without a word, as after SIGKILL or a node's failure",
+    }
+    reasons = [
+        ending.get(run.status),
+        nonfinite(run) and f"Not finite: {nonfinite(run)}",
+        isinstance(run.result, float) and not math.isfinite(run.result) and f"Its result is {run.result}",
+        inexact(run) and f"Not exact: {INEXACT}",
+    ]
+    return printable_lines(". ".join(reason for reason in reasons if isinstance(reason, str) and reason))
 
 
 def explain_marks(runs: Sequence[StoredRun]) -> list[str]:
     marks = (
         (inexact, f"{INEXACT_MARK} Not exact: {INEXACT}. `python -m runner show RUN` says why."),
-        (nonfinite, f"{NONFINITE_MARK} A value became NaN or infinite. `python -m runner show RUN` says where."),
+        (has_diverged, f"{NONFINITE_MARK} A value became NaN or infinite. `python -m runner show RUN` says where."),
     )
     return [text for applies, text in marks if any(map(applies, runs))]
 

@@ -187,9 +187,9 @@ def rank(parts: Sequence[Sequence[StoredRun]], options: argparse.Namespace) -> l
 
 
 def _identity(run: StoredRun) -> Any:
-    """Runs from before a rule, and from after it, have different hashes for the same settings."""
-    link, own = run.record.parent or {}, run.id
-    return (spelt(run.params), link.get("step")) if run.is_settled else own, link.get("id")
+    """The same settings have another hash after a new rule, or when a seed that was drawn is typed."""
+    link = run.record.parent or {}
+    return run.name, spelt(run.params), link.get("step"), link.get("id")
 
 
 def _named(runs: Sequence[StoredRun]) -> str:

@@ -7,6 +7,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -55,7 +56,7 @@ def choose_metric(runs: Sequence[StoredRun], asked: str | None, reduce: str | No
     names = dict.fromkeys(name for run in runs for name in recorded(run))
     if asked:
         return f"result.{asked}" if asked not in names and f"result.{asked}" in names else asked
-    preferred = ("result", f"result.{_monitor(runs[0])[0]}", *sorted(names, key=lambda name: name == "best"))
+    preferred = ("result", f"result.{monitor_of(runs[0])[0]}", *sorted(names, key=lambda name: name == "best"))
     return next((name for name in preferred if name in names), None)
 
 
@@ -88,6 +89,10 @@ def label(run: StoredRun, metric: str, reduce: str | None) -> str:
 def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     if not reduce and (metric in ("result", "best") or metric.startswith("result.")):
         return recorded(run).get(metric)
+    return run.once(("score", metric, reduce), lambda: _logged_score(run, metric, reduce))
+
+
+def _logged_score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     rows = read_rows_backward(standing(run.dir) / "metrics.jsonl")
     values = (value for row in rows if (value := number(row.get(metric))) is not None)
     last = next(values, None)
@@ -100,7 +105,7 @@ def score(run: StoredRun, metric: str, reduce: str | None) -> float | None:
     return (max if reduce == "max" else min)(sound, default=math.nan)
 
 
-def _monitor(run: StoredRun) -> tuple[str | None, str | None]:
+def monitor_of(run: StoredRun) -> tuple[str | None, str | None]:
     if best := run.record.best:
         return best.get("monitor"), best.get("mode")
     return str(setting(run.params, "checkpoint.monitor") or "") or None, setting(run.params, "checkpoint.mode")
@@ -110,22 +115,19 @@ def _close(first: Any, second: float) -> bool:
     return (value := number(first)) is not None and math.isclose(value, second, rel_tol=1e-6)
 
 
+def _names_of(run: StoredRun, value: float) -> set[str]:
+    rows = islice(read_rows(standing(run.dir) / "metrics.jsonl"), _CLUE_ROWS)
+    return {key for row in rows for key, each in row.items() if _close(each, value)}
+
+
 def _logged_as(scored: Sequence[tuple[StoredRun, float]]) -> list[str]:
     """The metrics under which the first few runs logged the very value that they returned."""
-    names = [
-        {
-            key
-            for row in islice(read_rows(standing(run.dir) / "metrics.jsonl"), _CLUE_ROWS)
-            for key, each in row.items()
-            if _close(each, value)
-        }
-        for run, value in scored[:3]
-    ]
+    names = [run.once(("names", value), partial(_names_of, run, value)) for run, value in scored[:3]]
     return sorted(set.intersection(*names) - {"step", "time"}) if names else []
 
 
 def _stated(run: StoredRun) -> tuple[str | None, str | None]:
-    monitor, mode = _monitor(run)
+    monitor, mode = monitor_of(run)
     is_default = mode == "min" and "min_by_default" in run.record.migrated
     return monitor, None if is_default and usual_mode(str(monitor)) == "max" else mode
 
@@ -140,7 +142,7 @@ def _agreement(scored: Sequence[tuple[StoredRun, float]]) -> float:
 
 def direction(scored: Sequence[tuple[StoredRun, float]], metric: str) -> tuple[str | None, str]:
     """`min` or `max` for one experiment's runs, and the reason. None if nothing says which."""
-    monitors = {_stated(run) for run, _ in scored if _monitor(run)[0]}
+    monitors = {_stated(run) for run, _ in scored if monitor_of(run)[0]}
     mode, names = _only(mode for _, mode in monitors), [metric.removeprefix("result.")]
     finite = [(run, value) for run, value in scored if math.isfinite(value)]
     if metric == "best":

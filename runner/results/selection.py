@@ -12,6 +12,7 @@ from runner.errors import RunnerError, require_choice, suggest
 from runner.mirror.address import is_mirrored
 from runner.mirror.copies import Want, records
 from runner.results.listing import disk_size, facts
+from runner.results.scanner import Scanner
 from runner.results.scores import result_scores
 from runner.results.search import find_runs, load_run
 from runner.results.settings import Settings
@@ -115,9 +116,9 @@ def _passes(runs: Sequence[StoredRun], test: str) -> list[bool]:
     return [matches(run, values) != (sign == "!=") for run, values in zip(runs, column, strict=True)]
 
 
-def _find(path: str, want: Want | None, queued: bool) -> list[StoredRun]:
+def _find(path: str, want: Want | None, scanner: Scanner) -> list[StoredRun]:
     is_hash = re.fullmatch(r"[0-9a-f]{4,64}", path) and not os.path.lexists(path)
-    return [load_run(path, queued=queued)] if is_hash else find_runs(path, want=want, queued=queued)
+    return [load_run(path, scanner=scanner)] if is_hash else find_runs(path, want=want, scanner=scanner)
 
 
 def check_are_local(paths: Sequence[str], command: str) -> None:
@@ -125,15 +126,20 @@ def check_are_local(paths: Sequence[str], command: str) -> None:
         raise RunnerError(printable(f"{path} is in a mirror, and {command} works on a run's folder. Name that."))
 
 
-def select(
-    paths: Sequence[str], tests: Sequence[str], want: Want | None = records, queued: bool = False
-) -> list[StoredRun]:
-    """The runs below any of `paths` that pass every test, as they are to be shown."""
-    runs = [run for path in paths or ["runs"] for run in _find(path, want, queued)]
+def chosen(paths: Sequence[str], tests: Sequence[str], want: Want | None, scanner: Scanner) -> list[StoredRun]:
+    """The runs below any of `paths` that pass every test."""
+    runs = [run for path in paths or ["runs"] for run in _find(path, want, scanner)]
     if len(paths) > 1:
         runs = list({run.dir.resolve(): run for run in runs}.values())
     verdicts = [_passes(runs, test) for test in tests]
-    return shown([run for run, *passed in zip(runs, *verdicts, strict=True) if all(passed)])
+    return [run for run, *passed in zip(runs, *verdicts, strict=True) if all(passed)]
+
+
+def select(
+    paths: Sequence[str], tests: Sequence[str], want: Want | None = records, queued: bool = False
+) -> list[StoredRun]:
+    """Those runs as they are to be shown."""
+    return shown(chosen(paths, tests, want, Scanner(queued)))
 
 
 def nothing_found(paths: Sequence[str], filtered: bool) -> str:

@@ -22,7 +22,7 @@ class _Shown(StoredRun):
             result=concealer.value(run.record.result),
         )
         super().__init__(run.dir, record, run.is_settled)
-        self._run, self._concealer = run, concealer
+        self._run, self._concealer, self.in_clear = run, concealer, params
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -50,6 +50,19 @@ def _aligned(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     return params
 
 
+class Showing:
+    """For one who asks again and again. A run that is given again comes back as the same object."""
+
+    def __init__(self) -> None:
+        self._concealer, self._shown = Concealer(), dict[StoredRun, _Shown]()
+
+    def __call__(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
+        before, self._shown = self._shown, {}
+        for run, params in zip(runs, _aligned(runs), strict=True):
+            known = before.get(run)
+            self._shown[run] = known if known and known.in_clear == params else _Shown(run, params, self._concealer)
+        return [self._shown[run] for run in runs]
+
+
 def shown(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    concealer = Concealer()
-    return [_Shown(run, params, concealer) for run, params in zip(runs, _aligned(runs), strict=True)]
+    return Showing()(runs)

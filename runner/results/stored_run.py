@@ -1,9 +1,10 @@
 """A run as it lies in its folder."""
 
 import re
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.directory.media import pointer_in
 from runner.directory.record import RunRecord
@@ -14,6 +15,8 @@ from runner.errors import RunnerError
 from runner.files import retried, revive
 from runner.mirror.views import View, view_at
 
+T = TypeVar("T")
+
 
 class StoredRun:
     """Each file is read once, on first use. Load a live run again to see how it has moved on."""
@@ -23,6 +26,17 @@ class StoredRun:
         """Whether today's `directory.ignore` and `directory.assume` have been applied to its parameters."""
         self.record = record
         """`run.json` as it is stored, but with the true status."""
+        self._worked_out: dict[Hashable, Any] = {}
+
+    def with_rules(self, params: dict[str, Any]) -> "StoredRun":
+        settled = StoredRun(self.dir, self.record.but(params=params), is_settled=True)
+        settled._worked_out = self._worked_out
+        return settled
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        if key not in self._worked_out:
+            self._worked_out[key] = work()
+        return self._worked_out[key]  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"StoredRun({self.place!r}, {self.status})"
@@ -53,7 +67,7 @@ class StoredRun:
 
     @property
     def status(self) -> str:
-        """`running`, `finished`, `stopped`, `paused`, `failed` or `died`."""
+        """`queued`, `running`, `finished`, `stopped`, `paused`, `failed` or `died`."""
         return self.record.status
 
     @property

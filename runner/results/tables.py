@@ -22,6 +22,11 @@ _STYLES = {
 }
 
 
+def status_style(marked: str) -> str:
+    """A run that has become NaN is no success, whatever its status."""
+    return "red" if marked.endswith("!") else _STYLES.get(marked.rstrip("*"), "none")
+
+
 def printable(text: str) -> str:
     """`text` on one line, with control codes and direction marks spelt out."""
     if text.isprintable():
@@ -117,7 +122,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
         if segments:
             segments.append(Segment.line())
         for row in table:
-            colour = {c: _STYLES.get(row[c].rstrip("*!"), "none") for c in block if headers[c] == "status"}
+            colour = {c: status_style(row[c]) for c in block if headers[c] == "status"}
             styles = [Style.parse("bold" if row is table[0] else colour.get(c, "none")) for c in block]
             wrapped = [[row[c]] if measure(row[c]) <= w else chop_cells(row[c], w) for c, w in block.items()]
             for line in zip_longest(*wrapped, fillvalue=""):

@@ -101,7 +101,14 @@ def _program(run: StoredRun) -> str:
     return " ".join(["python", *map(_quote, shlex.split(str(run.record.program or "-m runner")))])
 
 
-def reproducing_command(run: StoredRun) -> str | None:
+def _in_project(run: StoredRun, command: str, anywhere: bool) -> str:
+    project = beside(run, run.record.project) if run.record.project and not run.view else None
+    if project is None or (project == "." and not anywhere):
+        return command
+    return f"cd {_quote(os.path.abspath(project))} && {command}"
+
+
+def reproducing_command(run: StoredRun, anywhere: bool = False) -> str | None:
     """The command that started the run, with its drawn seed, and nothing that would erase or refuse it."""
     if not run.record.command and not run.record.program:
         return None
@@ -126,17 +133,32 @@ def reproducing_command(run: StoredRun) -> str | None:
         words.append(seed)  # The experiment's own file asked for a drawn seed.
     if prefix_in(run.params) and f"{prefix_in(run.params)}seed" in run.params and "\n  seed: null" in template(run):
         words.append(f"runner.seed={setting(run.params, 'seed')}")
-    command = " ".join([_program(run), *map(_quote, words)])
-    return command if project == "." else f"cd {_quote(os.path.abspath(project))} && {command}"
+    return _in_project(run, " ".join([_program(run), *map(_quote, words)]), anywhere)
 
 
-def resuming_command(run: StoredRun) -> str | None:
-    if not run.has_begun:
-        return None
-    key = "runner.resume" if prefix_in(run.params) else "resume"
-    return (
-        None if run.status in ("finished", "running", "queued") else f"{_program(run)} {_quote(f'{key}={run.place}')}"
-    )
+def whole_place(run: StoredRun) -> str:
+    return run.place if run.view else os.path.abspath(run.dir)
+
+
+def naming_command(run: StoredRun, anywhere: bool = False) -> str:
+    """It goes on with this very run, or prints its result."""
+    word = f"{'runner.resume' if prefix_in(run.params) else 'resume'}={whole_place(run) if anywhere else run.place}"
+    command = f"{_program(run)} {_quote(word)}"
+    return _in_project(run, command, anywhere) if anywhere else command
+
+
+def resuming_command(run: StoredRun, anywhere: bool = False) -> str | None:
+    has_work = run.has_begun and run.status not in ("finished", "running", "queued")
+    return naming_command(run, anywhere) if has_work else None
+
+
+def is_found_again(run: StoredRun) -> bool:
+    """Whether `reproducing_command` leads to this run. If not, it trains a duplicate."""
+    lines, typed = template(run).splitlines(), Typed(run).options.get("directory", "hashed")
+    is_drawn = "seed=null" in map(str.lower, map(_bare, map(str, run.record.command or ())))
+    is_drawn = is_drawn or "seed: null" in lines or bool(prefix_in(run.params) and "  seed: null" in lines)
+    is_timestamped = any(line.endswith("runner.directory.Timestamped") for line in lines)
+    return not (is_drawn or is_timestamped or run.record.rerun_of) and typed in ("hashed", "named")
 
 
 def rerunning_command(run: StoredRun) -> str | None:

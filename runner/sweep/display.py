@@ -1,10 +1,11 @@
-"""What a sweep shows: a live view on a terminal or a line per event, and a closing table."""
+"""What a sweep shows: a live view on a terminal or plain lines, and a closing table."""
 
 import contextlib
 import dataclasses
 import logging
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +16,11 @@ from runner.directory.names import LOG
 from runner.directory.record import RUNGS, RunRecord, last_written
 from runner.errors import UnreadableError
 from runner.launch.spec import Outcome
-from runner.position import describe
 from runner.results.listing import headings
+from runner.results.live.board import Board, Row
+from runner.results.live.lines import Lines, describe
 from runner.results.settings import Settings
+from runner.results.shown import shown
 from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, print_columns, printable
 from runner.spelling import KEY
@@ -25,6 +28,7 @@ from runner.sweep.jobs import Job
 
 log = logging.getLogger("runner")
 _MOST_MESSAGES = 10
+_LOOK_SECONDS = 1.0
 
 
 class Display:
@@ -36,6 +40,7 @@ class Display:
         self._held: set[Job] = set()
         self._ended: Counter[str] = Counter()
         self._live: Any = None
+        self._board, self._lines, self._looked = Board(), Lines(), time.monotonic()
 
     def __enter__(self) -> Self:
         if self._may_be_live and sys.stdout.isatty():
@@ -60,9 +65,12 @@ class Display:
         self._common = self._common.intersection(job.overrides) if self._queued else set(job.overrides)
         self._queued += 1
 
-    def started(self, job: Job, folder: Path) -> None:
+    def follow(self, job: Job, folder: Path) -> None:
         self._running[job] = folder
         self._held.discard(job)
+
+    def started(self, job: Job, folder: Path) -> None:
+        self.follow(job, folder)
         if self._live is None:
             log.info("%s: started, %s", self.name(job), folder / LOG)
 
@@ -73,35 +81,39 @@ class Display:
         self._held.add(job)
 
     def ended(self, job: Job, outcome: Outcome, says: bool) -> None:
-        self._running.pop(job, None)
+        if folder := self._running.pop(job, None):
+            self._board.forget(folder)
         self._held.discard(job)
+        self._lines.forget(job)
         self._ended[outcome.status] += 1
         if self._live is None and says and not outcome.skipped:
             log.info("%s: %s %s", self.name(job), outcome.status, cell(outcome.result))
 
-    def refresh(self) -> None:
-        if self._live is None:
-            return
-        from rich.console import Group
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-        from rich.text import Text
+    def _rows(self) -> dict[Job, Row]:
+        runs = shown([StoredRun(folder, _record(folder)) for folder in self._running.values()])
+        pairs = zip(self._running, runs, strict=True)
+        return {job: self._board.row(run, self.name(job)) for job, run in pairs if run.status == "running"}
 
-        table = Table.grid(padding=(0, 2))
-        for job, folder in self._running.items():
-            record = _record(folder)
-            step, total, best = record.step, record.total, record.best
-            score = f"best {best['monitor']}={cell(best['score'])}" if best else ""
-            progress = f"{record.unit} {step}/{total}" if total else "starting"
-            if not total and (position := record.position):
-                step, total, progress = position[0]["count"], position[0]["total"], describe(position, totals=True)
-            table.add_row(
-                Text(self.name(job)), ProgressBar(total or 1, step, width=20), progress, Text(printable(score))
-            )
+    def refresh(self) -> None:
+        if time.monotonic() - self._looked < _LOOK_SECONDS * (1 + len(self._running) / 50):
+            return
+        self._looked, rows = time.monotonic(), self._rows()
+        if self._live is None:
+            for job, row in rows.items():
+                if (row.metrics or row.speed) and self._lines.is_due(job, row):
+                    log.info("%s: %s", row.setting, describe(row))
+            return
+        from rich.segment import SegmentLines
+
+        from runner.results.live import layout
+
         counts = {**self._ended, "running": len(self._running), "waiting for another run": len(self._held)}
         counts["waiting"] = self._queued - sum(counts.values())
+        width = self._live.console.width
+        table = layout.table([row._replace(run="", status="") for row in rows.values()], width)
+        lines = [layout.text_line(tally(counts), width, "bold"), *(line for row in table for line in row)]
         with contextlib.suppress(OSError):
-            self._live.update(Group(Text(tally(counts), "bold"), table), refresh=True)
+            self._live.update(SegmentLines(lines, new_lines=True), refresh=True)
 
 
 def tally(counts: dict[str, int]) -> str:

@@ -25,7 +25,7 @@ from runner.errors import RunnerError, RunningError
 from runner.front_ends.task import Task
 from runner.launch import late_rows, mirrored_runs
 from runner.launch.earlier_runs import about_new_run, stored_outcome
-from runner.launch.plan import Plan
+from runner.launch.plan import Plan, make_plan
 from runner.launch.refusals import inspect
 from runner.launch.spec import Outcome
 from runner.spelling import KEY
@@ -119,12 +119,13 @@ def composed_as(config: DictConfig) -> Iterator[None]:
         HydraConfig.instance().cfg = before
 
 
-def look(task: Task, config: DictConfig) -> tuple[Plan | None, Outcome | None]:
+def look(task: Task, config: DictConfig, asks_mirror: bool = True) -> tuple[Plan | None, Outcome | None]:
     """A job's plan, and its outcome if it needs no process: finished, refused or running elsewhere."""
     plan = None
     try:
         with composed_as(config):
-            plan = mirrored_runs.plan_with_mirror(task.spec(config), waits=False)
+            spec = task.spec(config)
+            plan = mirrored_runs.plan_with_mirror(spec, waits=False) if asks_mirror else make_plan(spec)
             record, launcher = inspect(plan), config.hydra.launcher
             ranks = math.prod(launcher.get(key) or 1 for key in ("nodes", "tasks_per_node"))
             is_owed = late_rows.are_owed(plan, record) or (record and mirrored_runs.is_owed(plan))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from multiprocessing.connection import wait
 
 from hydra._internal.callbacks import Callbacks
@@ -27,6 +27,7 @@ from runner.process.signals import catchable
 from runner.sweep.child import Child, safe_start_method
 from runner.sweep.display import Display
 from runner.sweep.jobs import Job
+from runner.sweep.notices import Notices
 from runner.sweep.queue import Queue, Queued, Schedule
 from runner.sweep.slots import count_slots
 
@@ -72,22 +73,27 @@ class Local(Queued):
     def run(self, schedule: Schedule, most: int) -> int:
         task = self.jobs.task
         slots, task.quiet, halted = 1, True, False
-        with self._catching(), Display() as display:
+        with self._catching(), Display() as display, contextlib.closing(Notices(self.jobs)) as notices:
             queue = Queue(self.jobs, schedule, display, takes_over=True)
 
             def halts() -> bool:
                 return bool(self._signal) or (self._fail_fast and queue.has_failure)
 
             while self._running or (queue and not halts()):
+                if cancelled := notices.cancelled():
+                    queue.cancel(cancelled)
+                    self._send(signal.SIGTERM, cancelled)
                 if len(self._running) < slots and (taken := queue.take(halts)):
                     slots = min(self._most_jobs(), most)
                     task.cpus = max(available_cpus() // slots, 1)
+                    notices.started(taken[0], taken[2])
                     self._start(*taken)
                     display.started(taken[0], taken[2].folder)
                     continue
                 if halts() and not self._signal and not halted:
                     halted = True
                     self._send(signal.SIGTERM)
+                notices.post([] if halts() else queue.waiting, self._running)
                 wait([child.waitable for child, _ in self._running.values()], 0.25 if queue else 0)
                 for job, (child, plan) in list(self._running.items()):
                     if child.done():
@@ -107,7 +113,7 @@ class Local(Queued):
     def _lost(self, child: Child, plan: Plan, halted: bool) -> Outcome:
         """The outcome of a job that ended without a word."""
         code, folder = child.process.exitcode, plan.locate()
-        if self._signal or halted:
+        if self._signal or halted or code == -signal.SIGTERM:
             return Outcome("stopped", 128 + (self._signal or signal.SIGTERM), folder, params=plan.spec.params)
         if code - 128 in catchable() or code == TRY_AGAIN:  # Its grace period ran out, or it hung.
             return Outcome("stopped", code, folder, params=plan.spec.params)
@@ -116,10 +122,10 @@ class Local(Queued):
         output.append(folder / LOG, f"The job's process died: {message}\n")
         return Outcome("died", 1, folder, message=message, params=plan.spec.params)
 
-    def _send(self, number: int) -> None:
-        for child, _ in list(self._running.values()):
+    def _send(self, number: int, only: Container[Job] | None = None) -> None:
+        for job, (child, _) in list(self._running.items()):
             with contextlib.suppress(OSError, ValueError):
-                if child.process.exitcode is None:
+                if child.process.exitcode is None and (only is None or job in only):
                     os.kill(child.process.pid, number)
 
     @contextlib.contextmanager

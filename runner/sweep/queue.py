@@ -77,6 +77,17 @@ class Queue:
                 return job, config, plan
         return None
 
+    @property
+    def waiting(self) -> list[Job]:
+        return [each.job for each in self._waiting]
+
+    def cancel(self, outcomes: dict[Job, Outcome]) -> None:
+        """Ends those of the jobs that wait."""
+        jobs = [job for job in self.waiting if job in outcomes]
+        self._waiting = [each for each in self._waiting if each.job not in outcomes]
+        for job in jobs:
+            self.settle(job, outcomes[job])
+
     def look_again(self, job: Job) -> None:
         self._started.discard(job)
         self._waiting.append(_Waiting(job))
@@ -107,7 +118,7 @@ class Queue:
 
     def _awaits_weights(self, entry: _Waiting, plan: Plan) -> bool:
         if entry.behind is None:
-            others = [*self._started, *(each.job for each in self._waiting)]
+            others = [*self._started, *self.waiting]
             is_disturbed = any(each not in self._planned for each in others)
             entry.behind = [job for job in others if (found := self._plan_of(job)) and awaiting.is_source(plan, *found)]
             if entry.behind:

@@ -92,6 +92,7 @@ class Slurm(Queued, SlurmLauncher):
                 if plans := {job: plan for job, _, plan in iter(queue.take, None)}:
                     self._hand_in(queue, plans, watched)
                 time.sleep(1 if queue and self._waits else 0)
+                queue.display.refresh()
                 now = time.monotonic()
                 pause = 5 if any(each.has_result() for each in watched) else _LONGEST_PAUSE
                 if watched and now - asked > min((now - began) / 10, pause):
@@ -106,7 +107,7 @@ class Slurm(Queued, SlurmLauncher):
             raise
         if not self._waits:
             self._drop_unread_copy()
-            log.info("`python %s ls` shows how the runs stand, and `stop` ends them.", PROGRAM)
+            log.info("`python %s watch` shows how the runs stand, and `stop` ends them.", PROGRAM)
         return 0
 
     def _drop_unread_copy(self) -> None:
@@ -117,6 +118,7 @@ class Slurm(Queued, SlurmLauncher):
         def note(each: _Watched, word: str) -> None:
             for job, plan in each.plans.items():
                 log.info("%s: %s %s", queue.display.name(job), word, each.id)
+                queue.display.follow(job, plan.folder)
                 if not self._waits:
                     queue.settle(job, Outcome("queued", 0, plan.folder, params=plan.spec.params), says=False)
             watched.extend([each] * self._waits)

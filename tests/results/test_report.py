@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from project import ON_ONE_THREAD
 from test_results import as_json, best, command, in_empty_folder, store  # noqa: F401
 
 from runner import find_runs
@@ -30,9 +31,11 @@ def curve_of(*histories):
     """The mean over seeds that logged these steps and losses."""
     for seed, history in enumerate(histories):
         store({"seed": seed}, rows=[{"step": step, "loss": loss} for step, loss in history])
-    data = report()
-    (curves,) = data["curves"]
-    length, *arrays = curves["mean"]
+    return unpacked(report())
+
+
+def unpacked(data, number=0):
+    length, *arrays = data["curves"][number]["mean"]
     texts = [data["arrays"][index] for index in arrays]
     *arrays, broken = (np.frombuffer(base64.b64decode(text[1:]), f"<f{text[0]}") for text in texts)
     names = ("first", "last", "mean", "low", "high", "rows", "runs")
@@ -120,7 +123,7 @@ def test_curve_and_top_choose_what_is_drawn():
     (experiment,) = report("--curve", "loss", "--top", "1")["experiments"]
     (chart,) = experiment["learning"]["charts"]
     assert (chart["title"], chart["lines"]) == ("loss", [[0, 0]])
-    assert "Only the first 1 of 4 groups" in experiment["learning"]["notes"][0]
+    assert "Only 1 of 4 groups" in experiment["learning"]["notes"][0]
     assert "Did you mean loss?" in command("report", "--curve", "los", status=2)[1]
 
 
@@ -146,6 +149,84 @@ def test_of_very_many_metrics_the_monitored_one_is_drawn_and_the_rest_are_counte
     (experiment,) = report()["experiments"]
     assert titles(experiment, "learning")[0] == "val_acc" and len(titles(experiment, "learning")) == 24
     assert "1,977 more metrics" in experiment["learning"]["notes"][0]
+
+
+def cells(table):
+    return {column["name"]: column["cells"] for column in table}
+
+
+def test_long_seeds_are_merged_stretch_by_stretch_and_a_late_nan_still_ends_the_mean():
+    first, second = (
+        [(n, 1 + n % 2) for n in range(60_000)],
+        [(n, 3.5 if n < 30_001 else math.nan) for n in range(30_002)],
+    )
+    curve = curve_of(first, second)
+    sound = [n for n, mean in enumerate(curve["mean"]) if not math.isnan(mean)]
+    assert {curve["mean"][n] for n in sound} == {2.5} and 30_001 <= curve["last"][sound[-1]] < 30_100
+    assert (curve["low"][0], curve["high"][0], curve["broken"]) == (1, 3.5, [30_001])
+
+
+def test_a_run_that_was_killed_before_it_knew_its_unit_is_drawn_with_the_others():
+    rows = [{"step": 38 * n, "loss": 1 / n} for n in (1, 2)]
+    store({"lr": 1}, rows=rows, unit="step", step=76, result=1)
+    store({"lr": 2}, rows=rows, unit="epoch", step=0, status="running")
+    (chart,) = report()["experiments"][0]["learning"]["charts"]
+    assert (chart["unit"], len(chart["lines"])) == ("step", 2)
+
+
+def test_running_runs_are_drawn_however_many_have_finished_and_under_rules(live):
+    Path("configs").mkdir()
+    Path("configs/config.yaml").write_text("directory: {ignore: [workers]}")
+    for lr in range(3):
+        store({"lr": lr, "workers": lr}, rows=[{"step": 0, "loss": 1}], result=lr)
+    live.run({"lr": 9, "workers": 0}, rows=[{"step": 0, "loss": 1}])
+    data = report("--top", "1")
+    assert [bool(each.get("drawn")) for each in data["experiments"][0]["series"]] == [True, False, False, True]
+    assert (data["troubled"], data["underWay"]) == ([], [3])
+
+
+def store_search():
+    """27 trials. The learning rate decides the score at the first rung, and the largest diverges."""
+    rng = random.Random(1)
+    for n in range(27):
+        lr, score = float(f"{10 ** (n / 6.5 - 5):.2g}"), math.nan if n == 26 else 0.5 + n / 100 + rng.random() / 1000
+        rungs = [{"step": 3**r, "score": score + r / 20} for r in range(1 + (18 < n < 26) + (20 < n < 26))]
+        end = {"result": score + 0.2, "best": best(score + 0.2)} if n in (24, 25) else {"status": "paused"}
+        params = {
+            "lr": lr,
+            "width": rng.choice([16, 64, 256]),
+            "checkpoint.monitor": "val_acc",
+            "checkpoint.mode": "max",
+        }
+        rows = [{"step": each["step"], "val_acc": each["score"]} for each in rungs]
+        store(params, rungs=rungs, is_trial=True, rows=rows, **end)
+    store(params | {"lr": 0.07, "seed": 1}, result=0.99, best=best(0.99), rungs=[{"step": 1, "score": 0.99}])
+
+
+def test_a_search_shows_its_rungs_and_which_settings_mattered():
+    store_search()
+    search = report()["experiments"][0]["search"]
+    rungs, effects = cells(search["rungs"]), cells(search["effects"])
+    assert (rungs["rung"], rungs["trials"]) == (["1/27", "1/9", "1/3", "end"], ["27", "7", "5", "2"])
+    assert [each[:4] for each in rungs["best"]] == ["0.75", "0.80", "0.85", "0.95"] and rungs["failed or NaN"][0] == "1"
+    assert (effects["setting"], effects["effect"]) == (["lr", "width"], ["clear", "could be chance"])
+    assert effects["best at"][1] == "" and float(effects["best at"][0].partition(" to ")[0]) > 1e-3
+    assert [len(chart["points"]) for chart in search["charts"]] == [27, 27]
+
+
+@pytest.mark.parametrize("way", ["lr=0.002", "seed=null", "directory=timestamped"])
+def test_the_command_of_a_run_works_from_any_folder_and_trains_no_duplicate(way, project, monkeypatch):
+    project.with_subject().run(*ON_ONE_THREAD, way)
+    monkeypatch.chdir(project.dir)
+    data = report()
+    parts = {title: data["lines"][lines[0]] for title, _, lines in data["runs"][0]["parts"]}
+    cd, home, then, *program = shlex.split(parts["Command"])
+    assert (cd, home, then, program[:3]) == ("cd", str(project.dir), "&&", ["python", "-m", "runner"])
+    project.run(*program[3:])
+    assert parts["Folder"] == str(project.only_run())
+    if way == "seed=null":
+        project.run(*shlex.split(as_json("show", parts["Folder"])["command"])[3:])
+        assert len(project.runs()) == 2 and [group["n"] for group in as_json("compare")] == [1]
 
 
 def test_a_report_that_cannot_be_written_says_why():

@@ -6,101 +6,24 @@ import itertools
 import json
 import math
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
+from pages import PHONE, Chart, column, expect, is_whole, needs_chromium, pick
+from test_report import store_search
 from test_results import best, command, in_empty_folder, store  # noqa: F401
 
 from runner import Histogram, Image, Run
 
-api = pytest.importorskip("playwright.sync_api")
-expect = api.expect
-expect.set_options(timeout=20_000)
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+pytestmark = needs_chromium
 slow = pytest.mark.slow
 
 MARKUP = "</script><!--<img src=x onerror='window.hit=1'><a href='x'><b>%{y}</b></a>&amp;$\\x$語\x1b"
 SHOWN = MARKUP.replace("\x1b", r"\x1b")
 ADAMW, SGD, WILD = "optimizer=adamw lr=0.01", "optimizer=sgd lr=0.01", "optimizer=sgd lr=10.0"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with api.sync_playwright() as playwright:
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def open_report(browser):
-    """Any console message, error or request beyond the file itself fails the test."""
-    contexts, faults = [], []
-
-    def opened(width=1280, **options):
-        command("report")
-        address = Path("report.html").absolute().as_uri()
-        contexts.append(browser.new_context(viewport={"width": width, "height": 900}, **options))
-        page = contexts[-1].new_page()
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda it: it.url == address or it.url.startswith("data:") or faults.append(it.url))
-        page.goto(address)
-        return page
-
-    yield opened
-    for context in contexts:
-        context.close()
-    assert not faults
-
-
-class Chart:
-    def __init__(self, page, title):
-        self.page = page
-        self.figure = page.locator("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
-        self.area, self.tip = self.figure.locator(".area"), self.figure.locator(".tip")
-
-    def _ask(self, code, argument=None):
-        self.area.evaluate("area => area.scrollIntoView({block: 'center'})")
-        expect(self.figure).to_have_attribute("aria-busy", "false")
-        return self.area.evaluate(code, argument)
-
-    def range(self, axis):
-        return self._ask("(area, name) => area.layout[name].range", f"{axis}axis")
-
-    def lines(self):
-        """The values that are drawn for each name."""
-        return self._ask("area => Object.fromEntries(area.data.filter(t => t.name).map(t => [t.name, t.y]))")
-
-    def pixel(self, x, y):
-        return self._ask(
-            """(area, [x, y]) => {
-                const {left, top} = area.getBoundingClientRect(), {xaxis, yaxis} = area._fullLayout;
-                return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + (y === null ? 6 : yaxis.d2p(y))];
-            }""",
-            [x, y],
-        )
-
-    def hover(self, x, y):
-        """With no `y`, along the top."""
-        self.page.mouse.move(*self.pixel(x, y), steps=2)
-        return self.tip
-
-    def click(self, name):
-        self.figure.get_by_role("button", name=name).click()
-
-
-def column(page, table, name):
-    return page.locator(f"table.{table} td[data-column='{name}']")
-
-
-def pick(page, label):
-    page.locator(".legend").get_by_role("button", name=label, exact=True).click()
 
 
 def accuracy(top, seed, step):
@@ -158,10 +81,7 @@ def test_zoom_log_scale_and_smoothing(sweep, open_report):
     chart = Chart(page, "loss")
     pick(page, ADAMW)
     whole = chart.range("x")
-    page.mouse.move(*chart.pixel(2, 0.6))
-    page.mouse.down()
-    page.mouse.move(*chart.pixel(6, 0.2), steps=4)
-    page.mouse.up()
+    chart.drag((2, 0.6), (6, 0.2))
     expect(chart.figure.get_by_role("button", name="Reset zoom")).to_be_visible()
     assert chart.range("x") == pytest.approx([2, 6], abs=0.1)
     assert chart.range("y") == pytest.approx([0.2, 0.6], abs=0.02)
@@ -208,11 +128,12 @@ def test_failed_runs_are_at_the_top_and_a_row_opens_to_the_cause_and_the_command
 
     reasons.first.click()
     expect(page.locator("[data-part=Error]")).to_contain_text('File "a.py", line 3')
-    expect(page.locator("[data-part=Folder] code")).to_have_text(str(failed))
+    expect(page.locator("[data-part=Folder] code")).to_have_text(str(failed.absolute()))
     expect(page.locator("[data-part=Config]")).to_contain_text("lr: 3")
     page.get_by_role("button", name="Copy the command").click()
     expect(page.get_by_text("Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == "python -m runner +exp=foo lr=3 'note=a b'"
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied == f"cd {Path.cwd()} && python -m runner +exp=foo lr=3 'note=a b'"
     reasons.first.click()
     expect(page.locator(".details")).to_have_count(0)
 
@@ -291,16 +212,20 @@ def test_the_keys_alone_sort_open_pick_read_and_zoom(sweep, open_report):
 
 @slow
 def test_on_a_dark_phone_the_setting_and_the_score_are_in_view(sweep, open_report):
-    page = open_report(width=390, color_scheme="dark", has_touch=True, is_mobile=True)
+    page = open_report(color_scheme="dark", **PHONE)
     column(page, "ranking", "mean").first.tap()
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    for table, name in (("ranking", "mean"), ("ranking", "setting"), ("runs", "result"), ("runs", "setting")):
-        box = column(page, table, name).first.bounding_box()
-        assert box["x"] > 0 and box["x"] + box["width"] <= 390
+    for table, names in (("ranking", "mean std n setting"), ("runs", "result setting"), ("trouble", "status why")):
+        assert [name for name in names.split() if not is_whole(column(page, table, name).first)] == []
     expect(column(page, "ranking", "setting").first).to_have_text(ADAMW)
     chart = Chart(page, "val_acc")
     page.touchscreen.tap(*chart.pixel(200, 0.13))
+    page.wait_for_timeout(700)
+    expect(chart.tip).to_be_visible(timeout=1)
     expect(chart.tip).to_contain_text(WILD)
+    assert is_whole(chart.tip)
+    chart.figure.locator("h4").tap()
+    expect(chart.tip).to_be_hidden()
 
     def shades():
         chart.range("x")
@@ -314,6 +239,61 @@ def test_on_a_dark_phone_the_setting_and_the_score_are_in_view(sweep, open_repor
     page.wait_for_timeout(200)
     paper, ink = shades()
     assert paper > 240 and ink < 100
+
+
+@slow
+@pytest.mark.parametrize("screen", [{"width": 1280}, PHONE], ids=["1280", "390"])
+def test_what_a_crowded_page_shows(screen, live, open_report):
+    for lr in (10, 2, 1e-05, 0.01, 0.5, 3, 4, 5, 6, 7, 8, 9):
+        store({"lr": lr}, rows=[{"step": n, "loss": 3 * 0.4**n} for n in range(1, 9)], result=lr, best=best(lr))
+    store({"lr": 11}, result=math.nan)
+    store({"lr": 12}, status="stopped", rows=[{"step": n, "loss": 1 / n} for n in range(1, 901)])
+    for n in range(5):
+        store({"lr": 20 + n}, status="failed", error={"type": "ValueError", "message": "no_such_file/" * 12 + "end"})
+    live.run({"lr": 13}, rows=[{"step": 1, "loss": 0.75}], pace={"seconds_left": 300})
+    page, is_phone = open_report(**screen), screen is PHONE
+
+    troubled = page.locator(".troubled")
+    expect(troubled.get_by_text("2 more rows not shown.")).to_be_visible()
+    troubled.get_by_role("button", name="Show all 7").click()
+    assert all(map(is_whole, column(page, "trouble", "why").all())) and "lr=13" not in troubled.inner_text()
+    for name, text in (("setting", "lr=13"), ("left", "5m"), ("latest", "loss=0.75")):
+        expect(column(page, "progress", name)).to_have_text(text)
+        assert is_whole(column(page, "progress", name))
+    diverged = troubled.get_by_text("finished, not finite")
+    red, green, _ = map(int, re.findall(r"\d+", diverged.evaluate("cell => getComputedStyle(cell).color")))
+    assert diverged.is_visible() and red > 2 * green
+
+    expect(page.locator(".listed").get_by_text("10 more rows not shown.")).to_be_visible()
+    page.locator("table.runs").get_by_role("button", name="setting" if is_phone else "lr", exact=True).click()
+    shown = column(page, "runs", "setting" if is_phone else "lr").all_inner_texts()
+    assert [float(text.removeprefix("lr=")) for text in shown] == [1e-05, 0.01, 0.5, 2, 3, 4, 5, 6, 7, 8]
+
+    chart = Chart(page, "loss")
+    assert chart.range("x")[1] < 10
+    expect(chart.figure.get_by_text("1 unfinished run goes on to epoch 900.")).to_be_visible()
+    pick(page, "stopped: lr=12")
+    assert chart.range("x")[1] >= 900
+    chart.click("log x")
+    for axis in "xy":
+        boxes = [box for _, box in chart.labels(axis)]
+        low, high = ("left", "right") if axis == "x" else ("top", "bottom")
+        assert len(boxes) > 2 and all(
+            a[high] <= b[low] or b[high] <= a[low] for a, b in itertools.combinations(boxes, 2)
+        )
+    assert page.evaluate("document.documentElement.scrollWidth") == screen["width"]
+
+
+@slow
+def test_a_search_is_whole_on_a_phone(open_report):
+    store_search()
+    page = open_report(**PHONE)
+    expect(column(page, "rungs", "trials")).to_have_text(["27", "7", "5", "2"])
+    assert is_whole(column(page, "rungs", "median").first) and is_whole(column(page, "effects", "best at").first)
+    chart = Chart(page, "best val_acc at 1/27 against lr")
+    page.touchscreen.tap(*chart.pixel(1e-5, 0.5))
+    expect(chart.tip).to_be_visible()
+    expect(chart.tip).to_contain_text("lr=1e-05")
 
 
 def logged_media(folder, name="samples"):

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ JOBS = """
         state = run.state(total=0)
         for step in run.steps(4):
             state.total += VALUE * run.cfg.scale
+            run.log(total=state.total)
             if os.environ.get("HOLD") in (str(run.cfg.job), "all") and step == 1:
                 pathlib.Path(f"held-{run.cfg.job}").touch()
                 while not os.path.exists("go"):
@@ -192,9 +194,49 @@ def test_on_a_terminal_there_is_one_live_display(jobs):
     process = jobs.start(
         "-m", "+exp=x", "job=1,2", ONE_AT_A_TIME, command=[sys.executable, "-c", spawner], env={"HOLD": 1}
     )
-    wait_for(lambda: re.search(r"1 running, 1 waiting.*\s+#0 job=1 .*step [01]/4", process.text))
+    wait_for(lambda: re.search(r"(?s)1 running, 1 waiting.*#0 job=1 .*step [01]/4.*total=2", process.text))
     (jobs.dir / "go").touch()
     assert "2 finished" in process.wait().out
+
+
+def listed(project, *words):
+    return {run["params"]["job"]: run["status"] for run in json.loads(project.run("ls", "--json", *words).out)}
+
+
+@pytest.mark.parametrize("directory", ["hashed", "timestamped"])
+def test_jobs_that_wait_are_queued_and_can_be_cancelled_and_a_pipe_gets_metrics(jobs, directory):
+    jobs.run("+exp=x", "job=4")
+    sweep = jobs.start("-m", "+exp=x", "job=1,2,3,4", f"directory={directory}", ONE_AT_A_TIME, env={"HOLD": "all"})
+    watch = jobs.start("watch", "runs/x")
+    wait_for(lambda: re.search(r"#0 job=1: running, step [01]/4.* cpu, total=2\n", sweep.text))
+    wait_for(lambda: "job=3: queued\n" in watch.text and re.search("job=1: running.*total=2", watch.text))
+    is_repeated = directory == "timestamped"
+    assert listed(jobs) == {1: "running", 2: "queued", 3: "queued", 4: "queued" if is_repeated else "finished"}
+    assert "it is queued" in jobs.run("rm", "--status", "queued", "--yes", code=1).err
+
+    assert jobs.run("stop", "--status", "queued", "--where", "job!=3").out.count("cancelled") == 1 + is_repeated
+    assert listed(jobs, "--status", "queued") == {3: "queued"}
+    (jobs.dir / "go").touch()
+    assert sweep.wait().code and "not started" in sweep.text and started(jobs) == [4, 1, 3]
+    wait_for(lambda: "job=3: finished, step 4/4, result: 4" in watch.text)
+    assert set(listed(jobs).values()) == {"finished"} and not list(jobs.dir.glob("runs/x/.runner*"))
+
+
+def test_a_killed_sweep_leaves_nothing_queued_and_stop_ends_a_whole_one(jobs):
+    def start():
+        process = jobs.start("-m", "+exp=x", "job=1,2", ONE_AT_A_TIME, "checkpoint.grace_seconds=0.1", env={"HOLD": 1})
+        wait_for((jobs.dir / "held-1").exists)
+        (jobs.dir / "held-1").unlink()
+        wait_for(lambda: listed(jobs) == {1: "running", 2: "queued"})
+        return process
+
+    os.killpg((sweep := start()).pid, signal.SIGKILL)
+    sweep.wait()
+    wait_for(lambda: listed(jobs).keys() == {1} and listed(jobs)[1] != "running")
+    sweep = start()
+    jobs.run("stop", "runs/x")
+    assert sweep.wait().code and started(jobs) == [1, 1]
+    assert listed(jobs) == {1: "stopped"} and not list(jobs.dir.glob("runs/x/.runner*"))
 
 
 # Counts devices as the driver does: only once it has been started.

@@ -1,18 +1,16 @@
-"""A file of rows as an array for each metric, read quickly enough for millions of rows."""
+"""Rows as an array for each metric, read quickly enough for millions of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from itertools import chain
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
 from runner.directory.media import Pointer, pointer_in
-from runner.directory.rows import parse_rows, read_blocks
+from runner.directory.rows import parse_rows
 from runner.files import NON_FINITE
 
 LIMIT = 1e100
@@ -21,35 +19,20 @@ _MOST_OTHER = 200
 _Row = dict[str, Any]
 
 
-@dataclass
-class Columns:
-    lines: dict[str, np.ndarray] = field(default_factory=dict)
-    """A row of steps above a row of values, in the order of the file."""
-    media: dict[str, list[tuple[int, Pointer]]] = field(default_factory=dict)
-    names: dict[str, None] = field(default_factory=dict)
-    """Of all the numbers, read or not."""
-    places: dict[str, np.ndarray] = field(default_factory=dict)
-    """The numbers of each line's rows in the file, if they were asked for."""
+def against(line: np.ndarray, axis: np.ndarray | None) -> np.ndarray:
+    """A line with the values of `axis` for its steps: from the nearest row of the same step, or else interpolated.
 
-    def against(self, name: str, x: str) -> np.ndarray:
-        """A line with the values of `x` for its steps: from the nearest row of the same step, or else interpolated.
-
-        A point before the first `x` or after the last is left out.
-        """
-        if x not in self.lines:
-            return np.empty((2, 0))
-        (steps, values), (known, counts), own, theirs = (
-            self.lines[name],
-            self.lines[x],
-            self.places[name],
-            self.places[x],
-        )
-        found: Any = np.interp(steps, known, counts, left=np.nan, right=np.nan)
-        after, distance = np.searchsorted(theirs, own), np.full(len(own), np.inf)
-        for near in (np.maximum(after - 1, 0), np.minimum(after, len(theirs) - 1)):
-            away = np.where(known[near] == steps, np.abs(theirs[near] - own), np.inf)
-            found, distance = np.where(away < distance, counts[near], found), np.minimum(away, distance)
-        return np.array([found, values])[:, np.isfinite(found)]
+    A point before the first of those or after the last is left out.
+    """
+    if axis is None:
+        return np.empty((2, 0))
+    (steps, values, own), (known, counts, theirs) = line, axis
+    found: Any = np.interp(steps, known, counts, left=np.nan, right=np.nan)
+    after, distance = np.searchsorted(theirs, own), np.full(len(own), np.inf)
+    for near in (np.maximum(after - 1, 0), np.minimum(after, len(theirs) - 1)):
+        away = np.where(known[near] == steps, np.abs(theirs[near] - own), np.inf)
+        found, distance = np.where(away < distance, counts[near], found), np.minimum(away, distance)
+    return np.array([found, values])[:, np.isfinite(found)]
 
 
 def _floats(numbers: list[Any]) -> np.ndarray:
@@ -95,35 +78,70 @@ def _line(steps: np.ndarray, values: list[Any]) -> np.ndarray:
     return np.array(pairs, float).reshape(-1, 2).T
 
 
-def read_columns(path: Path, wanted: Container[Any], others: int, x: str | None = None) -> Columns:
-    """The `wanted` numbers, the first `others` and `x`, and the media."""
-    places, count = defaultdict[str, list[int]](list), 0
-    found, parts = Columns(), defaultdict(list)
-    seen, followed, counts = {"step", "time"}, dict[str, None](), Counter[bool]()
-    for block in read_blocks(path):
+class Columns:
+    """Holds the `wanted` numbers, the first `others` and `x`, and the media."""
+
+    def __init__(self, wanted: Collection[str], others: int, x: str | None) -> None:
+        self.wanted, self._others, self.x = set(wanted), others, x
+        self.media: dict[str, list[tuple[int, Pointer]]] = {}
+        self.names: dict[str, None] = {}
+        """Of all the numbers, held or not."""
+        self.followed: dict[str, None] = {}
+        self.rows = 0
+        self._parts: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._seen, self._counts = {"step", "time"}, Counter[bool]()
+
+    def add(self, block: bytes) -> None:
         rows, steps = _parse(block)
         present = set().union(*rows)
-        if new := present - seen:
-            seen |= new
-            firsts = dict(chain.from_iterable(row.items() for row in reversed(rows) if not new.isdisjoint(row)))
-            for name in (name for name in dict.fromkeys(chain.from_iterable(rows)) if name in new):
-                if is_number := _number(firsts[name]) is not None:  # The rest may be media, or begin with None.
-                    found.names[name] = None
-                counts[is_number] += 1
-                if name in wanted or name == x or counts[is_number] <= (others if is_number else _MOST_OTHER):
-                    followed[name] = None
-        for name in (name for name in followed if name in present):
+        if new := present - self._seen:
+            self._meet(rows, new)
+        for name in (name for name in self.followed if name in present):
             own_steps, values = _column(rows, steps, name)
             if (line := _line(own_steps, values)).size:
-                parts[name].append(line)
-                found.names.setdefault(name)
-                if x is not None:
-                    places[name] += [n for n, row in enumerate(rows, count) if _number(row.get(name)) is not None]
+                self.names.setdefault(name)
+                if self.x is not None:
+                    places = [n for n, row in enumerate(rows, self.rows) if _number(row.get(name)) is not None]
+                    line = np.vstack([line, _floats(places)])
+                self._parts[name].append(line)
             if line.shape[1] < len(values):
                 for step, pointer in zip(own_steps, map(pointer_in, values), strict=True):
                     if pointer:
-                        found.media.setdefault(name, []).append((int(step), pointer))
-        count += len(rows)
-    found.places = {name: _floats(each) for name, each in places.items()}
-    found.lines = {name: np.concatenate(each, axis=1) for name, each in parts.items()}
-    return found
+                        self.media.setdefault(name, []).append((int(step), pointer))
+        self.rows += len(rows)
+
+    def _meet(self, rows: list[_Row], new: set[str]) -> None:
+        self._seen |= new
+        firsts = dict(chain.from_iterable(row.items() for row in reversed(rows) if not new.isdisjoint(row)))
+        for name in (name for name in dict.fromkeys(chain.from_iterable(rows)) if name in new):
+            if is_number := _number(firsts[name]) is not None:  # The rest may be media, or begin with None.
+                self.names[name] = None
+            self._counts[is_number] += 1
+            most = self._others if is_number else _MOST_OTHER
+            if name in self.wanted or name == self.x or self._counts[is_number] <= most:
+                self.followed[name] = None
+
+    def lines(self) -> dict[str, np.ndarray]:
+        """A row of steps above a row of values, in the order of the file. With `x`, the rows' numbers are below."""
+        for parts in self._parts.values():
+            parts[:] = [np.concatenate(parts, axis=1)] if len(parts) > 1 else parts
+        return {name: parts[0] for name, parts in self._parts.items() if parts[0].size}
+
+    def take_settled(self) -> dict[str, np.ndarray]:
+        """Gives up the points that no later row can move: all before the last step, or the last value of `x`."""
+        lines = self.lines()
+        if not lines or (self.x is not None and self.x not in lines):
+            return {}
+        if self.x is None:
+            bound = max(line[0, -1] for line in lines.values())
+        else:
+            steps, counts, _ = lines[self.x]
+            bound = steps[np.flatnonzero(counts != counts[-1]).max(initial=-1) + 1 :].min(initial=steps[-1])
+        settled = {}
+        for name, line in lines.items():
+            stays = line[0] >= bound
+            settled[name] = line[:, ~stays]
+            if name == self.x:
+                stays[max(int(stays.argmax()) - 1, 0)] = True  # To interpolate from.
+            self._parts[name] = [line[:, stays]]
+        return {name: line for name, line in settled.items() if line.size}

@@ -1,5 +1,6 @@
 // Charts of a logged number against the step.
 const FIELDS = ["first", "last", "mean", "low", "high", "rows", "runs", "broken"];
+const TOO_LONG = 2;
 const unpacked = new WeakMap();
 
 function unpackArray(index) {
@@ -70,23 +71,42 @@ function describePoint({ curve, label, colour, size, shown }, n, chart, smoothin
 }
 
 function chosenLines(chart, choice) {
-  return chart.lines.flatMap(([index, place]) => {
-    if (!choice.shows(index)) return [];
-    const { mean, members } = DATA.curves[place];
-    const { label, dashed, runs } = choice.series[index];
-    const look = { colour: choice.colour(index), dashed };
-    if (choice.variant === MEAN) return [{ ...look, curve: unpack(mean), label, size: runs.length }];
+  const places = new Map(chart.lines);
+  return choice.order.filter((index) => places.has(index) && choice.shows(index)).flatMap((index) => {
+    const { mean, members } = DATA.curves[places.get(index)];
+    const { label, status, runs } = choice.series[index];
+    const [look, keys] = [{ colour: choice.colour(index), status }, choice.keys(index)];
+    if (choice.variant === MEAN) return [{ ...look, curve: unpack(mean), label, size: runs.length, key: keys[0] }];
     const own = choice.members(index).filter((member) => members[member]);
-    return own.map((member) => ({ ...look, curve: unpack(members[member]), label: choice.runLabel(index, member), size: 1 }));
+    return own.map((member) => ({ ...look, curve: unpack(members[member]), label: choice.runLabel(index, member), size: 1, key: keys[member] }));
   });
 }
 
+// A run that was given up must not squeeze the finished ones into a corner. Gives the note that says so.
+function cutStragglers(lines, chart, choice) {
+  const isGivenUp = ({ status }) => ["stopped", "failed", "died"].includes(status);
+  const end = ({ curve }) => curve.last.at(-1);
+  if (choice.picked.size || !lines.some((line) => line.status === "finished" && line.curve.x.length > 1)) return "";
+  const reach = Math.max(...lines.filter((line) => !isGivenUp(line)).map(end));
+  const long = lines.filter((line) => isGivenUp(line) && reach > 0 && end(line) > TOO_LONG * reach);
+  if (!long.length) return "";
+  const furthest = placeOn(chart, Math.max(...long.map(end)));
+  for (const line of long) {
+    const kept = line.curve.x.findLastIndex((x) => x <= reach) + 1;
+    const cut = (name) => (name === "broken" ? line.curve.broken.filter((x) => x <= reach) : line.curve[name].slice(0, kept));
+    line.curve = { ...line.curve, ...Object.fromEntries([...FIELDS, "x"].map((name) => [name, cut(name)])) };
+  }
+  const [goes, it] = long.length > 1 ? ["go", "one"] : ["goes", "it"];
+  return `${counted(long.length, "unfinished run")} ${goes} on to ${chart.unit} ${furthest}. Pick ${it} in the legend to see the rest.`;
+}
+
 // Numbers that were logged `once`, as a test score is, stand side by side.
-function curveTraces(chart, choice, once) {
+function curveTraces(chosen, chart, choice, once) {
   const [bands, lines, crosses] = [[], [], []];
   // The better it ranks, the nearer the front it is.
-  for (const [place, line] of [...chosenLines(chart, choice).entries()].reverse()) {
-    const { curve, colour, label } = line;
+  for (const [place, line] of [...chosen.entries()].reverse()) {
+    const { curve, colour, label, key } = line;
+    if (!curve.x.length) continue;
     const y = (line.shown = choice.smoothing ? smoothed(curve.mean, choice.smoothing) : curve.mean);
     if (choice.bands && colour !== GREY && curve.low.some((low, n) => low < curve.high[n])) {
       const bar = { x: [place, place], y: [...curve.low, ...curve.high], mode: "lines", line: { color: `${colour}77` } };
@@ -96,17 +116,19 @@ function curveTraces(chart, choice, once) {
     lines.push({
       x: once ? [place] : curve.x,
       y,
+      key,
       name: forPlotly(label),
       mode: alone.includes(true) ? "lines+markers" : "lines",
       marker: { color: colour, opacity: 1, size: alone.map((each) => (each ? 7 : 0)), line: { width: 0 } },
       opacity: colour === GREY ? 0.45 : 1,
-      line: { color: colour, width: colour === GREY ? 1 : 1.7, dash: line.dashed ? "5px,3px" : "solid" },
+      line: { color: colour, width: colour === GREY ? 1 : 1.7, dash: line.status === "finished" ? "solid" : "5px,3px" },
       describe: (n) => describePoint(line, n, chart, choice.smoothing),
     });
     if (curve.broken.length) {
       crosses.push({
         x: once ? [place] : curve.broken,
         y: curve.broken.map(() => 0.97),
+        key: `× ${key}`,
         yaxis: "y2",
         mode: "markers",
         marker: { symbol: "x", size: 10, color: colour },
@@ -118,13 +140,17 @@ function curveTraces(chart, choice, once) {
 }
 
 function curveChart(chart, choice) {
-  const means = chart.lines.map(([, place]) => unpack(DATA.curves[place].mean));
-  const logY = spansDecades(means.map((curve) => curve.mean), 100) && extent(means.map((curve) => curve.low))[0] > 0;
-  const once = means.every((curve) => curve.x.length === 1);
-  const content = () => {
-    const beside = { showticklabels: false, showgrid: false, autorangeoptions: { include: [-0.5, chosenLines(chart, choice).length - 0.5] } };
-    return { traces: curveTraces(chart, choice, once), xaxis: once ? beside : { exponentformat: "SI", minexponent: 3 } };
-  };
-  const label = once ? "logged once; in the order of the legend" : chart.unit;
-  return new Plot(chart.title, label, choice, content, { logX: once ? undefined : false, logY }).element;
+  const plot = new Plot(chart.title, choice, () => {
+    const means = chart.lines.map(([, place]) => unpack(DATA.curves[place].mean));
+    const logY = spansDecades(means.map((curve) => curve.mean), 100) && extent(means.map((curve) => curve.low))[0] > 0;
+    const isLive = chart.lines.some(([index]) => choice.series[index].status === "running");
+    const once = !isLive && means.every((curve) => curve.x.length === 1);
+    const lines = chosenLines(chart, choice);
+    const note = cutStragglers(lines, chart, choice);
+    const traces = curveTraces(lines, chart, choice, once);
+    if (!once) return { traces, note, label: chart.unit, logX: false, logY, xaxis: { exponentformat: "SI", minexponent: 3 } };
+    const xaxis = { showticklabels: false, showgrid: false, autorangeoptions: { include: [-0.5, lines.length - 0.5] } };
+    return { traces, label: "logged once; in the order of the legend", logY, xaxis };
+  });
+  return { element: plot.element, update: (now) => ((chart = now), plot.update()), close: () => plot.close() };
 }

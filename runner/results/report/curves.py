@@ -1,5 +1,6 @@
 """Histories as curves: merged over seeds, and thinned without losing a spike or a NaN."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from runner.results.report.columns import LIMIT
 
+MOST_POINTS = 2000
 _CROSSES = 10
 _COUNTED = re.compile(
     r"(?<![a-z])(epoch|step|iter|iteration|update|batch|token|sample|example|episode|frame)e?s?$|seen$"
@@ -26,21 +28,50 @@ class Curve(NamedTuple):
     runs: np.ndarray
     """How many runs reach the point."""
     broken: np.ndarray
-    """Some of the steps at which a run logged NaN or an infinity, the first among them."""
+    """Some of the steps at which a run logged NaN or an infinity, the first and the last among them."""
+
+    @classmethod
+    def of(cls, line: np.ndarray) -> "Curve":
+        steps, logged = _spread(line)
+        is_finite, ones = np.isfinite(logged), np.ones(len(steps))
+        values = np.where(is_finite, logged.clip(-LIMIT, LIMIT), np.nan)
+        return cls(steps, steps, values, values, values, ones, ones, steps[~is_finite])
+
+    def joined(self, later: "Curve") -> "Curve":
+        *points, broken = (np.concatenate(pair) for pair in zip(self, later, strict=True))
+        if later.first[0] < self.first[-1]:  # A logged axis need not rise.
+            order = np.argsort(points[0], kind="stable")
+            points, broken = [each[order] for each in points], np.sort(broken)
+        if len(broken) > MOST_POINTS:
+            broken = np.append(broken[_starts(broken, MOST_POINTS // 2)], broken[-1])
+        return Curve._make([*points, broken])
 
     def thinned(self, points: int) -> "Curve":
-        if len(self.first) <= points:
-            return self
-        starts = _starts(self.first, points)
-        weights = np.where(np.isnan(self.mean), 0, self.rows)
+        return self if len(self.first) <= points else self.in_stretches(_width([self], points))
+
+    def in_stretches(self, width: float) -> "Curve":
+        stretch = np.floor(self.first / width)
+        starts = np.append(0, np.flatnonzero(stretch[1:] != stretch[:-1]) + 1)
+        is_lost = np.isnan(self.mean)
+        weights = np.where(is_lost, 0, self.rows)
         rows = np.add.reduceat(weights, starts)
-        with np.errstate(invalid="ignore"):
-            mean = np.add.reduceat(np.nan_to_num(self.mean) * weights, starts) / rows
-        last = self.last[np.append(starts[1:], len(self.last)) - 1]
+        mean = np.add.reduceat(np.where(is_lost, 0, self.mean) * weights, starts) / np.where(rows, rows, np.nan)
         low, high = np.fmin.reduceat(self.low, starts), np.fmax.reduceat(self.high, starts)
-        return Curve(
-            self.first[starts], last, mean, low, high, rows, np.minimum.reduceat(self.runs, starts), self.broken
-        )
+        last, runs = np.maximum.reduceat(self.last, starts), np.minimum.reduceat(self.runs, starts)
+        return Curve(self.first[starts], last, mean, low, high, rows, runs, self.broken)
+
+    def crosses(self) -> np.ndarray:
+        """Where to mark NaN. One cross is enough for a run that never comes back."""
+        if not len(self.broken):
+            return self.broken
+        crosses, sound = self.broken[_starts(self.broken, _CROSSES)], self.first[~np.isnan(self.mean)]
+        return crosses[: np.searchsorted(crosses, sound[-1] if len(sound) else -np.inf) + 1]
+
+
+def _width(curves: Sequence[Curve], points: int) -> float:
+    """A power of two, so that the stretches of any two runs, or of one run as it grows, lie within one another."""
+    span = max(curve.first[-1] for curve in curves) - min(curve.first[0] for curve in curves)
+    return float(2.0 ** math.ceil(math.log2(span / (points - 2) or 1)))
 
 
 def _starts(steps: np.ndarray, stretches: int) -> np.ndarray:
@@ -61,38 +92,43 @@ def _spread(line: np.ndarray) -> np.ndarray:
     return line
 
 
-def merge(lines: Sequence[np.ndarray]) -> Curve:
+def merge(curves: Sequence[Curve]) -> Curve:
     """The mean, lowest and highest of the runs that reach each step.
 
     Where one is not finite there is no mean, nor after a run has ended so: the others alone would flatter the group.
     """
-    lines = [_spread(line) for line in lines]
-    steps = lines[0][0]
-    if not all(np.array_equal(line[0], steps) for line in lines[1:]):
-        steps = np.unique(np.concatenate([line[0] for line in lines]))
-    total, runs = np.zeros(len(steps)), np.zeros(len(steps))
-    low, high = np.full(len(steps), np.inf), np.full(len(steps), -np.inf)
-    for own_steps, logged in lines:
-        values = np.where(np.isfinite(logged), logged.clip(-LIMIT, LIMIT), np.nan)
-        reached = (steps >= own_steps[0]) & ((steps <= own_steps[-1]) | np.isnan(values[-1]))
-        if len(own_steps) < len(steps):
-            values = np.interp(steps, own_steps, values)
-        total += np.where(reached, values, 0)
+    places = [curve.first for curve in curves]
+    if any(np.any(curve.first != curve.last) for curve in curves):
+        width = _width(curves, MOST_POINTS)
+        curves = [curve.in_stretches(width) for curve in curves]
+        places = [np.floor(curve.first / width) for curve in curves]
+    common = np.unique(np.concatenate(places))
+    total, runs, rows = np.zeros((3, len(common)))
+    (first, low), (last, high) = np.full((2, len(common)), np.inf), np.full((2, len(common)), -np.inf)
+    for curve, own in zip(curves, places, strict=True):
+        ends_broken = len(curve.broken) > 0 and curve.broken[-1] >= curve.last[-1]
+        reached, at = (common >= own[0]) & (common <= own[-1]), np.searchsorted(common, own)
+        mean, lowest, highest = (
+            each if len(own) == len(common) else np.interp(common, own, each)
+            for each in (curve.mean, curve.low, curve.high)
+        )
+        total += np.where(reached, mean, 0)
+        np.minimum(low, lowest, out=low, where=reached)
+        np.maximum(high, highest, out=high, where=reached)
         runs += reached
-        np.minimum(low, values, out=low, where=reached)
-        np.maximum(high, values, out=high, where=reached)
-    broken = np.unique(np.concatenate([line[0, ~np.isfinite(line[1])] for line in lines]))
-    crosses = broken[_starts(broken, _CROSSES)]
-    # One cross is enough for a run that never comes back.
-    sound = steps[~np.isnan(total)]
-    crosses = crosses[: np.searchsorted(crosses, sound[-1] if len(sound) else -np.inf) + 1]
-    return Curve(steps, steps, total / runs, low, high, np.ones(len(steps)), runs, crosses)
+        if ends_broken:
+            after = common > own[-1]
+            total[after], low[after], high[after] = np.nan, np.nan, np.nan
+        first[at], last[at] = np.minimum(first[at], curve.first), np.maximum(last[at], curve.last)
+        rows[at] = np.maximum(rows[at], curve.rows)
+    broken = np.unique(np.concatenate([curve.broken for curve in curves]))
+    return Curve(first, last, total / np.maximum(runs, 1), low, high, rows, runs, broken).thinned(MOST_POINTS)
 
 
 def is_counter(name: str, line: np.ndarray) -> bool:
     """Whether it only counts, as `epoch` and `tokens_seen` do. A score may rise too, but not in whole, even steps."""
-    steps, values = line
-    if not np.all(np.isfinite(values)):
+    steps, values = line[:2]
+    if not np.all(np.isfinite(values)) or (values[-1] % 1 and name != "epoch"):
         return False
     rises = np.diff(values)
     if np.any(rises < 0) or (np.any(values % 1) and name != "epoch"):

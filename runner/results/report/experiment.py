@@ -1,18 +1,23 @@
 """One experiment's part of the page: its ranking, and the charts that are worth drawing."""
 
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from runner.config.sameness import spelt
 from runner.directory.replacing import standing
+from runner.directory.seals import seal_of_bytes
 from runner.results import listing
 from runner.results.ranking import Ranking, count, grouped
-from runner.results.report.columns import LIMIT
 from runner.results.report.histories import RESOURCES, Curves, History
 from runner.results.report.media import Track
-from runner.results.report.tables import as_number, ranking_table, runs_table
+from runner.results.report.packing import StringTable
+from runner.results.report.parameters import Scored, parameter_charts
+from runner.results.report.search import search_part
+from runner.results.report.tables import ranking_table, runs_table
+from runner.results.scores import monitor_of
 from runner.results.settings import Settings, is_within
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
@@ -24,19 +29,27 @@ def _joined(*words: str | None) -> str:
     return printable(" ".join(filter(None, words)))
 
 
+def _interest(run: StoredRun) -> tuple[bool, int]:
+    """Running runs come first, and of a search's paused trials those that have come furthest."""
+    return run.status != "running", -len(run.record.rungs) * (run.status == "paused")
+
+
 class Experiment:
     """A series is what one colour stands for: a group of finished runs, or one unfinished run."""
 
     def __init__(self, key: str, runs: Sequence[StoredRun], ranking: Ranking, top: int) -> None:
-        self.runs, self.ranking = runs, ranking
+        self.key, self.runs, self.ranking = printable(key), runs, ranking
         named = len({run.name for run in runs}) > 1
         self.title = printable(key if named else runs[0].name)
-        ranked = {run for group in ranking.groups for run in group.runs}
-        self.series = [group.runs for group in ranking.groups]
-        self.series += grouped((run for run in runs if run not in ranked and run.status == "finished"), ranking.over)
-        self.series += [[run] for run in runs if run not in ranked and run.status != "finished"]
-        self.drawn = self.series[:top]
-        self.histories: list[History] = []
+        own = {run.dir: run for run in runs}  # A ranking may hold copies, with today's rules applied.
+        self.series = [[own[run.dir] for run in group.runs] for group in ranking.groups]
+        ranked = {run for members in self.series for run in members}
+        rest = [run for run in runs if run not in ranked and run.has_begun]
+        self.series += grouped((run for run in rest if run.status == "finished"), ranking.over)
+        self.series += [[run] for run in sorted(rest, key=_interest) if run.status != "finished"]
+        running = [index for index, (first, *_) in enumerate(self.series) if first.status == "running"]
+        self.drawn = {index: self.series[index] for index in (*range(min(top, len(self.series))), *running[:top])}
+        self.histories: dict[int, History] = {}
         """For each drawn series, once they are read."""
 
         settings = Settings(runs)
@@ -56,17 +69,27 @@ class Experiment:
             for group, label in zip(ranking.groups, group_labels, strict=True)
         ]
         others = settings.labels(without=self._over)
-        for first, *rest in self.series[len(ranking.groups) :]:
-            label = _joined(first.name * named, others[self._place[first]]) if rest else self.labels[first]
+        for first, *more in self.series[len(ranking.groups) :]:
+            label = _joined(first.name * named, others[self._place[first]]) if more else self.labels[first]
             state = "not ranked" if first.status == "finished" else first.status
             self.series_labels.append(f"{state}: {label or self.title}")
 
     @property
     def scores(self) -> set[str]:
         """The logged names that its runs are judged by."""
-        names = {(run.best or {}).get("monitor") for run in self.runs}
+        names = {monitor_of(run)[0] for run in self.runs}
         names |= {group.metric.rpartition(" ")[2].removeprefix("result.") for group in self.ranking.groups}
         return {name for name in names if name}
+
+    @cached_property
+    def _usual_unit(self) -> str:
+        units = Counter(run.record.unit for run in self.runs if run.record.step and run.record.unit)
+        return units.most_common(1)[0][0] if units else "step"
+
+    def unit_of(self, index: int) -> str:
+        """A run that was killed before it recorded a step may not have known yet what its steps count."""
+        record = self.series[index][0].record
+        return record.unit if record.unit and record.step else self._usual_unit
 
     def _variant(self, run: StoredRun) -> str:
         """What tells a run from the others of its group, such as `seed=1`."""
@@ -80,16 +103,16 @@ class Experiment:
         charts = []
         for name, title in titles.items():
             by_unit = defaultdict(list)
-            for index, history in enumerate(self.histories):
+            for index, history in self.histories.items():
                 if found := getattr(history, kind).get(name):
-                    by_unit[x or str(self.series[index][0].record.unit or "step")].append((index, len(curves)))
+                    by_unit[x or self.unit_of(index)].append((index, len(curves)))
                     curves.append(found)
             about = {"title": printable(title), "bySteps": x in (None, "step")}
             charts += [about | {"unit": printable(unit), "lines": each} for unit, each in by_unit.items()]
         return charts
 
     def _learning(self, asked: Collection[str], x: str | None, curves: list[Curves]) -> dict[str, Any]:
-        histories, scores = self.histories, self.scores
+        histories, scores = list(self.histories.values()), self.scores
         read = dict.fromkeys(name for history in histories for name in history.metrics)
         counters = [
             name
@@ -109,31 +132,15 @@ class Experiment:
         if not asked and (more := len({name for each in histories for name in each.names} - {*chosen, *counters})):
             notes.append(f"{count(more, 'more metric')} can be drawn with --curve NAME.")
         if len(self.series) > len(self.drawn):
-            notes.append(
-                f"Only the first {len(self.drawn)} of {len(self.series)} groups are drawn; --top sets how many."
-            )
+            notes.append(f"Only {len(self.drawn)} of {len(self.series)} groups are drawn; --top sets how many.")
         return {"notes": notes, "charts": self._charts({name: name for name in chosen}, "metrics", curves, x)}
 
     def _parameters(self) -> dict[str, Any]:
         groups, charts = self.ranking.groups, []
         for metric in dict.fromkeys(group.metric for group in groups):
-            for key, column in self.ranking.settings.columns.items():
-                own = {n: text for n, text in enumerate(column) if text is not None and groups[n].metric == metric}
-                if len(set(own.values())) < 2:
-                    continue
-                sizes = {text: as_number(text) for text in own.values()}
-                numbers = {text: size for text, size in sizes.items() if type(size) is float and abs(size) < LIMIT}
-                order = sorted(sizes, key=lambda text: (numbers.get(text, math.inf), text))
-                places = {text: place for place, text in enumerate(order)}
-                charts.append(
-                    {
-                        "title": printable(f"{metric} against {key}"),
-                        "key": printable(key),
-                        "settings": list(map(printable, order)),
-                        "numbers": [numbers[text] for text in order] if len(numbers) == len(order) else None,
-                        "points": [(index, places[text]) for index, text in own.items()],
-                    }
-                )
+            own = ((index, group) for index, group in enumerate(groups) if group.metric == metric)
+            scored = {index: Scored(index, group.values, group.summary["mean"]) for index, group in own}
+            charts += parameter_charts(metric, scored, self.ranking.settings.columns)
         notes = [f"Only {MOST_CHARTS} of {len(charts)} parameters are drawn; narrow the runs with --where."]
         return {"notes": notes if len(charts) > MOST_CHARTS else [], "charts": charts[:MOST_CHARTS]}
 
@@ -141,8 +148,8 @@ class Experiment:
     def _tracks(self) -> dict[tuple[str, str], dict[StoredRun, Track]]:
         """By name and kind."""
         found: dict[tuple[str, str], dict[StoredRun, Track]] = defaultdict(dict)
-        for runs, history in zip(self.drawn, self.histories, strict=True):
-            for run, media in zip(runs, history.media, strict=True):
+        for index, history in self.histories.items():
+            for run, media in zip(self.series[index], history.media, strict=True):
                 for name, logged in media.items():
                     kind = logged[-1][1].kind
                     found[name, kind][run] = Track(standing(run.dir), [each for each in logged if each[1].kind == kind])
@@ -151,11 +158,11 @@ class Experiment:
     def tracks_to_show(self) -> list[Track]:
         return [track for by_run in list(self._tracks.values())[:MOST_CHARTS] for track in by_run.values()]
 
-    def _media(self, numbers: Mapping[StoredRun, int]) -> dict[str, Any]:
+    def _media(self, numbers: Mapping[StoredRun, int], strings: StringTable) -> dict[str, Any]:
         charts: list[dict[str, Any]] = []
         for (name, kind), by_run in self._tracks.items():
             frames = {
-                numbers[run]: [(track.logged[n][0], track.frames[n]) for n in sorted(track.frames)]
+                numbers[run]: [(float(track.logged[n][0]), strings.add(track.frames[n])) for n in sorted(track.frames)]
                 for run, track in by_run.items()
                 if track.frames
             }
@@ -166,32 +173,36 @@ class Experiment:
         note = f"The page holds {held:,} of the {logged:,} that were logged. See each run's media folder for the rest."
         return {"notes": [note] if held < logged else [], "charts": charts}
 
-    def data(
-        self, numbers: Mapping[StoredRun, int], asked: Collection[str], x: str | None, curves: list[Curves]
-    ) -> dict[str, Any]:
-        """`numbers` are the runs' places in the page's list of runs."""
-        groups = self.ranking.groups
+    def charts(self, asked: Collection[str], x: str | None, curves: list[Curves]) -> dict[str, Any]:
+        resources = self._charts({name: title for name, (title, _) in RESOURCES.items()}, "resources", curves)
+        return {"learning": self._learning(asked, x, curves), "resources": {"notes": [], "charts": resources}}
+
+    def data(self, numbers: Mapping[StoredRun, int], sizes: Mapping[Path, int], strings: StringTable) -> dict[str, Any]:
+        """All but its `charts`. `numbers` are the runs' places in the page's list of runs."""
+        groups, runs = self.ranking.groups, self.runs
         series: list[dict[str, Any]] = [
-            {"label": label, "runs": [numbers[run] for run in runs], "variants": list(map(self._variant, runs))}
-            | {"dashed": all(run.status != "finished" for run in runs)}
-            for label, runs in zip(self.series_labels, self.series, strict=True)
+            {"label": label, "runs": [numbers[run] for run in members], "variants": list(map(self._variant, members))}
+            | {"status": "finished" if index < len(groups) else printable(members[0].status)}
+            for index, (label, members) in enumerate(zip(self.series_labels, self.series, strict=True))
         ]
         for each, group in zip(series, groups, strict=False):
+            same = [group.runs[0].name, group.params, group.origin, group.versions, group.metric]
+            each |= {"key": seal_of_bytes(spelt(same).encode(errors="replace"))}
             each |= {"values": group.values, "mean": group.summary["mean"]}
-            marks = ((listing.inexact, listing.INEXACT_MARK), (listing.nonfinite, listing.NONFINITE_MARK))
+            marks = ((listing.inexact, listing.INEXACT_MARK), (listing.has_diverged, listing.NONFINITE_MARK))
             each["marks"] = "".join(mark for applies, mark in marks if any(map(applies, group.runs)))
-        for each, history in zip(series, self.histories, strict=False):
-            each["drawn"] = bool(history.metrics or history.resources or any(history.media))
-        resources = self._charts({name: title for name, (title, _) in RESOURCES.items()}, "resources", curves)
+        for index, history in self.histories.items():
+            series[index]["drawn"] = bool(history.metrics or history.resources or any(history.media))
+        labels = [self.labels[run] or run.id[:8] for run in runs]
         return {
+            "key": self.key,
             "title": self.title,
             "notes": self.ranking.notes,
             "series": series,
             "ranking": ranking_table(self.ranking, self.series_labels[: len(groups)]) if groups else None,
-            "runs": [numbers[run] for run in self.runs],
-            "table": runs_table(self.runs, [self.labels[run] or run.id[:8] for run in self.runs]),
-            "learning": self._learning(asked, x, curves),
+            "search": search_part(self.series, groups[0].mode if groups else None),
+            "runs": [numbers[run] for run in runs],
+            "table": runs_table(runs, labels, [sizes[run.dir] for run in runs]),
             "parameters": self._parameters(),
-            "media": self._media(numbers),
-            "resources": {"notes": [], "charts": resources},
+            "media": self._media(numbers, strings),
         }

@@ -10,11 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from runner.directory.replacing import standing
 from runner.errors import RunnerError
 from runner.results.ranking import count, rank
 from runner.results.report.experiment import Experiment
-from runner.results.report.histories import check_logged, read_histories
+from runner.results.report.histories import Histories, not_logged
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
 
@@ -35,12 +34,14 @@ def _plain(text: str) -> str:
 def draw(runs: Sequence[StoredRun], options: argparse.Namespace, kind: str) -> Drawn:
     (ranking,) = rank([runs], options)
     name, experiment = options.curve, Experiment("", runs, ranking, options.top)
-    folders = [[standing(run.dir) for run in members] for members in experiment.drawn]
-    histories = read_histories(folders, {name}, 0, options.x)
-    check_logged(histories, [name], options.x)
-    series = zip(experiment.series_labels, experiment.drawn, histories, strict=False)
-    found = [(label, members, each.metrics[name]) for label, members, each in series if name in each.metrics]
-    units = {members[0].record.unit or "step" for _, members, _ in found}
+    reader = Histories(0, options.x)
+    reader.read({run: [name] for members in experiment.drawn.values() for run in members})
+    histories = {index: reader.of(members) for index, members in experiment.drawn.items()}
+    for message in not_logged(list(histories.values()), [name], options.x):
+        raise RunnerError(message)
+    logged = {index: history.metrics[name] for index, history in histories.items() if name in history.metrics}
+    found = [(experiment.series_labels[index], experiment.drawn[index], curves) for index, curves in logged.items()]
+    units = set(map(experiment.unit_of, logged))
     if len(units) > 1 and options.x in (None, "step"):
         raise RunnerError(
             "Some of these runs count epochs, and some steps. Give --x KEY, a counter that all have logged."
@@ -71,6 +72,6 @@ def draw(runs: Sequence[StoredRun], options: argparse.Namespace, kind: str) -> D
     notes = list(ranking.cautions)
     if more := len(experiment.series) - len(experiment.drawn):
         notes.append(f"Left out {count(more, 'more group')}; --top sets how many are drawn.")
-    if lacking := sum(map(len, experiment.drawn)) - sum(len(curves.members) for _, _, curves in found):
+    if lacking := sum(map(len, experiment.drawn.values())) - sum(len(curves.members) for _, _, curves in found):
         notes.append(f"Left out {count(lacking, 'run')} with no {name}{f' or no {options.x}' * bool(options.x)}.")
     return Drawn(content.getvalue(), len(found), notes)

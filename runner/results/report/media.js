@@ -8,16 +8,26 @@ function stopsOf(frames) {
 }
 
 class Reel {
+  order = (a, b) => a[0] - b[0] || a[1] - b[1];
+  stops = [];
+
   constructor(chart, choice) {
-    Object.assign(this, { chart, choice });
-    this.order = (a, b) => a[0] - b[0] || a[1] - b[1];
-    const stops = Object.values(chart.frames).flatMap(stopsOf);
-    this.stops = [...new Map(stops.map((stop) => [stop.join(), stop])).values()].sort(this.order);
-    const last = this.stops.length - 1;
-    this.slider = make("input", { type: "range", min: 0, max: last, value: last, "aria-label": `Step of ${chart.title}` });
+    this.choice = choice;
+    this.slider = make("input", { type: "range", min: 0, "aria-label": `Step of ${chart.title}` });
     this.where = make("output");
     this.note = make("p");
-    this.element = make("div", { class: "reel" }, make("label", {}, last > 0 && this.slider, this.where), this.note);
+    this.element = make("div", { class: "reel" }, make("label", {}, this.slider, this.where), this.note);
+  }
+
+  // A slider at its end moves on with the runs. Elsewhere it stays at its step.
+  update(chart) {
+    const held = this.slider.value < this.stops.length - 1 && this.stops[this.slider.value];
+    const stops = Object.values(chart.frames).flatMap(stopsOf);
+    this.chart = chart;
+    this.stops = [...new Map(stops.map((stop) => [stop.join(), stop])).values()].sort(this.order);
+    const last = this.stops.length - 1;
+    const value = held ? Math.max(this.stops.findLastIndex((stop) => this.order(stop, held) <= 0), 0) : last;
+    Object.assign(this.slider, { max: last, value, hidden: !last });
   }
 
   // The chosen runs, each with its newest frame at or before the slider.
@@ -34,7 +44,7 @@ class Reel {
       const all = chart.frames[choice.series[index].runs[place]];
       const found = all[stopsOf(all).findLastIndex((each) => this.order(each, stop) <= 0)];
       const label = choice.runLabel(index, place);
-      return found ? [{ when: `${chart.unit} ${found[0]}`, frame: found[1], all, label, colour: choice.colour(index) }] : [];
+      return found ? [{ when: `${chart.unit} ${found[0]}`, frame: DATA.arrays[found[1]], all, label, key: choice.keys(index)[place], colour: choice.colour(index) }] : [];
     });
   }
 }
@@ -42,28 +52,32 @@ class Reel {
 function imageChart(chart, choice) {
   const reel = new Reel(chart, choice);
   const tiles = make("div", { class: "tiles" });
-  const draw = () => {
-    const each = reel.frames().map(({ when, frame, label, colour }) => {
-      const image = make("img", { src: frame, alt: `${chart.title} of ${label} at ${when}` });
-      image.addEventListener("load", () => image.classList.toggle("blocky", image.naturalWidth < image.clientWidth));
-      return make("div", {}, image, make("p", {}, swatch(colour), `${label}, ${when}`));
-    });
-    tiles.replaceChildren(...each);
-  };
+  const views = new Views(() => {
+    const [image, mark, caption] = [make("img"), swatch(GREY), make("span")];
+    image.addEventListener("load", () => image.classList.toggle("blocky", image.naturalWidth < image.clientWidth));
+    const update = ({ when, frame, label, colour }) => {
+      if (image.getAttribute("src") !== frame) image.src = frame;
+      [image.alt, mark.style.color] = [`${chart.title} of ${label} at ${when}`, colour];
+      say(caption, `${label}, ${when}`);
+    };
+    return { element: make("div", {}, image, make("p", {}, mark, caption)), update };
+  });
+  const draw = () => arrange(tiles, views.update(reel.frames(), ({ key }) => key));
   reel.slider.addEventListener("input", draw);
-  choice.follow(draw);
   const enlarge = toggle("Enlarge", false, (on) => figure.classList.toggle("large", on));
   const head = make("figcaption", {}, make("h4", {}, chart.title), make("span", { class: "buttons" }, enlarge));
   // The slider comes first, so that a picture of another size does not move it from under the pointer.
-  const figure = make("figure", { class: Object.keys(chart.frames).length > 2 ? "broad" : "" }, head, reel.element, tiles);
-  return figure;
+  const figure = make("figure", {}, head, reel.element, tiles);
+  const update = (now) => (figure.classList.toggle("broad", Object.keys(now.frames).length > 2), reel.update(now), draw());
+  return { element: figure, update };
 }
 
 function histogramChart(chart, choice) {
   const reel = new Reel(chart, choice);
   const content = () => {
-    const shown = reel.frames();
-    const traces = shown.toReversed().map(({ when, frame: { edges, counts, nonfinite }, label, colour }) => ({
+    const shown = reel.frames().map((each) => ({ ...each, frame: JSON.parse(each.frame) }));
+    const traces = shown.toReversed().map(({ when, frame: { edges, counts, nonfinite }, label, colour, key }) => ({
+      key,
       type: "bar",
       x: counts.map((_, n) => edges[n] / 2 + edges[n + 1] / 2),
       y: counts,
@@ -80,14 +94,15 @@ function histogramChart(chart, choice) {
     const lost = shown.reduce((sum, { frame }) => sum + frame.nonfinite, 0);
     if (lost) reel.note.append(` Not drawn: ${lost} NaN or infinite.`);
     // The axis holds still over the steps, unless one of them would squeeze this one out of sight.
-    const [low, high] = extent(shown.flatMap(({ all }) => all.map(([, frame]) => frame.edges)));
+    const [low, high] = extent(shown.flatMap(({ all }) => all.map(([, frame]) => JSON.parse(DATA.arrays[frame]).edges)));
     const [from, to] = extent(shown.map(({ frame }) => frame.edges));
-    return { traces, xaxis: high - low < 10 * (to - from) ? { autorangeoptions: { include: [low, high] } } : {} };
+    const xaxis = high - low < 10 * (to - from) ? { autorangeoptions: { include: [low, high] } } : {};
+    return { traces, xaxis, label: "value", logY: false };
   };
-  const plot = new Plot(chart.title, "value", choice, content, {});
+  const plot = new Plot(chart.title, choice, content);
   reel.slider.addEventListener("input", () => plot.refresh());
   plot.element.firstChild.after(reel.element);
-  return plot.element;
+  return { element: plot.element, update: (now) => (reel.update(now), plot.update()), close: () => plot.close() };
 }
 
 const mediaChart = (chart, choice) => (chart.kind === "image" ? imageChart : histogramChart)(chart, choice);

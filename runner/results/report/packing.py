@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.results.report.curves import Curve
-from runner.results.report.histories import MOST_POINTS, Curves
+from runner.results.report.curves import MOST_POINTS, Curve
+from runner.results.report.histories import Curves
 
 _CURVE_BYTES = 2_500_000
 _FEWEST_POINTS = 10
@@ -23,35 +23,59 @@ class StringTable:
         return self.strings.setdefault(text, len(self.strings))
 
 
-def _array(values: np.ndarray, table: StringTable, exact: bool = True) -> int:
+def _array(values: np.ndarray, exact: bool = True) -> str:
     """The size of an item, then the items in base64. One item stands for a row of equal ones."""
-    if len(values) and np.all(values == values[0]):
+    if len(values) and values[0] == values[-1] and (values == values[0]).all():
         values = values[:1]
-    with np.errstate(over="ignore", under="ignore"):
-        single = values.astype("<f4")
-    fits = not np.any(np.abs(single - values) > (0 if exact else 1e-7 * np.abs(values)))
+    single = values.astype("<f4")
+    fits = not (np.abs(single - values) > (0 if exact else 1e-7 * np.abs(values))).any()
     packed = single if fits else values.astype("<f8")
-    return table.add(f"{packed.itemsize}{base64.b64encode(packed.tobytes()).decode()}")
+    return f"{packed.itemsize}{base64.b64encode(packed.tobytes()).decode()}"
 
 
-def _curve(curve: Curve, table: StringTable) -> list[int]:
-    exact = bool(np.all(curve.rows <= 1))
+def _curve(whole: Curve, points: int, scale: float) -> tuple[int, list[str]]:
+    curve = whole.thinned(points)
+    exact, texts = bool(curve.rows.max() <= 1), dict[int, str]()
+
+    def text(values: np.ndarray, is_value: bool) -> str:
+        if id(values) not in texts:  # Until a curve is thinned, several of its arrays are one.
+            texts[id(values)] = _array(values * scale, exact) if is_value else _array(values)
+        return texts[id(values)]
+
     arrays = [
-        _array(each, table, exact or name not in ("mean", "low", "high")) for name, each in curve._asdict().items()
+        text(each, name in ("mean", "low", "high")) for name, each in zip(curve._fields, curve[:-1], strict=False)
     ]
-    return [len(curve.first), *arrays]
+    return len(curve.first), [*arrays, _array(whole.crosses())]
 
 
-def pack_curves(everything: Sequence[Curves]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each as indices into the strings, with as many points as the page has room for."""
-    points = min(MOST_POINTS, max((len(each.mean.first) for each in everything), default=0))
-    while True:
-        table = StringTable()
-        packed = [
-            {"mean": _curve(thin.mean, table), "members": {n: _curve(each, table) for n, each in thin.members.items()}}
-            for thin in (each.thinned(points) for each in everything)
-        ]
-        size = sum(map(len, table.strings))
-        if size <= _CURVE_BYTES or points <= _FEWEST_POINTS:
-            return packed, list(table.strings)
-        points = max(_FEWEST_POINTS, int(points * 0.95 * _CURVE_BYTES / size))
+def _packed(curves: Curves, points: int, table: StringTable) -> dict[str, Any]:
+    if curves.packed is None or curves.packed[0] != points:
+        with np.errstate(over="ignore", under="ignore"):
+            members = {place: _curve(each, points, curves.scale) for place, each in curves.members.items()}
+            mean = _curve(curves.mean, points, curves.scale) if len(members) > 1 else next(iter(members.values()))
+        curves.packed = points, (mean, members)
+    mean, members = curves.packed[1]
+
+    def entered(length: int, arrays: list[str]) -> list[int]:
+        return [length, *map(table.add, arrays)]
+
+    return {"mean": entered(*mean), "members": {place: entered(*each) for place, each in members.items()}}
+
+
+class Packer:
+    """Starts from the number of points that has fitted the last time."""
+
+    def __init__(self) -> None:
+        self._points = MOST_POINTS
+
+    def pack(self, everything: Sequence[Curves]) -> tuple[list[dict[str, Any]], StringTable]:
+        """Each as indices into the strings, with as many points as the page has room for."""
+        while True:
+            table, points = StringTable(), self._points
+            packed = [_packed(each, points, table) for each in everything]
+            size = sum(map(len, table.strings))
+            if size <= _CURVE_BYTES or points <= _FEWEST_POINTS:
+                self._points = min(2 * points, MOST_POINTS) if size < _CURVE_BYTES / 4 else points
+                return packed, table
+            longest = min(points, max(len(each.mean.first) for each in everything))
+            self._points = max(_FEWEST_POINTS, int(longest * 0.9 * _CURVE_BYTES / size))

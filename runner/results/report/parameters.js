@@ -2,18 +2,19 @@
 function parameterTraces(chart, choice) {
   const dots = [];
   const means = [];
-  const shown = chart.points.filter(([index]) => choice.shows(index));
+  const shown = chart.points.filter(({ series }) => choice.shows(series));
   const sizes = chart.settings.map(() => 0);
-  const turns = shown.map(([, setting]) => sizes[setting]++);
-  for (const [n, [index, setting]] of shown.entries()) {
+  const turns = shown.map(({ setting }) => sizes[setting]++);
+  for (const [n, { series: index, setting, values, mean }] of shown.entries()) {
     // Groups that share a named setting stand side by side.
     const aside = (turns[n] - (sizes[setting] - 1) / 2) * Math.min(0.2, 0.7 / sizes[setting]);
-    const { label, values, mean } = choice.series[index];
-    const common = { x: chart.numbers?.[setting] ?? setting + aside, colour: choice.colour(index) };
-    for (const place of choice.members(index)) {
-      dots.push({ ...common, y: Number(values[place]), label: choice.runLabel(index, place) });
+    const [common, keys] = [{ x: chart.numbers?.[setting] ?? setting + aside, colour: choice.colour(index) }, choice.keys(index)];
+    for (const place of choice.members(index).filter((place) => values[place] !== null)) {
+      dots.push({ ...common, y: Number(values[place]), label: choice.runLabel(index, place), key: keys[place] });
     }
-    if (values.length > 1 && choice.variant < 0) means.push({ ...common, y: Number(mean), label, of: values.length });
+    if (mean !== null && values.length > 1 && !choice.isOneSeed) {
+      means.push({ ...common, y: Number(mean), label: choice.series[index].label, of: values.length, key: keys[0] });
+    }
   }
   const trace = (points, marker, rest = {}) => {
     points = points.toReversed();  // The best is drawn last.
@@ -24,7 +25,9 @@ function parameterTraces(chart, choice) {
     };
     const y = points.map((point) => (rest.yaxis ? 0.97 : point.y));
     const line = { color: colours, width: marker.symbol === "line-ew" ? 2 : 0 };
-    return points.length && { x: points.map((point) => point.x), y, mode: "markers", marker: { color: colours, line, ...marker }, describe, ...rest };
+    const keys = { key: marker.symbol ?? "dot", pointKeys: points.map((point) => point.key) };
+    const x = points.map((point) => point.x);
+    return points.length && { x, y, mode: "markers", marker: { color: colours, line, ...marker }, describe, ...keys, ...rest };
   };
   const sound = (point) => Math.abs(point.y) < 1e100;
   return [
@@ -34,7 +37,7 @@ function parameterTraces(chart, choice) {
   ].filter(Boolean);
 }
 
-function parameterChart(chart, choice) {
+function parameterContent(chart, choice) {
   const stride = Math.ceil(chart.settings.length / 10);
   const ticks = [...chart.settings.keys()].filter((n) => n % stride === 0);
   const room = Math.max(8, Math.floor(50 / ticks.length));
@@ -42,8 +45,12 @@ function parameterChart(chart, choice) {
   const labelled = { tickvals: ticks.map((n) => chart.numbers?.[n] ?? n), ticktext: ticks.map((n) => short(chart.settings[n])) };
   const padded = { autorangeoptions: { include: [-0.5, chart.settings.length - 0.5] } };
   const xaxis = chart.numbers ? (chart.numbers.length <= 7 ? labelled : {}) : { ...labelled, ...padded };
-  const content = () => ({ traces: parameterTraces(chart, choice), xaxis: structuredClone(xaxis) });
-  const scores = chart.points.map(([index]) => choice.series[index].values.map(Number).filter(Number.isFinite));
+  const scores = chart.points.map(({ values }) => values.filter(Number.isFinite));
   const logX = chart.numbers?.[0] > 0 ? spansDecades([chart.numbers], 8) : undefined;
-  return new Plot(chart.title, chart.key, choice, content, { logX, logY: spansDecades(scores, 100) }).element;
+  return { traces: parameterTraces(chart, choice), xaxis, label: chart.key, logX, logY: spansDecades(scores, 100) };
+}
+
+function parameterChart(chart, choice) {
+  const plot = new Plot(chart.title, choice, () => parameterContent(chart, choice));
+  return { element: plot.element, update: (now) => ((chart = now), plot.update()), close: () => plot.close() };
 }

@@ -16,6 +16,11 @@ function extent(arrays) {
   return [low, high];
 }
 
+function nearest(values, wanted) {
+  const distances = Array.from(values, (each) => Math.abs(each - wanted));
+  return distances.indexOf(extent([distances])[0]);
+}
+
 function spansDecades(arrays, factor) {
   const [low, high] = extent(arrays);
   return low > 1e-100 && high >= factor * low;
@@ -42,41 +47,70 @@ async function drawStale() {
 
 addEventListener("load", drawStale);
 
-// `content()` gives the traces, and what the x axis needs. A trace that can be read has `describe(point)`,
-// which gives the tooltip's lines. `logX` is undefined where the axis cannot be logarithmic.
+// plotly puts a label at each tick of a log axis, whether there is room or not. The roundest get it first.
+function hideCrowdedLabels(area) {
+  for (const axis of ["x", "y"]) {
+    const labels = [...area.querySelectorAll(`.${axis}tick text`)];
+    const roundness = (label) => (label.textContent.match(/[2-9]/g) ?? []).reduce((sum, digit) => sum + ("25".includes(digit) ? 1 : 2), 0);
+    const boxes = new Map(labels.map((label) => [label, label.getBoundingClientRect()]));
+    const meets = (a, b) => a.left < b.right + 4 && b.left < a.right + 4 && a.top < b.bottom && b.top < a.bottom;
+    const taken = [];
+    for (const label of labels.toSorted((a, b) => roundness(a) - roundness(b))) {
+      const isCrowded = !/rotate\((?!0,)/.test(label.getAttribute("transform")) && taken.some((box) => meets(box, boxes.get(label)));
+      label.style.visibility = isCrowded ? "hidden" : "";
+      if (!isCrowded) taken.push(boxes.get(label));
+    }
+  }
+}
+
+// A finger cannot leave a chart, so the value that it has tapped stays until it touches something else.
+const plots = new Set();
+addEventListener("pointerdown", ({ target }) => plots.forEach((plot) => plot.area.contains(target) || plot.tip.hidden || plot.hide()));
+DARK.addEventListener("change", () => plots.forEach((plot) => plot.refresh()));
+
+// `content()` gives the traces, the x axis's label and needs, a note, and the usual scales: `logX` is undefined where the
+// axis cannot be logarithmic. A trace that can be read has `describe(point)`, which gives the tooltip's lines.
 class Plot {
-  revision = 1;
+  scales = {};
+  ranges = {};
   cursor = null;
 
-  constructor(title, label, choice, content, { logX, logY = false }) {
-    Object.assign(this, { label, content, logX, logY });
+  constructor(title, choice, content) {
+    Object.assign(this, { choice, content, turn: choice.turn });
     this.area = make("div", { class: "area", tabindex: 0, role: "application", "aria-label": `${title}. ${KEYS}` });
     this.tip = make("div", { class: "tip", role: "status", hidden: "" });
     this.dot = make("i", { class: "dot", hidden: "" });
+    this.note = make("p", { class: "cut" });
     this.reset = make("button", { hidden: "", onclick: () => (this.refresh(true), this.area.focus()) }, "Reset zoom");
-    const scale = (name) => (on) => ((this[name] = on), this.refresh(true));
-    const buttons = [
-      this.reset,
-      logX !== undefined && toggle("log x", logX, scale("logX")),
-      toggle("log y", logY, scale("logY")),
-      toggle("Enlarge", false, (on) => this.element.classList.toggle("large", on)),
-    ];
+    const scale = (name, label) => toggle(label, false, (on) => ((this.scales[name] = on), this.refresh(true)));
+    this.toggles = { logX: scale("logX", "log x"), logY: scale("logY", "log y") };
+    const buttons = [this.reset, ...Object.values(this.toggles), toggle("Enlarge", false, (on) => this.element.classList.toggle("large", on))];
     const head = make("figcaption", {}, make("h4", {}, title), make("span", { class: "buttons" }, buttons));
-    this.element = make("figure", {}, head, make("div", { class: "stage" }, this.area, this.dot, this.tip));
+    this.element = make("figure", {}, head, make("div", { class: "stage" }, this.area, this.dot, this.tip), this.note);
 
     this.area.addEventListener("keydown", (event) => this.press(event));
     this.area.addEventListener("blur", () => this.hide());
-    this.area.addEventListener("mouseleave", () => this.hide());
+    this.area.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && this.hide());
+    // Or the browser follows the tap with a mouse's click, and plotly takes the two for a double click.
+    this.area.addEventListener("touchend", (event) => event.cancelable && event.preventDefault());
     const watch = (entries) => ((this.near = entries.at(-1).isIntersecting), drawStale());
-    new IntersectionObserver(watch, { rootMargin: "200px" }).observe(this.element);
-    new ResizeObserver(() => this.size && this.size !== this.measure() && this.refresh()).observe(this.area);
-    DARK.addEventListener("change", () => this.refresh());
-    let shown;
-    choice.follow(() => {
-      const before = shown;
-      shown = [...choice.picked, choice.variant].join();
-      this.refresh(shown !== before);
-    });
+    this.observers = [
+      new IntersectionObserver(watch, { rootMargin: "200px" }),
+      new ResizeObserver(() => this.size && this.size !== this.measure() && this.refresh()),
+    ];
+    for (const observer of this.observers) observer.observe(this.area);
+    plots.add(this);
+  }
+
+  update() {
+    this.refresh(this.turn !== this.choice.turn);
+    this.turn = this.choice.turn;
+  }
+
+  close() {
+    for (const observer of this.observers) observer.disconnect();
+    for (const set of [plots, stale]) set.delete(this);
+    if (this.size) Plotly.purge(this.area);
   }
 
   measure() {
@@ -84,7 +118,10 @@ class Plot {
   }
 
   refresh(newAxes = false) {
-    if (newAxes) [this.revision, this.cursor, this.reset.hidden] = [this.revision + 1, null, true];
+    if (newAxes) {
+      [this.ranges, this.cursor, this.reset.hidden] = [{}, null, true];
+      this.hide();
+    }
     this.element.ariaBusy = true;
     stale.add(this);
     queueMicrotask(drawStale);
@@ -93,8 +130,13 @@ class Plot {
   async draw() {
     const style = getComputedStyle(document.documentElement);
     const [ink, line] = ["--muted", "--line"].map((name) => style.getPropertyValue(name));
-    const { traces, xaxis } = this.content(this);
-    const axis = (log) => ({
+    const { traces, xaxis, label, note = "", ...usual } = this.content();
+    const { logX, logY } = (this.inUse = { logX: usual.logX !== undefined && (this.scales.logX ?? usual.logX), logY: this.scales.logY ?? usual.logY });
+    for (const [name, button] of Object.entries(this.toggles)) button.ariaPressed = this.inUse[name];
+    this.toggles.logX.hidden = usual.logX === undefined;
+    say(this.note, note);
+    const axis = (log, range) => ({
+      ...(range ? { range: [...range], autorange: false } : { autorange: true }),
       type: log ? "log" : "linear",
       gridcolor: line,
       zeroline: false,
@@ -116,27 +158,39 @@ class Plot {
       hoverdistance: -1,
       // A finger scrolls the page, until the chart is enlarged.
       dragmode: TOUCH.matches && !this.element.classList.contains("large") ? false : "zoom",
-      uirevision: this.revision,
-      xaxis: { ...axis(this.logX), title: { text: forPlotly(this.label), standoff: 6 }, ...xaxis },
-      yaxis: { ...axis(this.logY), nticks: 7 },
+      xaxis: { ...axis(logX, this.ranges.xaxis), title: { text: forPlotly(label), standoff: 6 }, ...xaxis },
+      yaxis: { ...axis(logY, this.ranges.yaxis), nticks: 7 },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     };
-    this.hide();
+    const read = this.cursor && this.traces[this.cursor[0]];
+    const [wasShown, at] = [!this.tip.hidden, read?.x[this.cursor[1]]];
     this.traces = traces;
-    const plain = traces.map(({ describe, ...rest }) => ({ hoverinfo: describe ? "none" : "skip", ...rest }));
+    const index = read?.key === undefined ? -1 : traces.findIndex((trace) => trace.key === read.key);
+    this.cursor = index < 0 ? null : [index, read.pointKeys ? traces[index].pointKeys.indexOf(read.pointKeys[this.cursor[1]]) : nearest(traces[index].x, at)];
+    if (this.cursor?.[1] < 0) this.cursor = null;
+    const plain = traces.map(({ describe, key, pointKeys, ...rest }) => ({ hoverinfo: describe ? "none" : "skip", ...rest }));
     const first = !this.size;
     this.size = this.measure();
     const config = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
     await Plotly.react(this.area, plain, layout, config);
-    if (first) {
-      for (const event of ["plotly_hover", "plotly_click"]) {
-        this.area.on(event, ({ points: [point] }) => this.show(point.curveNumber, point.pointNumber));
-      }
-      this.area.on("plotly_relayout", () => {
-        this.hide();
-        this.reset.hidden = this.area.layout.xaxis.autorange && this.area.layout.yaxis.autorange;
-      });
+    if (!plots.has(this)) return;
+    hideCrowdedLabels(this.area);
+    if (wasShown && this.cursor) this.show(...this.cursor);
+    else this.hide();
+    if (!first) return;
+    for (const event of ["plotly_hover", "plotly_click"]) {
+      this.area.on(event, ({ points: [point] }) => this.show(point.curveNumber, point.pointNumber));
     }
+    this.area.on("plotly_relayout", (changes) => Object.keys(changes).length && this.keepZoom());
+  }
+
+  keepZoom() {
+    const zoomed = ["xaxis", "yaxis"].filter((name) => !this.area.layout[name].autorange);
+    this.ranges = Object.fromEntries(zoomed.map((name) => [name, [...this.area.layout[name].range]]));
+    this.reset.hidden = !zoomed.length;
+    if (zoomed.length) this.scales = { ...this.inUse }; // A range means something else on the other scale.
+    hideCrowdedLabels(this.area);
+    this.hide();
   }
 
   hide() {
@@ -178,9 +232,8 @@ class Plot {
     const [from, point] = this.cursor;
     const index = readable.at((readable.indexOf(from) + across) % readable.length);
     const { x } = this.traces[index];
-    const distances = Array.from(x, (each) => Math.abs(each - this.traces[from].x[point]));
-    const nearest = across ? distances.indexOf(extent([distances])[0]) : point;
-    this.show(index, Math.min(Math.max(nearest + along, 0), x.length - 1));
+    const start = across ? nearest(x, this.traces[from].x[point]) : point;
+    this.show(index, Math.min(Math.max(start + along, 0), x.length - 1));
   }
 
   press(event) {

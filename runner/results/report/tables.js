@@ -1,78 +1,87 @@
-// Tables that sort, and whose rows open.
-function copyButton(title, code) {
-  const button = make("button", { "aria-label": `Copy the ${title.toLowerCase()}` }, "Copy");
-  button.addEventListener("click", async () => {
-    try {
-      await navigator.clipboard.writeText(code.textContent);
-      button.textContent = "Copied";
-    } catch {
-      // A page that is served without TLS has no clipboard of its own.
-      getSelection().selectAllChildren(code);
-      button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+// Tables that sort, and whose rows open. A long one shows its first rows, and says how many more it has.
+class TableRow {
+  cells = new Views(({ name, only }) => {
+    const [text, mark] = [make("span"), make("b", { class: "mark" })];
+    const element = make("td", { class: only, "data-column": name }, text, name === "mean" && mark);
+    const update = ({ cells, kinds }, index, marks) => {
+      say(text, cells[index]);
+      say(mark, marks ?? "");
+      if (kinds) element.dataset.status = kinds[index];
+      element.classList.toggle("blank", !cells[index]);
+    };
+    return { element, update };
+  });
+
+  constructor(table) {
+    this.opener = table.opens && make("button", { class: "opener", "aria-expanded": false, "aria-label": "Details" });
+    this.box = table.choice && make("input", { type: "checkbox", onchange: () => table.choice.pick(this.index) });
+    this.lead = table.opens && make("td", { class: "lead" }, this.opener, this.box);
+    this.line = make("tr", { class: table.opens && "opens" });
+    this.line.addEventListener("click", (event) => {
+      if (!table.opens || event.target === this.box || (event.target !== this.opener && !getSelection().isCollapsed)) return;
+      this.opener.ariaExpanded = !this.opened;
+      this.opened = this.opened ? null : table.opens();
+      this.details = this.opened && make("tr", { class: "details" }, make("td", {}, make("div", { class: "opened" }, this.opened.element)));
+      table.show();
+    });
+  }
+
+  update(index, { columns, items, choice }) {
+    this.index = index;
+    arrange(this.line, this.lead, this.cells.update(columns, columnKey, index, items[index].marks));
+    if (this.box) {
+      Object.assign(this.box, { checked: choice.picked.has(index), ariaLabel: `Pick ${items[index].label}` });
+      this.box.style.color = choice.colour(index);
     }
-    setTimeout(() => (button.textContent = "Copy"), 2000);
-  });
-  return button;
+    if (this.opened) this.details.firstChild.colSpan = columns.length + 1;
+    this.opened?.update(items[index]);
+    this.element = [this.line, this.details];
+  }
 }
 
-function runDetails(number) {
-  const parts = DATA.runs[number].parts.flatMap(([title, kind, lines]) => {
-    const text = lines.map((line) => DATA.lines[line]).join("\n");
-    const body = kind === "block" ? make("pre", { tabindex: 0 }, text) : make(kind === "copy" ? "code" : "span", {}, text);
-    if (title === "Error") requestAnimationFrame(() => (body.scrollTop = body.scrollHeight));
-    return [make("dt", {}, title), make("dd", { "data-part": title }, body, kind === "copy" && copyButton(title, body))];
-  });
-  return make("dl", {}, parts);
-}
+const columnKey = ({ name, only }) => `${only} ${name}`;
 
-function groupDetails(series) {
-  if (series.runs.length === 1) return runDetails(series.runs[0]);
-  const members = series.runs.map((number, place) => {
-    const words = [DATA.runs[number].id, series.variants[place], rounded(Number(series.values[place]))];
-    const member = make("details", {}, make("summary", {}, words.join(" · ")));
-    member.addEventListener("toggle", () => member.append(runDetails(number)), { once: true });
-    return member;
+// `opens` makes the view that a row opens to, and that is given the row's item. With a `choice`, rows can be ticked.
+class Table {
+  rows = new Views(() => new TableRow(this));
+  headings = new Views((column) => {
+    const element = make("th", { class: column.only, scope: "col" }, make("button", {}, column.name));
+    const key = columnKey(column);
+    element.addEventListener("click", () => {
+      this.sort = { key, sign: this.sort?.key === key ? -this.sort.sign : 1 };
+      this.show();
+    });
+    const update = () => (element.ariaSort = this.sort?.key === key ? (this.sort.sign > 0 ? "ascending" : "descending") : null);
+    return { element, update };
   });
-  members[0].open = true;
-  return make("div", {}, members);
-}
 
-// `opened` gives what a row opens to, `lead` what stands before its cells, and `mark` what follows its score.
-function table(kind, columns, { opened, lead = () => null, mark = () => "" }) {
-  const rows = columns[0].cells.map((_, index) => {
-    const opener = make("button", { class: "opener", "aria-expanded": false, "aria-label": "Details" });
-    const cells = columns.map(({ name, cells, only }) => {
-      const status = name === "status" ? cells[index].replace(/[*!]+$/, "") : undefined;
-      const marked = name === "mean" && mark(index) && make("b", { class: "mark" }, mark(index));
-      return make("td", { class: only, "data-column": name, "data-status": status }, cells[index], marked);
-    });
-    const row = { index, element: make("tr", {}, make("td", { class: "lead" }, opener, lead(index)), cells) };
-    row.element.addEventListener("click", (event) => {
-      if (event.target.closest("input") || (event.target !== opener && !getSelection().isCollapsed)) return;
-      opener.ariaExpanded = !row.details;
-      if (row.details) {
-        row.details.remove();
-        row.details = null;
-      } else {
-        const cell = make("td", { colspan: columns.length + 1 }, make("div", { class: "opened" }, opened(index)));
-        row.element.after((row.details = make("tr", { class: "details" }, cell)));
-      }
-    });
-    return row;
-  });
-  const body = make("tbody", {}, rows.map((row) => row.element));
-  const headings = columns.map(({ name, order, only }) => {
-    const heading = make("th", { class: only, scope: "col" }, make("button", {}, name));
-    heading.addEventListener("click", () => {
-      const sign = heading.ariaSort === "ascending" ? -1 : 1;
-      for (const other of headings) other.ariaSort = null;
-      heading.ariaSort = sign > 0 ? "ascending" : "descending";
-      const blank = (row) => order[row.index] === null;
-      rows.sort((a, b) => blank(a) - blank(b) || sign * (order[a.index] - order[b.index]));
-      for (const row of rows) body.append(row.element, ...(row.details ? [row.details] : []));
-    });
-    return heading;
-  });
-  const head = make("thead", {}, make("tr", {}, make("td", { class: "lead" }), headings));
-  return make("div", { class: "scroll" }, make("table", { class: kind }, head, body));
+  constructor(kind, { most = Infinity, opens, choice, keyOf = (number) => DATA.runs[number].key } = {}) {
+    Object.assign(this, { most, opens, choice, keyOf });
+    [this.head, this.body, this.rest, this.lead] = [make("tr"), make("tbody"), make("span"), opens && make("td", { class: "lead" })];
+    this.all = make("button", { onclick: () => ((this.whole = !this.whole), this.show(), this.whole || this.all.scrollIntoView({ block: "nearest" })) });
+    this.foot = make("div", { class: "more" }, this.rest, this.all);
+    const table = make("table", { class: kind }, make("thead", {}, this.head), this.body);
+    this.element = make("div", { class: "sheet" }, make("div", { class: "scroll" }, table), this.foot);
+  }
+
+  update(columns, items = columns[0].cells) {
+    Object.assign(this, { columns, items });
+    this.show();
+    return this.element;
+  }
+
+  show() {
+    const indices = [...this.items.keys()];
+    const keyOf = (index) => (this.opens ? this.keyOf(this.items[index]) : this.items[index]);
+    const order = this.columns.find((column) => columnKey(column) === this.sort?.key)?.order;
+    if (order) indices.sort((a, b) => (order[a] === null) - (order[b] === null) || this.sort.sign * (order[a] - order[b]));
+    const isHeld = (index) => this.rows.known.get(keyOf(index))?.opened || this.choice?.picked.has(index);
+    const shown = indices.filter((index, place) => this.whole || place < this.most || isHeld(index));
+    arrange(this.head, this.lead, this.headings.update(this.columns, columnKey));
+    arrange(this.body, ...this.rows.update(shown, keyOf, this));
+    const more = indices.length - shown.length;
+    this.foot.hidden = !more && !(this.whole && indices.length > this.most);
+    say(this.rest, more ? `${counted(more, "more row")} not shown.` : "");
+    say(this.all, more ? `Show all ${indices.length.toLocaleString("en")}` : `Show only ${this.most}`);
+  }
 }
