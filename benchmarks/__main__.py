@@ -19,6 +19,7 @@ BENCHMARKS = [
     "seek",
     "streams",
     "flat",
+    "background",
     "shared_list",
     "results",
     "following",

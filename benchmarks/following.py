@@ -59,6 +59,7 @@ class Training:
     def _report(self, place: int) -> None:
         pace = {"steps_per_second": ROWS_A_SECOND + random.random(), "seconds_left": 5000 - self.seconds}
         live = {"status": "running", "result": None, "step": self.step, "total": 2_000_000, "pace": pace}
+        live["times"] = self._records[place]["times"] | {"updated": time.time()}
         write_json(self.folders[place] / "run.json", self._records[place] | live | {"card": "gpu 0"}, sync=False)
         self.written += (self.folders[place] / "run.json").stat().st_size
 

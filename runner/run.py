@@ -226,10 +226,9 @@ class Run:
             self._driver.loaded.renewed.add(str(name))
         if self.rank:
             return path
-        self._driver.before_artifact(str(artifacts.checked(name)))
-        return artifacts.save(
-            self._artifacts, name, self._driver.context.secrets.hide(obj), self._driver.context.ownership
-        )
+        context, is_put_back = self._driver.context, self._driver.before_artifact(str(artifacts.checked(name)))
+        step = None if is_put_back else self.step
+        return artifacts.save(self._artifacts, name, context.secrets.hide(obj), context.ownership, step)
 
     def load(self, name: str | Path) -> Any:
         """Reads an artifact. This can run pickled code, so it is for your own files."""
@@ -239,7 +238,9 @@ class Run:
                 "  Load it on rank 0, and send it to the others with torch.distributed."
             )
         path = artifacts.find(self._driver.artifact_folders, name)
-        value = artifacts.load(self._driver.version_to_load(str(name), path), path.suffix)
+        if (version := self._driver.version_to_load(str(name), path)) == path and self._driver.trains:
+            artifacts.mark_if_from_later(self._artifacts, name)
+        value = artifacts.load(version, path.suffix)
         return reveal(value) if self._driver.context.secrets else value
 
 

@@ -1,9 +1,10 @@
 import gc
 import os
+import subprocess
 import tempfile
 
 import pytest
-from project import Project
+from project import ROOT, Project
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -15,6 +16,10 @@ os.environ.update(
     PYTHONDONTWRITEBYTECODE="1",
     OMP_WAIT_POLICY="PASSIVE",  # Idle threads that spin would starve the tests running beside them.
 )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_collection_finish():
@@ -53,3 +58,20 @@ def reference(tmp_path_factory):
         return made[overrides]
 
     return unstopped
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A git repository of the working tree's files."""
+    listed = subprocess.run(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True, text=True)
+    if listed.returncode:
+        pytest.skip("needs a git checkout")
+    clone = tmp_path / "clone"
+    for name in listed.stdout.splitlines():
+        if (ROOT / name).is_file():
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            (clone / name).write_bytes((ROOT / name).read_bytes())
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
+        subprocess.run([*git, *command], cwd=clone, check=True)
+    return clone

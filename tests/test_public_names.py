@@ -26,7 +26,7 @@ PUBLIC = {
     "runner.trainer": "main",
 }
 NAMES = {f"{module}.{name}" for module, names in PUBLIC.items() for name in names.split()}
-PAGES = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "contributing.md")]
+PAGES = [ROOT / "README.md", *(page for page in ROOT.glob("docs/**/*.md") if page.name != "contributing.md")]
 OPTIONS = [file for file in ROOT.glob("configs/*/**/*.yaml") if "hydra" not in file.relative_to(ROOT).parts]
 SHOWN = "\n".join(file.read_text() for file in (*PAGES, *OPTIONS, *ROOT.glob("experiments/*.py")))
 

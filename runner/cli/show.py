@@ -262,13 +262,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a JSON object")
     args = parser.parse_intermixed_args(argv)
 
-    run, *other = shown(
-        [
-            load_run(each, args.root, want=records, scanner=Scanner(queued=True))
-            for each in (args.run, args.other)
-            if each is not None
-        ]
-    )
+    names, scanner = [each for each in (args.run, args.other) if each is not None], Scanner(queued=True)
+    run, *other = shown([load_run(each, args.root, want=records, scanner=scanner) for each in names])
     if other:
         _show_two(run, other[0], args.json)
     else:

@@ -25,9 +25,10 @@ def _print_lines(following: Following, board: Board, when_empty: str) -> None:
         for note in (note for note in (*following.notes, *[when_empty] * (not runs)) if note not in noted):
             noted.add(note)
             print(note, file=sys.stderr)
-        for run, row in zip(runs, board.labelled(runs, runs), strict=True):
-            if lines.is_due(run.dir, row):
-                print(f"{time.strftime('%H:%M:%S')} {row.run} {row.setting}: {describe(row)}")
+        rows = dict(zip((run.dir for run in runs), board.labelled(runs, runs), strict=True))
+        news = [(row, "no longer queued" if row.status == "queued" else "no longer listed") for row in lines.gone(rows)]
+        for row, text in news + [(row, describe(row)) for folder, row in rows.items() if lines.is_due(folder, row)]:
+            print(f"{time.strftime('%H:%M:%S')} {row.run} {row.setting}: {text}")
         sys.stdout.flush()
 
     show()

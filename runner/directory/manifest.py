@@ -16,6 +16,9 @@ UNKNOWN = "unknown"
 """It has a checkpoint's name, and lay there when the manifest was missing. It is read, but not deleted."""
 HYDRAS = "hydra"
 """The note on what Hydra writes for a job."""
+FROM_LATER = "later"
+"""The note on a child's artifact that its parent saved after the step at which the child begins. Any other artifact's
+note is the step at which it was saved."""
 _HEAD = b'"manifest"\n'
 
 

@@ -54,7 +54,9 @@ class Parent(TypedDict, total=False):
 
 
 class Pace(TypedDict, total=False):
+    share: float | None
     steps_per_second: float | None
+    seconds_idle: float | None
     seconds_left: float | None
 
 

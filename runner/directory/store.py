@@ -153,9 +153,9 @@ class RunStore:
         entries = self.entries()
         self._change({name: Listed(BEGUN) for name in names if not self.is_ours(name, entries)}, sync)
 
-    def seal(self, *names: str) -> None:
+    def seal(self, *names: str, note: str = "") -> None:
         """Takes the files as they are now for the runner's."""
-        self._try_change({name: Listed(found) for name in names if (found := self._seal(name))})
+        self._try_change({name: Listed(found, note) for name in names if (found := self._seal(name))})
 
     def annotate(self, names: Iterable[str], note: str) -> None:
         entries = self.entries()

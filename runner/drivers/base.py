@@ -258,8 +258,9 @@ class Driver(abc.ABC):
     def begin(self) -> None:  # noqa: B027
         """Once the folder is held, before the experiment's function runs."""
 
-    def before_artifact(self, name: str) -> None:  # noqa: B027
-        """Before `run.save` writes it."""
+    def before_artifact(self, name: str) -> bool:
+        """Before `run.save` writes it. Says whether the stored version is going to be put back."""
+        return False
 
     def tidy(self) -> None:  # noqa: B027
         """Once the run is known to have finished."""

@@ -117,7 +117,9 @@ class Resuming:
         self._replay.enter(loop.key, loop.unit, None if loop.is_trainers else loop.total)
         if loop.key == (0,) and self._driver.ranks.rank == 0:
             self._driver.context.ownership.check()
-            if not self._driver.is_same_code(self._replay.saved):
+            context = self._driver.context
+            repeats_parent = self._replay.saved.id == context.repeats and context.code == "0"
+            if not self._driver.is_same_code(self._replay.saved) and not repeats_parent:
                 own_files.accept_changes(self._driver.setup.folder)
             else:
                 self._guard.keeps_outside = True

@@ -280,9 +280,10 @@ class Training(Driver):
         if self._resuming:
             self._resuming.begin()
 
-    def before_artifact(self, name: str) -> None:
+    def before_artifact(self, name: str) -> bool:
         if self._is_resuming:
             own_files.keep_artifact(self.setup.folder, name)
+        return self._is_resuming
 
     def _settle(self, returned: bool = False) -> None:
         if self._signals.raised:

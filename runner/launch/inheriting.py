@@ -10,6 +10,7 @@ from pathlib import Path
 
 from runner.checkpoint.catalog import saved_steps
 from runner.config import identity
+from runner.directory.manifest import FROM_LATER
 from runner.directory.media import row_of
 from runner.directory.names import (
     BEST_FILE,
@@ -96,7 +97,9 @@ def _copy_files(parent: Path, path: Path, link: Parent) -> None:
         with contextlib.suppress(FileNotFoundError):
             _take(store, parent, name, duplicate)
     for name in (name for name in theirs.artifacts() if (parent / name).is_file()):
-        _take(store, parent, name, shutil.copyfile)
+        note = entries[name].note if name in entries else ""
+        is_later = link.get("went_back") and note.isdecimal() and int(note) >= step
+        _take(store, parent, name, shutil.copyfile, FROM_LATER if is_later else note)
     store.keep(METRICS, LOADED)
     for name in (IMPORTS, INPUTS):
         store.keep(name, note=entries[name].note if name in entries else "")
@@ -107,9 +110,9 @@ def _copy_files(parent: Path, path: Path, link: Parent) -> None:
     store.write({name: retried((parent / name).read_bytes) for name in theirs.files(CODE)})
 
 
-def _take(store: RunStore, parent: Path, name: str, copy: Callable[[Path, Path], object]) -> None:
+def _take(store: RunStore, parent: Path, name: str, copy: Callable[[Path, Path], object], note: str = "") -> None:
     store.make_room(name)
     store.begin(name)
     (store.folder / name).parent.mkdir(parents=True, exist_ok=True)
     retried(partial(copy, parent / name, store.folder / name))
-    store.seal(name)
+    store.seal(name, note=note)

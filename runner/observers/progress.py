@@ -13,13 +13,11 @@ from tqdm import tqdm
 from runner.diagnostics.stacks import is_paused
 from runner.directory.record import Pace
 from runner.loop.stack import Loop, Stack
-from runner.observers.rate import Rate
+from runner.observers.pace import Pacer
 
 log = logging.getLogger("runner")
 _LINE_SECONDS = 10.0
 _REPORT_SECONDS = 3.0
-_LOOKS_FOR_SPEED, _LOOKS_FOR_TIME_LEFT = 10, 1200
-"""The time left has to take in the validations too, which may be far apart."""
 
 
 class _Terminal:
@@ -44,8 +42,7 @@ class Progress:
         """When each loop was first seen, and how far it was. The rate counts only what this process has done."""
         self._furthest: dict[Loop, float] = {}
         self._top = loops.open[0]
-        self._speed, self._advance = Rate(loops.step, _LOOKS_FOR_SPEED), Rate(self._far(), _LOOKS_FOR_TIME_LEFT)
-        self.pace: Pace | None = None
+        self._pacer = Pacer(loops.step, self._far())
         self._terminal = _Terminal() if sys.stderr.isatty() and os.isatty(2) else None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="runner-progress")
@@ -67,11 +64,9 @@ class Progress:
     def _far(self) -> float:
         return self._look().get(self._top, self._top.count)
 
-    def _measure_pace(self) -> None:
-        far, total = self._far(), self._top.total
-        speed, advance = self._speed.per_second(self._loops.step), self._advance.per_second(far)
-        left = round(max(total - far, 0) / advance, 1) if total and advance else None
-        self.pace = Pace(steps_per_second=speed and float(f"{speed:.4g}"), seconds_left=left)
+    @property
+    def pace(self) -> Pace:
+        return self._pacer.pace(self._top.total)
 
     def _meters(self) -> list[str]:
         reached = self._look()
@@ -112,11 +107,10 @@ class Progress:
             if is_paused():
                 continue
             with contextlib.suppress(OSError, RuntimeError):  # A closed terminal, or a dict that the loop is changing.
+                self._pacer.note(self._loops.step, self._top.count, self._far())
                 if now - reported >= _REPORT_SECONDS:
                     reported = now
-                    self._measure_pace()
                     self._report()
-                self._look()
                 self._values()  # Asking keeps those on a device fresh for the next line.
                 self._draw()
                 if not self._terminal and now - printed >= min(max(_LINE_SECONDS, (now - self._began) / 10), 300):

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from runner.directory.manifest import FROM_LATER, Listed
 from runner.directory.names import is_reserved
 from runner.directory.ownership import Ownership
 from runner.directory.store import RunStore
 from runner.errors import MisuseError, suggest
 from runner.files import atomic_write, retried, revive, strict
+from runner.inexact import inexact
 from runner.outputs.image import Image, read_png
 from runner.outputs.values import to_json
 
@@ -30,11 +32,13 @@ def checked(name: str | Path) -> Path:
     return path
 
 
-def save(store: RunStore, name: str | Path, value: Any, ownership: Ownership) -> Path:
+def save(store: RunStore, name: str | Path, value: Any, ownership: Ownership, step: int | None) -> Path:
+    """With no `step` it is saved on the way of a resume, which puts the stored version back."""
     relative = checked(name)
     ownership.check()
     path = store.folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
+    note = store.note(str(relative)) if step is None else str(step)
     store.begin(str(relative))
     with atomic_write(path) as file:
         if path.suffix == ".json":
@@ -52,7 +56,7 @@ def save(store: RunStore, name: str | Path, value: Any, ownership: Ownership) ->
         else:
             pickle.dump(value, file)
         ownership.check()  # Writing may have taken long.
-    store.seal(str(relative))
+    store.seal(str(relative), note=note)
     return path
 
 
@@ -63,6 +67,11 @@ def find(folders: list[Path], name: str | Path) -> Path:
         known = RunStore(folders[-1]).artifacts()
         raise FileNotFoundError(f"{folders[-1]} has no artifact {relative}. {suggest(str(relative), known)}")
     return path
+
+
+def mark_if_from_later(store: RunStore, name: str | Path) -> None:
+    if store.entries().get(str(Path(name)), Listed("")).note == FROM_LATER:
+        inexact(f"It went back to an earlier step of its parent, and loaded {name}, which the parent saved after that.")
 
 
 def load(path: Path, suffix: str) -> Any:

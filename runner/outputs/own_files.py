@@ -111,7 +111,7 @@ def put_back(folder: Path) -> None:
         if os.path.realpath(path := _live(folder, name)) not in held:
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(folder / KEPT / name, path)  # It may be on another disk.
-            store.seal(*{name}.intersection(store.artifacts()))
+            store.seal(*{name}.intersection(store.artifacts()), note=store.note(name))
         elif path == folder / name:
             _let_stand(store, name)
     shutil.rmtree(folder / KEPT, ignore_errors=True)

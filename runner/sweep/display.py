@@ -16,7 +16,7 @@ from runner.directory.names import LOG
 from runner.directory.record import RUNGS, RunRecord, last_written
 from runner.errors import UnreadableError
 from runner.launch.spec import Outcome
-from runner.results.listing import headings
+from runner.results.listing import NONFINITE_MARK, has_diverged, headings
 from runner.results.live.board import Board, Row
 from runner.results.live.lines import Lines, describe
 from runner.results.settings import Settings
@@ -84,10 +84,10 @@ class Display:
         if folder := self._running.pop(job, None):
             self._board.forget(folder)
         self._held.discard(job)
-        self._lines.forget(job)
+        self._lines.gone(self._running)
         self._ended[outcome.status] += 1
         if self._live is None and says and not outcome.skipped:
-            log.info("%s: %s %s", self.name(job), outcome.status, cell(outcome.result))
+            log.info("%s: %s %s", self.name(job), _marked(outcome), cell(outcome.result))
 
     def _rows(self) -> dict[Job, Row]:
         runs = shown([StoredRun(folder, _record(folder)) for folder in self._running.values()])
@@ -134,6 +134,11 @@ def _record(folder: Path | None) -> RunRecord:
     return RunRecord("", "not started")
 
 
+def _marked(outcome: Outcome) -> str:
+    is_sound = outcome.status != "finished" or not has_diverged(StoredRun(Path(), _record(outcome.folder)))
+    return outcome.status + NONFINITE_MARK * (not is_sound)
+
+
 def _table(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
     """A job that was refused before it had a folder has only its overrides, so it decides on no column."""
     placed = [o for o in outcomes if o.folder] or outcomes
@@ -142,7 +147,7 @@ def _table(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {"result": [o.result for o in outcomes]}
     for heading, (key, column) in zip(headings(settings, ("result", "status", "dir")), settings.items(), strict=True):
         columns[heading] = [column[rows[id(o)]] if id(o) in rows else o.params.get(key) for o in outcomes]
-    return columns | {"status": [o.status for o in outcomes], "dir": [str(o.folder or "") for o in outcomes]}
+    return columns | {"status": list(map(_marked, outcomes)), "dir": [str(o.folder or "") for o in outcomes]}
 
 
 def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
@@ -150,7 +155,9 @@ def summarise(outcomes: Sequence[Outcome], overwrites: bool) -> None:
     known = [dataclasses.replace(o, params=conceal(o.params), result=conceal(o.result)) for o in outcomes if o.params]
     with contextlib.suppress(OSError):
         print()
-        print_columns(_table(known))
+        print_columns(table := _table(known))
+        if any(status.endswith(NONFINITE_MARK) for status in table["status"]):
+            print(f"{NONFINITE_MARK} A value became NaN or infinite.")
         skipped = sum(outcome.skipped for outcome in outcomes)
         before = f" ({skipped} had finished before)" if skipped else ""
         print(f"\n{tally(Counter(outcome.status for outcome in outcomes))}{before}", flush=True)

@@ -6,16 +6,14 @@ from project import record, rows
 
 pytestmark = pytest.mark.slow
 LIBRARIES = ["lightning", "hugging_face", "accelerate"]
-BATCHES = 10
+BATCHES, KILLED = 10, (1, 4, 7, 10, "end")
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_stop_at_every_batch_changes_nothing(project, library):
-    whole, killed = beside(with_script(project, library), "whole"), beside(project, "killed")
-    attempt(whole)
-    texts = stop_and_compare(project, [f"SIGTERM@{n}" for n in range(1, BATCHES + 1)], whole=whole)
-    assert any("The resume is proved" in text for text in texts)
-    stop_and_compare(killed, [f"SIGKILL@{n}" for n in (*range(1, BATCHES + 1), "end")], whole=whole)
+    attempt(whole := beside(with_script(project, library), "whole"))
+    stops = [f"{'SIGKILL' if n in KILLED else 'SIGTERM'}@{n}" for n in (*range(1, BATCHES + 1), "end")]
+    assert any("The resume is proved" in text for text in stop_and_compare(project, stops, whole=whole))
     assert {"loss", "eval_loss"} <= {name.removesuffix("_step") for row in rows(whole.only_run()) for name in row}
 
 

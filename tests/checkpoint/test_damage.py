@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -172,7 +173,15 @@ CRASHING = """
 """
 
 
+def leavings(folder):
+    """The files' names, where the links lead, and the lines of the files that grow."""
+    files = {re.sub(r"\d+-\d+\.partial", "", str(path)): path for path in folder.rglob("*") if not path.is_dir()}
+    held = {name: os.readlink(path) if path.is_symlink() else path.stat().st_size > 0 for name, path in files.items()}
+    return held, [(folder / name).read_bytes().count(b"\n") for name in (".manifest", "metrics.jsonl")]
+
+
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_crash_at_each_file_operation_of_saving_and_pruning_resumes_exactly(project):
     project.experiment(
         "x",
@@ -180,16 +189,18 @@ def test_a_crash_at_each_file_operation_of_saving_and_pruning_resumes_exactly(pr
         "checkpoint: {every_steps: 1, keep_last: 1, monitor: score, mode: min}\ndiagnostics: {enabled: false}",
     )
     project.run("+exp=x", "directory.root=unstopped")
-    expected = project.only_run("unstopped")
+    expected, before = project.only_run("unstopped"), None
     for operation in range(100):
         if project.run("+exp=x", env={"CRASH": operation}, code=None).code == 0:
             break
         folder = project.only_run()
         assert torch.load(folder / "checkpoints/best.pt")["_runner"]["score"] in (2, 1)
         assert torch.load(folder / "checkpoints/latest.pt")["_runner"]["step"] >= 1
-        project.run("+exp=x")
-        assert_same_run(folder, expected)
-        assert not list(folder.glob("checkpoints/.*"))
+        if (left := leavings(folder)) != before:  # An fsync changes nothing that a kill leaves.
+            project.run("+exp=x")
+            assert_same_run(folder, expected)
+            assert not list(folder.glob("checkpoints/.*"))
+        before = left
         shutil.rmtree(project.dir / "runs")
     assert 25 < operation < 99
 

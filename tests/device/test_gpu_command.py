@@ -21,6 +21,7 @@ def test_without_a_card_it_says_so_fails_and_gives_no_figure():
     assert (done.returncode, done.stdout) == (2, "") and "There is no card" in done.stderr
 
 
+@pytest.mark.long
 def test_the_same_code_runs_on_the_cpu():
     done = command("--cpu", "--only", "models")  # test_experiments.py verifies the bundled experiments.
     assert done.returncode == 0, done.stdout + done.stderr

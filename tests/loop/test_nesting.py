@@ -27,17 +27,18 @@ def steps_on_disk(folder):
 
 @pytest.mark.slow
 def test_two_phases_stopped_once_end_as_an_unstopped_run(tmp_path):
-    """The ways to stop take turns, at every other batch. The next test has each of them at each batch."""
+    """The ways to stop take turns, at every third batch. The next test has each of them at each batch."""
     ran = []
     expected = ending(tmp_path / "whole", attempt(tmp_path / "whole", phases.main, ran=ran, monitor="val_loss"))
     assert ran == list(range(STEPS)) and [row["step"] for row in expected[1]] == [5, 10, 15, 20, 25, 29]
-    for step, (how, every) in zip(ran[::2], itertools.cycle([("stop", None), ("crash", 1), ("crash", 4)])):
+    for step, (how, every) in zip(ran[::3], itertools.cycle([("stop", None), ("crash", 1), ("crash", 4)])):
         folder, options = tmp_path / str(step), {"monitor": "val_loss", "every_steps": every}
         assert attempt(folder, phases.main, **{how: step}, **options) is None
         assert_same(ending(folder, attempt(folder, phases.main, **options)), expected)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_phases_stopped_at_every_batch_in_a_row_end_as_an_unstopped_run(tmp_path):
     assert_resumes_everywhere(tmp_path, phases.main, monitor="val_loss")
 

@@ -274,3 +274,24 @@ def test_a_lora_model_resumes_exactly_from_a_small_checkpoint(project):
         project.run("export", folder, "-o", f"{folder.parent.name}.safetensors")
     assert_same(*(load_file(project.dir / f"{name}.safetensors") for name in ("lora", "whole")))
     assert "checkpoint.frozen=skip leaves them out" in project.run("+exp=lora", "words=220000", "steps=1").out
+
+
+def test_a_child_from_an_earlier_step_is_marked_if_it_loads_what_its_parent_saved_later(project):
+    code = """
+        def main(run):
+            run.save("table.json", 0)
+            total = 0
+            for step in run.steps(9):
+                total += run.load("table.json")
+                if step == 2:
+                    run.save("table.json", 10)
+            return total
+    """
+    project.experiment("x", code, "checkpoint: {keep_every: 1}")
+    project.run("+exp=x")
+    parent = project.only_run()
+    for step in (1, 3):
+        project.run(f"resume={parent}@{step}")
+    children = {each["parent"]["step"]: each for each in map(record, project.runs()) if each["parent"]}
+    assert "loaded table.json, which the parent saved after" in children[1]["inexact"][0]
+    assert children[3]["result"] == 60 and "inexact" not in children[3]

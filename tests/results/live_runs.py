@@ -42,6 +42,7 @@ class Live:
 
     def run(self, *arguments, **fields):
         folder = store(*arguments, **{"status": "running", "step": 1} | fields)
+        change(folder, times=json.loads((folder / "run.json").read_text())["times"] | {"updated": time.time()})
         self.locks[folder] = Lock(folder)
         return folder
 

@@ -211,6 +211,7 @@ def test_a_search_shows_its_rungs_and_which_settings_mattered():
     assert [each[:4] for each in rungs["best"]] == ["0.75", "0.80", "0.85", "0.95"] and rungs["failed or NaN"][0] == "1"
     assert (effects["setting"], effects["effect"]) == (["lr", "width"], ["clear", "could be chance"])
     assert effects["best at"][1] == "" and float(effects["best at"][0].partition(" to ")[0]) > 1e-3
+    assert cells(report("--where", "seed=0", "--where", "lr!=0.049")["experiments"][0]["ranking"])["lr"] == ["0.07"]
     assert [len(chart["points"]) for chart in search["charts"]] == [27, 27]
 
 

@@ -11,11 +11,12 @@ import signal
 import struct
 import subprocess
 import termios
+import time
 from pathlib import Path
 
 import pytest
-from live_runs import bytes_read, lengthen, log
-from project import wait_for
+from live_runs import bytes_read, change, lengthen, log
+from project import record, wait_for
 from test_results import HOSTILE, best, command, in_empty_folder, store  # noqa: F401
 
 TRAINING = {
@@ -75,6 +76,12 @@ def test_a_terminal_shows_how_each_run_stands_at_any_width(live):
     terminal.shows("▁× +loss=nan")
     terminal.resize(80, 24)
     terminal.shows(r"running +epoch 3/10 32% +12 steps/s +3m +node7 gpu 3\n +foo lr=4 +█▇▆▅▄▃▂▁× +loss=nan")
+    log(folder, {"step": 8, "loss": 0.012345, "other": 0.54321})
+    terminal.resize(45, 24)
+    terminal.shows(r"running +epoch 3/10 32% +3m\n +foo lr=4 +\S+ +loss=0.012345 epoch=…\n")
+    terminal.resize(80, 24)
+    change(folder, times={"updated": time.time() - 300})
+    terminal.shows(r"running +epoch 3/10 32% +silent for 5m +node7")
     live.end(folder)
     terminal.shows(r"died +epoch 3/10 32%\n")
     os.write(terminal.ours, b"q")
@@ -134,13 +141,53 @@ def test_of_a_long_history_little_is_read_and_rows_that_a_resume_takes_back_go(l
 
 
 def test_it_outlasts_its_folder_and_ends_with_its_reader(live):
-    store(result=1)
-    assert "Did you mean runs/foo?" in command("watch", "runs/fo", status=2)[1]
+    store(name="fop")
+    assert "No run has the key lr" in command("watch", "--where", "lr=1", status=2)[1]
     watch = live.start("watch", "runs/foo", stdout=subprocess.PIPE)
+    wait_for(lambda: "Waiting: runs/foo does not exist. Did you mean runs/fop?" in watch.text())
+    store(result=1)
     assert b"finished" in watch.stdout.readline()
     Path("runs/foo").rename("runs/away")
     wait_for(lambda: "Not up to date: runs/foo does not exist" in watch.text())
     store({"lr": 2}, result=2)
-    assert b"result: 2" in watch.stdout.readline()
+    assert b"no longer listed" in watch.stdout.readline() and b"result: 2" in watch.stdout.readline()
     watch.stdout.close()
     assert watch.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_a_real_runs_progress_never_falls_and_its_time_left_takes_in_its_validation(project):
+    code = """
+        import time
+        def main(run):
+            for epoch in run.epochs(4):
+                for step in run.steps(10):
+                    time.sleep(0.1)
+                time.sleep(3)
+    """
+    project.experiment("x", code)
+    process, seen = project.start("+exp=x"), {}
+    while process.code is None:
+        for each in map(record, project.runs()):
+            seen[each["times"]["updated"]] = each
+        time.sleep(0.1)
+    end, paces = record(project.only_run())["times"]["finished"], {at: r["pace"] for at, r in seen.items() if r["pace"]}
+    assert {each["unit"] for each in seen.values() if each["step"]} == {"step"}
+    assert [each["share"] for each in paces.values()] == sorted(each["share"] for each in paces.values())
+    errors = [at + each["seconds_left"] - end for at, each in paces.items() if 0.3 < each["share"] < 1]
+    assert errors and max(map(abs, errors)) < 4  # Without the validations it would be up to 9.
+
+
+def test_a_run_that_is_killed_at_once_has_recorded_what_its_steps_count(project):
+    code = """
+        import os
+        def main(run):
+            for epoch in run.epochs(4):
+                for step in run.steps(10):
+                    run.log(loss=1.0)
+                    if step == 3:
+                        os.kill(os.getpid(), 9)
+    """
+    project.experiment("x", code)
+    project.run("+exp=x", code=-9)
+    assert record(project.only_run())["unit"] == "step"

@@ -61,6 +61,7 @@ def assert_same_search(first, second):
 
 
 @slow
+@pytest.mark.long
 def test_the_seed_alone_decides_a_search(subject, tmp_path):
     whole = subject.run(*SEARCH, "hydra.launcher.n_jobs=1")
     assert sorted(step for _, step in reached(subject, "lr").values()) == [5] * 14 + [15] * 2 + [45] * 3 + [135]

@@ -59,7 +59,7 @@ def test_a_grid_gives_four_runs_and_repeating_it_trains_nothing(project):
     command = ["+exp=foo", "-m", "lr=1e-3,1e-2", "seed=0,1", "epochs=2"]
     first = project.run(*command).out
     assert len(project.runs()) == 4 and re.search(r"^result +lr +seed +status", first, re.MULTILINE)
-    assert re.search(r"^0\.\d+ +0\.01 +1 +finished", first, re.MULTILINE) and "val_acc" not in first
+    assert re.search(r"^0\.\d+ +0\.01 +1 +finished", first, re.MULTILINE) and "parameters" not in first
     before = project.files()
     assert "4 finished (4 had finished before)" in project.run(*command).out
     assert project.files() == before
@@ -358,3 +358,11 @@ def test_a_jobs_config_keeps_nothing_of_the_job_before(project):
     project.run("-m", "+exp=parts", "+more=1,[2],x", "part=null,3,{a:2}")
     wanted = [repr([part, more]) for part in (None, 3, {"a": 2}) for more in (1, [2], "x")]
     assert sorted(record(folder)["result"] for folder in project.runs()) == sorted(wanted)
+
+
+def test_a_job_that_has_become_nan_is_marked_in_the_sweeps_own_output(project):
+    project.experiment(
+        "x", "def main(run):\n    for _ in run.steps(2):\n        run.log(loss=float(run.cfg.loss))", "loss: x"
+    )
+    shown = project.run("-m", "+exp=x", "loss=nan,1").out
+    assert "#0 loss=nan: finished!" in shown and re.search(r"nan +finished! .*\n.*1 +finished  .*\n! A value", shown)

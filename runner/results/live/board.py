@@ -1,12 +1,14 @@
 """How each run stands, as a row of texts."""
 
 import contextlib
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from runner.directory.names import METRICS
+from runner.directory.record import Pace
 from runner.directory.replacing import standing
 from runner.errors import UnreadableError
 from runner.results import listing
@@ -17,6 +19,7 @@ from runner.results.stored_run import StoredRun
 from runner.results.tables import cell, printable
 
 UNDER_WAY = ("running", "queued")
+_SILENT_SECONDS = 60
 
 
 class Row(NamedTuple):
@@ -39,12 +42,25 @@ def tally(runs: Sequence[StoredRun]) -> str:
 
 
 def share_done(run: StoredRun) -> float | None:
-    """Of its top-level loop, by the iterations of that and of the loop inside it."""
-    share = None
+    """Of its top-level loop."""
+    record = run.record
+    share = (record.pace or {}).get("share")
     with contextlib.suppress(KeyError, TypeError):
-        for loop in reversed((run.record.position or [{"count": run.record.step, "total": run.record.total}])[:2]):
-            share = min((loop["count"] + (share or 0)) / loop["total"], 1) if loop["total"] else None
-    return share
+        inner = 0.0
+        for loop in reversed((record.position or [{"count": record.step, "total": record.total}])[:2]):
+            inner = min((loop["count"] + inner) / loop["total"], 1) if loop["total"] else 0.0
+        return max(share or 0, inner) if loop["total"] else None
+    return None
+
+
+def _caught_up(run: StoredRun, logged: int) -> StoredRun:
+    """The record is up to 3 s older than the rows. In a loop with no other inside it, their step says how far it is."""
+    record = run.record
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        (loop,), more = record.position or [], logged - record.step
+        if run.status in ("running", "died") and 0 < more <= loop["total"] - loop["count"] and record.total:
+            return StoredRun(run.dir, record.but(position=[loop | {"count": loop["count"] + more}]))
+    return run
 
 
 def _progress(run: StoredRun) -> str:
@@ -58,8 +74,23 @@ def _progress(run: StoredRun) -> str:
     return text if share is None or run.status == "finished" else f"{text} {int(share * 100)}%"
 
 
-def _speed(per_second: float | None, unit: str) -> str:
-    if not per_second or per_second < 0:
+def _silence(run: StoredRun) -> float:
+    """For how long a run in its loop has not reported, if that is long: its process is suspended, or hangs."""
+    seconds = time.time() - (run.record.times.get("updated") or 0)
+    return seconds if run.status == "running" and run.record.pace and seconds > _SILENT_SECONDS else 0
+
+
+def pace_of(run: StoredRun) -> Pace:
+    return (run.record.pace if run.status == "running" and not _silence(run) else None) or Pace()
+
+
+def _speed(run: StoredRun) -> str:
+    pace, unit = pace_of(run), run.record.unit or "step"
+    if silence := _silence(run):
+        return f"silent for {listing.format_duration(silence)}"
+    if idle := pace.get("seconds_idle"):
+        return f"no {unit} for {listing.format_duration(idle)}"
+    if (per_second := pace.get("steps_per_second") or 0) <= 0:
         return ""
     if per_second < 0.5:
         return f"{listing.format_duration(1 / per_second)}/{unit}"
@@ -91,7 +122,7 @@ class Board:
         before, place, row = self._rows.get(run.dir, (None, 0, None))
         if row is None or run is not before or run.status == "running":
             glance = self._glance(run)
-            if row is None or run is not before or glance.tail.place != place:
+            if row is None or run is not before or glance.tail.place != place or _silence(run):
                 row = Row(*map(printable, self._cells(run, glance)))
                 self._rows[run.dir] = run, glance.tail.place, row
         return row._replace(setting=printable(setting))
@@ -110,7 +141,7 @@ class Board:
 
     def _cells(self, run: StoredRun, glance: Glance) -> Row:
         record, is_running, monitor = run.record, run.status == "running", monitor_of(run)[0]
-        pace, drawn = (record.pace if is_running else None) or {}, self._curve or glance.to_draw(monitor)
+        drawn = self._curve or glance.to_draw(monitor)
         names = sorted(glance.latest, key=lambda name: (name != drawn, name != monitor))
         values = {name: glance.latest[name] for name in names}
         if run.best and monitor not in values:
@@ -121,9 +152,9 @@ class Board:
             run=run.id[:8],
             status=listing.marked_status(run),
             setting="",
-            progress=_progress(run),
-            speed=_speed(pace.get("steps_per_second"), record.unit or "step"),
-            left=listing.format_duration(pace.get("seconds_left")),
+            progress=_progress(_caught_up(run, glance.step)),
+            speed=_speed(run),
+            left=listing.format_duration(pace_of(run).get("seconds_left")),
             card=f"job {record.job}" if run.status == "queued" and record.job else card,
             curve=glance.curve(drawn) if drawn in values else "",
             metrics="  ".join(filter(None, [listing.trouble(run), result, cell(values)])),

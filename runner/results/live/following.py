@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import statistics
 import time
 from collections import deque
@@ -15,7 +16,7 @@ from runner.results.shown import Showing
 from runner.results.stored_run import StoredRun
 from runner.results.tables import printable
 
-_SHARE_OF_A_CORE = 0.035
+_SHARE_OF_A_CORE = 0.04
 _LONGEST_PAUSE, _MIRROR_PAUSE = 60.0, 15.0
 
 
@@ -47,7 +48,7 @@ class Following:
     def looking(self) -> Iterator[None]:
         """Brings `runs` up to date. The block's work counts toward the next pause.
 
-        An error ends only the first look: later, a folder may be gone for a while, or a filesystem may not answer.
+        A folder may be yet to come. Any other error ends only the first look, as a filesystem may answer again.
         """
         began, is_first = time.process_time(), not self._due
         logging.getLogger("runner").addHandler(notes := _Notes())
@@ -55,9 +56,10 @@ class Following:
             try:
                 self.runs = self._show(chosen(self._paths, self._tests, None, self._scanner))
             except RunnerError as error:
-                if is_first:
+                if is_first and all(is_mirrored(p) or os.path.exists(os.path.expanduser(p)) for p in self._paths):
                     raise
-                notes.texts.append(printable(f"Not up to date: {' '.join(str(error).split())}"))
+                state = "Not up to date" if self.runs else "Waiting"
+                notes.texts.append(printable(f"{state}: {' '.join(str(error).split())}"))
             self.notes = notes.texts
             yield
         finally:

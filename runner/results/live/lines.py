@@ -1,8 +1,8 @@
 """Rows as plain lines, for a pipe or a log."""
 
 import time
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Container, Hashable
+from typing import Any, NamedTuple
 
 from runner.results.live.board import Row
 
@@ -37,5 +37,6 @@ class Lines:
         self._printed[key] = _Printed(row, now, last.since if last and not is_news else now)
         return True
 
-    def forget(self, key: Hashable) -> None:
-        self._printed.pop(key, None)
+    def gone(self, keys: Container[Any]) -> list[Row]:
+        """Forgets all but these, and gives the last rows of the others."""
+        return [self._printed.pop(key).row for key in list(self._printed) if key not in keys]

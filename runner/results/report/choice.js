@@ -10,7 +10,6 @@ class Choice {
   variant = MEAN;
   smoothing = 0;
   bands = true;
-  turn = 0;
 
   options = new Views(([text, value]) => ({ element: make("option", { value }, text), update() {} }));
   entries = new Views(() => {
@@ -30,19 +29,18 @@ class Choice {
 
   constructor(changed) {
     this.changed = changed;
-    this.select = make("select", { onchange: () => this.set({ variant: this.select.value, turn: this.turn + 1 }) });
+    this.select = make("select", { onchange: () => this.set({ variant: this.select.value }) });
     this.seeds = make("label", {}, "Show", this.select);
     const slider = make("input", { type: "range", min: 0, max: 0.99, step: 0.01, value: 0, "aria-label": "Smoothing" });
     const amount = make("output", {}, "0");
     slider.addEventListener("input", () => this.set({ smoothing: Number((amount.textContent = slider.value)) }));
-    this.all = make("button", { onclick: () => this.set({ ticked: new Set(), turn: this.turn + 1 }) }, "Show all");
+    this.all = make("button", { onclick: () => this.set({ ticked: new Set() }) }, "Show all");
     const smoothing = make("label", {}, "Smoothing", slider, amount);
     const settings = make("div", { class: "settings" }, this.seeds, smoothing, toggle("Bands", true, (bands) => this.set({ bands })), this.all);
     this.legend = make("div", { class: "legend", role: "group", "aria-label": "Legend" });
     this.element = make("div", { class: "controls" }, settings, this.legend);
   }
 
-  // `turn` counts the changes after which the axes start afresh.
   set(changes) {
     Object.assign(this, changes);
     this.changed();
@@ -50,7 +48,7 @@ class Choice {
 
   pick(index) {
     for (const key of this.keys(index)) this.ticked[this.picked.has(index) ? "delete" : "add"](key);
-    this.set({ turn: this.turn + 1 });
+    this.set({});
   }
 
   keys(index) {

@@ -140,7 +140,7 @@ function curveTraces(chosen, chart, choice, once) {
 }
 
 function curveChart(chart, choice) {
-  const plot = new Plot(chart.title, choice, () => {
+  const plot = new Plot(chart.title, () => {
     const means = chart.lines.map(([, place]) => unpack(DATA.curves[place].mean));
     const logY = spansDecades(means.map((curve) => curve.mean), 100) && extent(means.map((curve) => curve.low))[0] > 0;
     const isLive = chart.lines.some(([index]) => choice.series[index].status === "running");
@@ -152,5 +152,5 @@ function curveChart(chart, choice) {
     const xaxis = { showticklabels: false, showgrid: false, autorangeoptions: { include: [-0.5, lines.length - 0.5] } };
     return { traces, label: "logged once; in the order of the legend", logY, xaxis };
   });
-  return { element: plot.element, update: (now) => ((chart = now), plot.update()), close: () => plot.close() };
+  return { element: plot.element, update: (now) => ((chart = now), plot.refresh()), close: () => plot.close() };
 }

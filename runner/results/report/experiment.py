@@ -57,7 +57,11 @@ class Experiment:
         self._over = {key: settings.columns[key] for key in averaged if key not in ranking.settings.columns}
         self._place = {run: place for place, run in enumerate(runs)}
         self.labels = {run: _joined(run.name * named, each) for run, each in zip(runs, settings.labels(), strict=True)}
-        group_labels = ranking.settings.labels()
+        self._shared = self._shared_settings(settings)
+        group_labels = [
+            _joined(label, *(f"{key}={column[index]}" for key, column in self._shared.items()))
+            for index, label in enumerate(ranking.settings.labels())
+        ]
         self.series_labels = [
             _joined(
                 group.runs[0].name * named,
@@ -73,6 +77,18 @@ class Experiment:
             label = _joined(first.name * named, others[self._place[first]]) if more else self.labels[first]
             state = "not ranked" if first.status == "finished" else first.status
             self.series_labels.append(f"{state}: {label or self.title}")
+
+    def _shared_settings(self, settings: Settings) -> dict[str, list[str | None]]:
+        """Those in which the ranked groups agree and other runs do not, as a search's only winner has."""
+        ranked, shown = self.series[: len(self.ranking.groups)], {*self._over, *self.ranking.settings.columns}
+        values = {
+            key: {own[self._place[run]] for runs in ranked for run in runs} for key, own in settings.columns.items()
+        }
+        return {
+            key: [*own] * len(ranked)
+            for key, own in values.items()
+            if len(own) == 1 and own != {None} and key not in shown
+        }
 
     @property
     def scores(self) -> set[str]:
@@ -193,13 +209,14 @@ class Experiment:
             each["marks"] = "".join(mark for applies, mark in marks if any(map(applies, group.runs)))
         for index, history in self.histories.items():
             series[index]["drawn"] = bool(history.metrics or history.resources or any(history.media))
+        shared = dict(zip(listing.headings(self._shared, ("name", "n")), self._shared.values(), strict=True))
         labels = [self.labels[run] or run.id[:8] for run in runs]
         return {
             "key": self.key,
             "title": self.title,
             "notes": self.ranking.notes,
             "series": series,
-            "ranking": ranking_table(self.ranking, self.series_labels[: len(groups)]) if groups else None,
+            "ranking": ranking_table(self.ranking, self.series_labels[: len(groups)], shared) if groups else None,
             "search": search_part(self.series, groups[0].mode if groups else None),
             "runs": [numbers[run] for run in runs],
             "table": runs_table(runs, labels, [sizes[run.dir] for run in runs]),

@@ -99,10 +99,10 @@ function histogramChart(chart, choice) {
     const xaxis = high - low < 10 * (to - from) ? { autorangeoptions: { include: [low, high] } } : {};
     return { traces, xaxis, label: "value", logY: false };
   };
-  const plot = new Plot(chart.title, choice, content);
+  const plot = new Plot(chart.title, content);
   reel.slider.addEventListener("input", () => plot.refresh());
   plot.element.firstChild.after(reel.element);
-  return { element: plot.element, update: (now) => (reel.update(now), plot.update()), close: () => plot.close() };
+  return { element: plot.element, update: (now) => (reel.update(now), plot.refresh()), close: () => plot.close() };
 }
 
 const mediaChart = (chart, choice) => (chart.kind === "image" ? imageChart : histogramChart)(chart, choice);

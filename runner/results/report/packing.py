@@ -28,24 +28,20 @@ def _array(values: np.ndarray, exact: bool = True) -> str:
     if len(values) and values[0] == values[-1] and (values == values[0]).all():
         values = values[:1]
     single = values.astype("<f4")
-    fits = not (np.abs(single - values) > (0 if exact else 1e-7 * np.abs(values))).any()
+    fits = not len(values) or not (np.abs(single - values) > (0 if exact else 1e-7 * np.abs(values))).any()
     packed = single if fits else values.astype("<f8")
     return f"{packed.itemsize}{base64.b64encode(packed.tobytes()).decode()}"
 
 
 def _curve(whole: Curve, points: int, scale: float) -> tuple[int, list[str]]:
     curve = whole.thinned(points)
-    exact, texts = bool(curve.rows.max() <= 1), dict[int, str]()
-
-    def text(values: np.ndarray, is_value: bool) -> str:
-        if id(values) not in texts:  # Until a curve is thinned, several of its arrays are one.
-            texts[id(values)] = _array(values * scale, exact) if is_value else _array(values)
-        return texts[id(values)]
-
-    arrays = [
-        text(each, name in ("mean", "low", "high")) for name, each in zip(curve._fields, curve[:-1], strict=False)
-    ]
-    return len(curve.first), [*arrays, _array(whole.crosses())]
+    first = _array(curve.first)
+    if curve.low is curve.mean:  # One run's rows as they were logged.
+        last, values = first, [_array(curve.mean * scale)] * 3
+    else:
+        last, exact = _array(curve.last), bool(curve.rows.max() <= 1)
+        values = [_array(each * scale, exact) for each in (curve.mean, curve.low, curve.high)]
+    return len(curve.first), [first, last, *values, *map(_array, (curve.rows, curve.runs, whole.crosses()))]
 
 
 def _packed(curves: Curves, points: int, table: StringTable) -> dict[str, Any]:

@@ -51,6 +51,6 @@ function parameterContent(chart, choice) {
 }
 
 function parameterChart(chart, choice) {
-  const plot = new Plot(chart.title, choice, () => parameterContent(chart, choice));
-  return { element: plot.element, update: (now) => ((chart = now), plot.update()), close: () => plot.close() };
+  const plot = new Plot(chart.title, () => parameterContent(chart, choice));
+  return { element: plot.element, update: (now) => ((chart = now), plot.refresh()), close: () => plot.close() };
 }

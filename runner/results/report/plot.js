@@ -75,8 +75,8 @@ class Plot {
   ranges = {};
   cursor = null;
 
-  constructor(title, choice, content) {
-    Object.assign(this, { choice, content, turn: choice.turn });
+  constructor(title, content) {
+    this.content = content;
     this.area = make("div", { class: "area", tabindex: 0, role: "application", "aria-label": `${title}. ${KEYS}` });
     this.tip = make("div", { class: "tip", role: "status", hidden: "" });
     this.dot = make("i", { class: "dot", hidden: "" });
@@ -100,11 +100,6 @@ class Plot {
     ];
     for (const observer of this.observers) observer.observe(this.area);
     plots.add(this);
-  }
-
-  update() {
-    this.refresh(this.turn !== this.choice.turn);
-    this.turn = this.choice.turn;
   }
 
   close() {
@@ -138,6 +133,7 @@ class Plot {
     const axis = (log, range) => ({
       ...(range ? { range: [...range], autorange: false } : { autorange: true }),
       type: log ? "log" : "linear",
+      visible: traces.length > 0,
       gridcolor: line,
       zeroline: false,
       automargin: true,

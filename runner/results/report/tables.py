@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from runner.results import listing
-from runner.results.live.board import Row, share_done
+from runner.results.live.board import Row, pace_of, share_done
 from runner.results.ranking import Ranking
 from runner.results.scores import number, result_scores
 from runner.results.stored_run import StoredRun
@@ -47,7 +47,7 @@ def _status(runs: Sequence[StoredRun]) -> Column:
     }
 
 
-def ranking_table(ranking: Ranking, labels: Sequence[str]) -> list[Column]:
+def ranking_table(ranking: Ranking, labels: Sequence[str], more: Mapping[str, list[Any]]) -> list[Column]:
     table, seen, places = ranking.table(), Counter[tuple[str, str | None]](), []
     for group in ranking.groups:
         seen[group.metric, group.mode] += 1
@@ -65,7 +65,7 @@ def ranking_table(ranking: Ranking, labels: Sequence[str]) -> list[Column]:
         ]
     else:
         del table["std"], table["min"], table["max"]
-    wide = [column(name, each, only="wide") for name, each in table.items()]
+    wide = [column(name, each, only="wide") for name, each in {**table, **more}.items()]
     return [*columns, column("setting", labels, only="narrow"), *wide]
 
 
@@ -105,7 +105,7 @@ def trouble_table(runs: Sequence[StoredRun], labels: Sequence[str]) -> list[Colu
 
 def under_way_table(runs: Sequence[StoredRun], rows: Sequence[Row]) -> list[Column]:
     """The rows of `watch`. A column that is empty throughout is left out."""
-    paces = [(run.record.pace if run.status == "running" else None) or {} for run in runs]
+    paces = list(map(pace_of, runs))
     columns = [
         column("run", [row.run for row in rows], only="wide"),
         _status(runs),
