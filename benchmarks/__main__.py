@@ -23,6 +23,7 @@ BENCHMARKS = [
     "shared_list",
     "results",
     "following",
+    "chaos",
 ]
 
 for name in sys.argv[1:] or BENCHMARKS:

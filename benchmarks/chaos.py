@@ -1,6 +1,6 @@
 """Stops runs at seeded random moments, with mixed signals and worker counts, and compares how they end.
 
-python -m benchmarks.chaos [--stops 200] [--seed 0] [--form nested] [--batches 120]
+python -m benchmarks.chaos [--stops 60] [--seed 0] [--form nested] [--batches 120]
 """
 
 import argparse
@@ -56,7 +56,7 @@ def ending(root: Path) -> Any:
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stops", type=int, default=200)
+    parser.add_argument("--stops", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--form", choices=FORMS, default="nested")
     parser.add_argument("--batches", type=int, default=120)

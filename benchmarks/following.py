@@ -10,7 +10,6 @@ The baseline is `ls`, given once a second.
 import argparse
 import contextlib
 import json
-import math
 import os
 import pty
 import random
@@ -153,11 +152,9 @@ def measure(root: Path, count: int, rows: int, seconds: int) -> None:
         elapsed, written = time.monotonic() - began, training.written - written
         print(f"| {rows:,} | ls each second | | {baseline:.1%} | 1 | | | |")
         for (name, each), (cpu, read) in zip(followers.items(), before, strict=True):
-            share, pause = (
-                (each.usage()[0] - cpu) / elapsed,
-                elapsed / (sum(t > began for t in each.updates) or math.nan),
-            )
-            figures = f"{share:.1%} | {share / baseline:.2f} | {(each.usage()[1] - read) / written:.2f} | {pause:.1f} s"
+            share, updates = (each.usage()[0] - cpu) / elapsed, sum(at > began for at in each.updates)
+            pause = f"{elapsed / updates:.1f} s" if updates else ""
+            figures = f"{share:.1%} | {share / baseline:.2f} | {(each.usage()[1] - read) / written:.2f} | {pause}"
             memory = f"{each.process.memory_info().rss / 2**20:.0f} MiB"
             print(f"| {rows:,} | {name} | {each.updates[0] - each.began:.1f} s | {figures} | {memory} |", flush=True)
     finally:

@@ -88,6 +88,7 @@ class WaitingLists:
     def __init__(self) -> None:
         self._name, self._holder = WAITING + uuid.uuid4().hex[:12], describe_self(None)
         self._written: dict[Path, tuple[list[bytes], float]] = {}
+        self._made: list[Path] = []
 
     def write(self, runs: list[tuple[Path, bytes]]) -> None:
         """`runs` are folders, each with its `line_for`."""
@@ -102,8 +103,9 @@ class WaitingLists:
                     self._write(home, lines, is_first=before is None)
 
     def _write(self, home: Path, lines: list[bytes], is_first: bool) -> None:
-        if is_first:
+        if is_first and not home.exists():
             home.mkdir(parents=True, exist_ok=True)
+            self._made.append(home)
         with atomic_write(home / self._name, sync=False) as file:
             file.write(b"\n".join([self._holder, *lines, b""]))
         for path in _lists(home) if is_first else ():
@@ -117,5 +119,6 @@ class WaitingLists:
     def close(self) -> None:
         for home in self._written:
             _remove(home / self._name)
+        for home in self._made:
             with contextlib.suppress(OSError):
                 home.rmdir()  # If no run has come of it.

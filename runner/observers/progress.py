@@ -101,7 +101,7 @@ class Progress:
             self._terminal.write("\r" + "\x1b[K\n".join(meters) + f"\x1b[J{end}")
 
     def _run(self) -> None:
-        reported = printed = self._began
+        printed, reported = self._began, self._began - _REPORT_SECONDS + 0.9  # The first report comes early.
         while not self._done.wait(0.25 if self._terminal else 1):
             now = time.monotonic()
             if is_paused():

@@ -54,6 +54,6 @@ def settled(runs: Sequence[StoredRun]) -> list[StoredRun]:
     newest = {(run.name, run.record.exp): run for run in runs}
     rules = {key: _rules(run) for key, run in newest.items()}
     return [
-        run.with_rules(own.settled(run.params)) if own else run
+        run.with_params(own.settled(run.params)) if own else run
         for run, own in ((run, rules[run.name, run.record.exp]) for run in runs)
     ]

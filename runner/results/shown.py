@@ -21,7 +21,7 @@ class _Shown(StoredRun):
             error=error and concealer.mentions(error),
             result=concealer.value(run.record.result),
         )
-        super().__init__(run.dir, record, run.is_settled)
+        super().__init__(run.dir, record)
         self._run, self._concealer, self.in_clear = run, concealer, params
 
     @cached_property

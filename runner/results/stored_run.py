@@ -21,19 +21,19 @@ T = TypeVar("T")
 class StoredRun:
     """Each file is read once, on first use. Load a live run again to see how it has moved on."""
 
-    def __init__(self, folder: Path, record: RunRecord, is_settled: bool = False) -> None:
-        self.dir, self.is_settled = folder, is_settled
-        """Whether today's `directory.ignore` and `directory.assume` have been applied to its parameters."""
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.dir = folder
         self.record = record
         """`run.json` as it is stored, but with the true status."""
         self._worked_out: dict[Hashable, Any] = {}
 
-    def with_rules(self, params: dict[str, Any]) -> "StoredRun":
-        settled = StoredRun(self.dir, self.record.but(params=params), is_settled=True)
+    def with_params(self, params: dict[str, Any]) -> "StoredRun":
+        settled = StoredRun(self.dir, self.record.but(params=params))
         settled._worked_out = self._worked_out
         return settled
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """For what takes reading its history, so that a page that is kept current does not read that again."""
         if key not in self._worked_out:
             self._worked_out[key] = work()
         return self._worked_out[key]  # type: ignore[no-any-return]

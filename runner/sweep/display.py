@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner.config.concealing import Concealer
+from runner.directory.lock import is_locked
 from runner.directory.names import LOG
 from runner.directory.record import RUNGS, RunRecord, last_written
-from runner.errors import UnreadableError
+from runner.errors import RunnerError, UnreadableError
+from runner.launch.plan import Plan
 from runner.launch.spec import Outcome
 from runner.results.listing import NONFINITE_MARK, has_diverged, headings
 from runner.results.live.board import Board, Row
@@ -36,7 +38,7 @@ class Display:
         self._may_be_live, self._concealer = may_be_live, Concealer()
         self._common: set[str] = set()
         self._queued = 0
-        self._running: dict[Job, Path] = {}
+        self._running: dict[Job, Plan] = {}
         self._held: set[Job] = set()
         self._ended: Counter[str] = Counter()
         self._live: Any = None
@@ -65,14 +67,14 @@ class Display:
         self._common = self._common.intersection(job.overrides) if self._queued else set(job.overrides)
         self._queued += 1
 
-    def follow(self, job: Job, folder: Path) -> None:
-        self._running[job] = folder
+    def follow(self, job: Job, plan: Plan) -> None:
+        self._running[job] = dataclasses.replace(plan)
         self._held.discard(job)
 
-    def started(self, job: Job, folder: Path) -> None:
-        self.follow(job, folder)
+    def started(self, job: Job, plan: Plan) -> None:
+        self.follow(job, plan)
         if self._live is None:
-            log.info("%s: started, %s", self.name(job), folder / LOG)
+            log.info("%s: started, %s", self.name(job), plan.folder / LOG)
 
     def waits(self, job: Job, reason: str) -> None:
         self._running.pop(job, None)
@@ -81,8 +83,8 @@ class Display:
         self._held.add(job)
 
     def ended(self, job: Job, outcome: Outcome, says: bool) -> None:
-        if folder := self._running.pop(job, None):
-            self._board.forget(folder)
+        if plan := self._running.pop(job, None):
+            self._board.forget(plan.folder)
         self._held.discard(job)
         self._lines.gone(self._running)
         self._ended[outcome.status] += 1
@@ -90,14 +92,18 @@ class Display:
             log.info("%s: %s %s", self.name(job), _marked(outcome), cell(outcome.result))
 
     def _rows(self) -> dict[Job, Row]:
-        runs = shown([StoredRun(folder, _record(folder)) for folder in self._running.values()])
-        pairs = zip(self._running, runs, strict=True)
+        # A timestamped run names its folder when it begins.
+        folders = {job: plan.folder if plan.folder.exists() else plan.locate() for job, plan in self._running.items()}
+        held = {job: StoredRun(folder, _record(folder)) for job, folder in folders.items() if is_locked(folder)}
+        pairs = zip(held, shown(list(held.values())), strict=True)
         return {job: self._board.row(run, self.name(job)) for job, run in pairs if run.status == "running"}
 
     def refresh(self) -> None:
         if time.monotonic() - self._looked < _LOOK_SECONDS * (1 + len(self._running) / 50):
             return
-        self._looked, rows = time.monotonic(), self._rows()
+        self._looked, rows = time.monotonic(), dict[Job, Row]()
+        with contextlib.suppress(RunnerError, OSError):  # A folder that cannot be read must not end the sweep.
+            rows = self._rows()
         if self._live is None:
             for job, row in rows.items():
                 if (row.metrics or row.speed) and self._lines.is_due(job, row):

@@ -88,7 +88,7 @@ class Local(Queued):
                     task.cpus = max(available_cpus() // slots, 1)
                     notices.started(taken[0], taken[2])
                     self._start(*taken)
-                    display.started(taken[0], taken[2].folder)
+                    display.started(taken[0], taken[2])
                     continue
                 if halts() and not self._signal and not halted:
                     halted = True

@@ -118,7 +118,7 @@ class Slurm(Queued, SlurmLauncher):
         def note(each: _Watched, word: str) -> None:
             for job, plan in each.plans.items():
                 log.info("%s: %s %s", queue.display.name(job), word, each.id)
-                queue.display.follow(job, plan.folder)
+                queue.display.follow(job, plan)
                 if not self._waits:
                     queue.settle(job, Outcome("queued", 0, plan.folder, params=plan.spec.params), says=False)
             watched.extend([each] * self._waits)

@@ -137,6 +137,8 @@ class Board:
             glance = self._glances[run.dir] = Glance(path)
         with contextlib.suppress(UnreadableError):  # The next look tries again.
             glance.update((self._curve, monitor_of(run)[0]))
+        if run.status != "running":  # There may be thousands, and their rows are all that is needed again.
+            del self._glances[run.dir]
         return glance
 
     def _cells(self, run: StoredRun, glance: Glance) -> Row:

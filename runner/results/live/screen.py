@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import select
+import signal
 import sys
 import termios
 import time
@@ -53,6 +54,7 @@ class Screen:
 
     def run(self) -> None:
         """Until `q` is pressed."""
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the terminal is put back.
         with _keyboard() as keyboard, self._console.screen():
             self._draw()
             while True:
