@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import tempfile
 
@@ -16,6 +17,8 @@ os.environ.update(
     PYTHONDONTWRITEBYTECODE="1",
     OMP_WAIT_POLICY="PASSIVE",  # Idle threads that spin would starve the tests running beside them.
 )
+# A shell starts a background job with Ctrl-C ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,7 +1,6 @@
 """Runs that a test keeps alive and writes to, and commands that follow them."""
 
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -58,7 +57,6 @@ class Live:
         with open(output, "w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-m", "runner", *map(str, words)],
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **{"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL} | options,
             )
         process.text = output.read_text
