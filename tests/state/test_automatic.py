@@ -502,3 +502,29 @@ def test_init_from_reaches_a_copy_of_the_weights_in_a_dict(project):
     above = "shadow = {k: v.clone() for k, v in model.state_dict().items()}; sums = [torch.zeros_like(p) for p in model.parameters()]"
     project.experiment("x", script(above, result="[shadow['bias'].item(), sums[1].item()]"))
     assert "result: [7.0, 0.0]" in project.run("+exp=x", "init_from=start.pt").out
+
+
+BUSY_THREAD = """
+import sys, threading
+samples, latest, done = [], {}, threading.Event()
+def monitor():
+    while not done.is_set():
+        samples.append(0)
+        latest[len(samples)] = 0
+        time.sleep(1e-5)
+"""
+
+
+def test_a_thread_that_keeps_adding_to_a_list_and_a_dict_does_not_fail_a_save(project):
+    above = """
+        records = [{"boxes": [n]} for n in range(20_000)] + [latest, {"boxes": samples}]
+        options = {"seconds": 0}
+        run.ignore("options['seconds']")
+        sys.setswitchinterval(1e-6)  # As if there were a million records.
+        threading.Thread(target=monitor, daemon=True).start()
+        seen = 0
+    """
+    inside = "seen += records[epoch]['boxes'][0]; options['seconds'] = len(samples)"
+    project.experiment("x", script(above, inside, BUSY_THREAD, "done.set() or seen"))
+    assert "result: 10" in project.run("+exp=x", "checkpoint.every_steps=2").out
+    assert (project.only_run() / "checkpoints" / "latest.pt").exists()

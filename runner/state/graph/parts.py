@@ -70,6 +70,11 @@ def _are_bare(tensors: Sequence[Any]) -> bool:
     )
 
 
+def _at_one_moment(*columns: Iterator[Any]) -> list[list[Any]]:
+    """No Python instruction lies between them, so no other thread can add an item to what they read."""
+    return list(map(list, columns))
+
+
 def read(kind: Kind, section: int, objects: Sequence[Any], hidden: Hidden | None = None) -> Flat:
     reader = kind.sections[section]
     if kind.base is torch.Tensor and len(objects) > _MANY and _are_bare(objects):
@@ -77,16 +82,17 @@ def read(kind: Kind, section: int, objects: Sequence[Any], hidden: Hidden | None
     base: Any = kind.base if reader is itself else dict if section <= PAIRS else None
     tables = objects if reader is itself else list(map(reader, objects))
     if section > PAIRS:
-        lengths = list(map(base.__len__ if base else len, tables))
-        flat = Flat(lengths, None, list(chain.from_iterable(map(base.__iter__, tables) if base else tables)))
+        items = chain.from_iterable(map(base.__iter__, tables) if base else tables)
+        lengths, values = _at_one_moment(map(base.__len__ if base else len, tables), items)
+        flat = Flat(lengths, None, values)
     else:
         if hidden and any(left_out := hidden(objects)):
-            pairs = zip(left_out, tables, strict=True)
-            tables, base = [{k: v for k, v in base.items(each) if k not in keys} for keys, each in pairs], dict
-        keys, values = (list(chain.from_iterable(map(part, tables))) for part in (base.keys, base.values))
-        flat = Flat(list(map(dict.__len__, tables)), keys, values)
+            pairs = zip(left_out, map(list, map(base.items, tables)), strict=True)
+            tables, base = [{k: v for k, v in each if k not in keys} for keys, each in pairs], dict
+        halves = (chain.from_iterable(map(half, tables)) for half in (base.keys, base.values))
+        flat = Flat(*_at_one_moment(map(dict.__len__, tables), *halves))
     is_whole = sum(flat.lengths) == len(flat.values) == len(flat.values if flat.keys is None else flat.keys)
-    return flat if is_whole else read(kind, section, objects, hidden)  # Another thread has changed one.
+    return flat if is_whole else read(kind, section, objects, hidden)  # A key's hash has let a thread in.
 
 
 def children(value: Any) -> Iterator[tuple[int, Any, Any]]:
