@@ -1,6 +1,7 @@
 """Which samples make each batch of a pass, on each rank."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -113,27 +114,20 @@ class Order:
         With `extra`, the sampler gives this rank's own share, which is made into that many more batches.
         """
         self.number, self._request, self._options = number, request, options
-        self.keys: Any
         self.drawn: Any = drawn
         self._taken, sizes = 0, None
         """The batches that another number of ranks has read of this pass. `keys` are then what was left."""
         if isinstance(drawn, dict):
             self.keys, sizes, self._taken, extra = drawn["keys"], drawn["sizes"], drawn["taken"], None
         elif options.any_sampler is None:
-            self.drawn = size = drawn if isinstance(drawn, int) else len(request.dataset)
-            generator = torch.Generator().manual_seed(derive(request.seed, request.name, number) % 2**63)
-            self.keys = (
-                torch.randperm(size, generator=generator, device="cpu")
-                if request.shuffle
-                else torch.arange(size, device="cpu")
-            )
+            self.drawn = drawn if isinstance(drawn, int) else len(request.dataset)
         else:
             self.keys, sizes, extra = drawn if isinstance(drawn, tuple) else (*draw(request, options, number), extra)
             extra = 0 if is_distributed(request, options) else extra
             storable = isinstance(self.keys, torch.Tensor) or _is_plain(self.keys)
             self.drawn = (self.keys, sizes, extra) if storable else None
-        self._listed = self.keys if isinstance(self.keys, list) else self.keys.numpy()  # Quicker to slice.
-        bounds = bounds_of(request, options, len(self.keys), sizes)
+        count = self.drawn if isinstance(self.drawn, int) else len(self.keys)
+        bounds = bounds_of(request, options, count, sizes)
         self._bounds = self._shared(bounds, options) if extra is None else lengthened(bounds, extra)
         # A pass that is too small to go round is read whole by every rank, which changes no mean.
         self.is_shared = extra is None and (len(self._bounds) > request.world_size or options.drop_last)
@@ -144,10 +138,23 @@ class Order:
         if len(self._bounds) <= self._stride:
             remedy = "a smaller batch or drop_last=False" if options.drop_last else "or check the sampler"
             raise RunnerError(
-                f"Loader {request.name!r} has no batch to give: {len(self.keys)} samples, batch_size="
+                f"Loader {request.name!r} has no batch to give: {count} samples, batch_size="
                 f"{request.batch_size}, drop_last={options.drop_last}, {request.world_size} rank(s).\n"
                 f"  Use more data, {remedy}."
             )
+
+    @functools.cached_property
+    def keys(self) -> Any:
+        """With no sampler, they are made when first read: an order may be asked only for its length."""
+        request = self._request
+        if not request.shuffle:
+            return torch.arange(self.drawn, device="cpu")
+        generator = torch.Generator().manual_seed(derive(request.seed, request.name, self.number) % 2**63)
+        return torch.randperm(self.drawn, generator=generator, device="cpu")
+
+    @functools.cached_property
+    def _listed(self) -> Any:
+        return self.keys if isinstance(self.keys, list) else self.keys.numpy()  # Quicker to slice.
 
     def _shared(self, bounds: np.ndarray, options: Options) -> np.ndarray:
         ranks = self._request.world_size
