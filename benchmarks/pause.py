@@ -1,5 +1,6 @@
 """How long the loop stands still for a checkpoint of 512 MiB."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from runner.checkpoint import BestAndLatest
 def main() -> None:
     warnings.simplefilter("ignore")
     state = {f"layer{number}": torch.randn(2**21) for number in range(64)}
+    gc.collect()  # Python owes the imports one full collection, which would fall on whoever allocates next.
     policy = BestAndLatest(every_steps=2)
     with tempfile.TemporaryDirectory(dir=".") as name, Run(name, checkpoint=policy) as run:
         folder, pauses = Path(name), []
