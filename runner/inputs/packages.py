@@ -1,15 +1,39 @@
 """Which installed release a file is part of. `importlib.metadata.packages_distributions` would take seconds."""
 
+import contextlib
 import functools
 import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib import metadata
 
 from runner.inputs.places import site_folders, upward
+from runner.snapshot.sources import PACKAGE
 
 _TOP = re.compile(r"\n([^/,.\n]+)")
+inherited: dict[str, tuple[str, str]] = {}
+"""The release of each installed module that a sweep's launcher has loaded, and so each job that it forks."""
+
+
+def other_modules() -> Iterator[tuple[str, str]]:
+    """The name and the file of each loaded module that is neither `inherited` nor the runner's."""
+    for name in [name for name in list(sys.modules) if name not in inherited]:
+        with contextlib.suppress(KeyError, AttributeError):
+            file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]  # A lazy module stays unloaded.
+            if isinstance(file, str) and not os.path.abspath(file).startswith(f"{PACKAGE}/"):
+                yield name, file
+
+
+@functools.cache
+def look_up_for_forks() -> None:
+    """Once for all jobs: torch alone has thousands of modules."""
+    for name, file in other_modules():
+        with contextlib.suppress(OSError):
+            if release := release_of(os.path.abspath(file)):
+                inherited[name] = release
+    _releases.cache_clear()  # What a job imports itself may be installed or upgraded until then.
 
 
 def release_of(path: str) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ from runner.config.secrets import Secrets
 from runner.directory.ownership import Ownership
 from runner.inputs import audit
 from runner.inputs.digests import code_digest, entries_of, file_digest, folder_digest, stamp_of
-from runner.inputs.packages import release_of
+from runner.inputs.packages import inherited, other_modules, release_of
 from runner.inputs.places import Places, site_folders, upward
 from runner.inputs.record import CODE, DESTINATION, FILE, NAMES, OUTPUT, PACKAGE, SIZES, InputRecord
 from runner.snapshot import sources
@@ -179,20 +179,25 @@ class Recorder:
         if path.startswith(f"{sources.PACKAGE}/"):
             return
         if release := release_of(path):
-            if not self._knows(PACKAGE, release[0]):
-                self.add(PACKAGE, release[0], digest=release[1])
+            self._add_release(*release)
         elif (self.places.admits(path) or path.startswith(self._sites)) and self._is_new(CODE, path, {}):
             status = os.stat(path)
             fields = {"size": status.st_size, "stamp": stamp_of(status)}
             self.add(CODE, self._name(path, typed), digest=code_digest(path, stamp_of(status)), **fields)
 
+    def _add_release(self, name: str, version: str) -> None:
+        if not self._knows(PACKAGE, name):
+            self.add(PACKAGE, name, digest=version)
+
     def note_loaded_modules(self) -> None:
         """Those that were imported before the run was known. The project's own have a record of their own."""
         own = sources.Sources(self.scope.project)
-        for module in list(sys.modules.values()):
-            with contextlib.suppress(OSError, AttributeError):
-                file = object.__getattribute__(module, "__dict__").get("__file__")  # A lazy module stays unloaded.
-                if isinstance(file, str) and not (file.startswith(str(own.project)) and own.relative(file)):
+        for release in dict.fromkeys(inherited.values()):
+            with contextlib.suppress(OSError):
+                self._add_release(*release)
+        for _, file in other_modules():
+            with contextlib.suppress(OSError):
+                if not (file.startswith(str(own.project)) and own.relative(file)):
                     self.imported(file)
 
 

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from runner.device.driver import driver_started
+from runner.inputs.packages import look_up_for_forks
 from runner.launch.environment import import_torch
 from runner.launch.output import silence
 from runner.process.signals import STOP_SIGNALS, blocked, catchable, die_with_parent
@@ -38,6 +39,7 @@ class Child:
     def __init__(self, method: str, function: Callable[..., Any], *arguments: Any) -> None:
         if method == "fork":
             import_torch("torch._dynamo")  # Which the first optimizer of every job would import.
+            look_up_for_forks()
         else:
             resource_tracker.ensure_running()
         context: Any = multiprocessing.get_context(method)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib import metadata
 
 import pytest
 from project import record, run_ranks, wait_for
@@ -145,6 +146,28 @@ def test_outside_code_is_refused_and_a_new_release_is_marked_before_the_loop(rea
     reader.edit("../lib/some_release-1.0.dist-info/METADATA", "1.0", "1.1")
     reader.run("+exp=x", env={"ABOVE": "os._exit(9)"}, code=9)
     assert "some-release 1.0 -> 1.1" in record(reader.only_run())["inexact"][0]
+
+
+def test_jobs_record_the_releases_that_they_run_though_these_are_upgraded_during_the_sweep(project):
+    for module, name in (("sitecustomize", "early"), ("late", "late")):
+        project.write(f"../lib/{module}.py", "")
+        project.write(f"../lib/{name}-1.dist-info/RECORD", f"{module}.py,,\n")
+        project.write(f"../lib/{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    upgrade = """
+        import late, pathlib
+
+        def main(run):
+            for old in list(pathlib.Path("../lib").glob("*-1.dist-info")):
+                (old / "METADATA").write_text((old / "METADATA").read_text().replace("1", "2"))
+                old.rename(old.with_name(old.name.replace("1", "2")))
+    """
+    project.experiment("x", upgrade)
+    path = os.pathsep.join([str(project.dir.parent / "lib"), os.environ.get("PYTHONPATH", "")])
+    project.run("-m", "+exp=x", "seed=0,1", "hydra.launcher.n_jobs=1", env={"PYTHONPATH": path}, fresh=True)
+    lines = [map(json.loads, (run / ".inputs.jsonl").read_text().splitlines()) for run in project.runs()]
+    versions = [{line["name"]: line.get("digest") for line in each} for each in lines]
+    assert [(each["early"], each["late"]) for each in versions] == [("1", "1"), ("1", "2")]
+    assert all(each["torch"] == metadata.version("torch") for each in versions)
 
 
 def test_the_record_holds_no_secret(reader):
