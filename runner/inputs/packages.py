@@ -18,11 +18,11 @@ inherited: dict[str, tuple[str, str]] = {}
 
 
 def other_modules() -> Iterator[tuple[str, str]]:
-    """The name and the file of each loaded module that is neither `inherited` nor the runner's."""
+    """The name and the file of each loaded module that is not `inherited`."""
     for name in [name for name in list(sys.modules) if name not in inherited]:
         with contextlib.suppress(KeyError, AttributeError):
             file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]  # A lazy module stays unloaded.
-            if isinstance(file, str) and not os.path.abspath(file).startswith(f"{PACKAGE}/"):
+            if isinstance(file, str):
                 yield name, file
 
 
@@ -30,8 +30,9 @@ def other_modules() -> Iterator[tuple[str, str]]:
 def look_up_for_forks() -> None:
     """Once for all jobs: torch alone has thousands of modules."""
     for name, file in other_modules():
+        path = os.path.abspath(file)
         with contextlib.suppress(OSError):
-            if release := release_of(os.path.abspath(file)):
+            if not path.startswith(f"{PACKAGE}/") and (release := release_of(path)):
                 inherited[name] = release
     _releases.cache_clear()  # What a job imports itself may be installed or upgraded until then.
 
